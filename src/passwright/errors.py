@@ -1,0 +1,9 @@
+"""The errors that every part of passwright shares."""
+
+
+class PasswrightError(Exception):
+    """Base of every error that passwright raises on purpose."""
+
+
+class InputError(PasswrightError, ValueError):
+    """A model, table, pipeline, file or option can't be used. The message names the cause."""

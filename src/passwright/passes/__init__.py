@@ -1,0 +1,1 @@
+"""The pass manager. It knows no IR: whatever it needs from one, it asks of a `Dialect`."""

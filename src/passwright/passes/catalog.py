@@ -1,0 +1,93 @@
+"""The names that pipeline text may use: built in, from installed packages, and from plugins."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+
+from passwright.errors import InputError
+from passwright.files import StrPath, read_text
+from passwright.passes.base import Pass, as_pass, snake_case
+from passwright.passes.dialect import dialect_named
+from passwright.passes.pipeline import Pipeline
+from passwright.text import first_line, suggestion
+
+ENTRY_POINTS = "passwright.passes"
+
+
+class Catalog:
+    """Maps names to passes, pass classes and functions. A plugin's name hides a built-in one."""
+
+    def __init__(self, ir: str, plugins: Iterable[object] = ()) -> None:
+        self._ir = ir
+        self._known = dict(dialect_named(ir).builtins())
+        for plugin in plugins:
+            self._known.update(_offered(load_plugin(plugin) if isinstance(plugin, str | os.PathLike) else plugin))
+
+    def find(self, name: str) -> object:
+        if name in self._known:
+            return self._known[name]
+        known = self.entries()
+        if name not in known:
+            raise InputError(f"unknown pass '{name}'{suggestion(name, known) or '; `passwright passes` lists them'}")
+        return known[name]
+
+    def entries(self) -> dict[str, object]:
+        installed = {name: entry for name, entry in self._installed if getattr(entry, "ir", self._ir) == self._ir}
+        return installed | self._known
+
+    @functools.cached_property
+    def _installed(self) -> list[tuple[str, object]]:
+        from importlib.metadata import entry_points
+
+        found: list[tuple[str, object]] = []
+        for point in entry_points(group=ENTRY_POINTS):
+            try:
+                loaded = point.load()
+            except Exception as error:
+                raise InputError(f"the installed pass '{point.name}' does not load: {first_line(error)}") from error
+            found += _offered(loaded) if isinstance(loaded, ModuleType) else [(point.name, loaded)]
+        return found
+
+
+def members(module: ModuleType) -> Iterator[tuple[str, object]]:
+    """The passes and rules that a module holds, and the pass classes that it defines, in order."""
+    for variable, member in vars(module).items():
+        if variable.startswith("_"):
+            continue
+        if isinstance(member, Pass):
+            yield variable if isinstance(member, Pipeline) else member.name, member
+        elif isinstance(member, type) and issubclass(member, Pass) and member.__module__ == module.__name__:
+            yield snake_case(variable), member
+
+
+def load_plugin(path: StrPath) -> ModuleType:
+    """Run a Python file as a module."""
+    module = ModuleType(f"passwright_plugin_{Path(path).stem}")
+    module.__file__ = os.fspath(path)
+    source = read_text(path)
+    sys.modules[module.__name__] = module  # dataclasses look their module up by name
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:
+        raise InputError(f"the plugin {path} does not load: {type(error).__name__}: {first_line(error)}") from error
+    return module
+
+
+def _offered(plugin: object) -> Iterator[tuple[str, object]]:
+    if isinstance(plugin, ModuleType):
+        for variable, member in vars(plugin).items():
+            own_function = inspect.isfunction(member) and member.__module__ == plugin.__name__
+            foreign_pass = callable(member) and not isinstance(member, type) and hasattr(member, "ensures")
+            if not variable.startswith("_") and (own_function or foreign_pass):
+                yield variable, member
+        yield from members(plugin)
+    elif isinstance(plugin, type):
+        yield snake_case(plugin.__name__), plugin
+    else:
+        yield as_pass(plugin).name, plugin
