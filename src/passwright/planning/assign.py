@@ -1,0 +1,166 @@
+"""Ask the backends: which one takes each node, and if none does, why not."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from passwright.errors import InputError
+from passwright.planning import schedule
+from passwright.planning.groups import Units, contract, find_groups
+from passwright.planning.schedule import FALLBACK, Schedule
+from passwright.planning.support import Support, modules, names
+from passwright.planning.view import GraphView, Op
+from passwright.text import suggestion
+
+
+class Objection(NamedTuple):
+    """Why a node stays on the fallback."""
+
+    reason: str
+    missing: frozenset[str] = frozenset()
+    """The op types that the first backend would have to take for it to move. Empty where none would do."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The backends to plan for, by priority, and the user's demands on the plan."""
+
+    backends: Sequence[Support]
+    pin: Mapping[str, str] = field(default_factory=dict)
+    exclude: Sequence[str] = ()
+    together: Sequence[Sequence[str]] = ()
+    min_size: int = 1
+
+    def bind(self, view: GraphView) -> Target:
+        bound = [backend._bind(view) for backend in self.backends]
+        return Target(bound, self.pin, self.exclude, self.together, self.min_size)
+
+    def lane_for(self, ops: Sequence[Op]) -> int:
+        """The first backend that takes all of these, or FALLBACK. The target must be bound."""
+        for lane, backend in enumerate(self.backends):
+            if not any(objection(backend, op) for op in ops):
+                return lane
+        return FALLBACK
+
+
+def objection(backend: Support, op: Op) -> Objection | None:
+    """Why the backend can't have the node, counting what is inside it; None if it can."""
+    if barred := op._barred():
+        return Objection(barred)
+    verdict = backend.check(op)
+    inner = [*op._nested(), *(() if backend._lists(op) else op._callee())]
+    if not inner:
+        return None if verdict else Objection(verdict.reason, frozenset((op.type,)))
+    refused = [] if verdict else [(op.type, verdict.reason)]
+    refused += [(each.type, f"inside it, {said.reason}") for each in inner if not (said := backend.check(each))]
+    return Objection(refused[0][1], frozenset(op_type for op_type, _ in refused)) if refused else None
+
+
+@dataclass
+class Assignment:
+    """A lane for each unit, and an objection for each node on the fallback."""
+
+    units: Units
+    lanes: list[int]
+    objections: dict[int, Objection]
+    min_size: int = 1
+
+    def scheduled(self, lanes: Sequence[int]) -> tuple[list[int], Schedule]:
+        """The earliest schedule, once partitions below the minimum size have gone to the fallback."""
+        kept = list(lanes)
+        while True:
+            found = schedule.earliest(self.units.predecessors, kept)
+            small = self.undersized(found.slots)
+            if not small:
+                return kept, found
+            for unit in small:
+                kept[unit] = FALLBACK
+
+    def undersized(self, slots: Sequence[int]) -> list[int]:
+        if self.min_size <= 1:
+            return []
+        sizes = Counter(slots[unit] for unit in self.units.of)
+        return [unit for unit, slot in enumerate(slots) if slot % 2 and sizes[slot] < self.min_size]
+
+    def worth_lowering(self, offers: Mapping[int, int]) -> set[int]:
+        """Of the refused nodes that a rewrite could put in the offered lane, those that a smaller plan needs."""
+        by_unit = {}
+        for unit in {self.units.of[node] for node in offers}:
+            refused = [node for node in self.units.members[unit] if self.objections[node].missing]
+            if refused and any(node in offers for node in refused):
+                by_unit[unit] = next(offers[node] for node in refused if node in offers)
+        chosen = schedule.worth_moving(self.units.predecessors, self.lanes, by_unit)
+        return {node for node in offers if self.units.of[node] in chosen}
+
+
+def assign(view: GraphView, target: Target) -> Assignment:
+    """Give each unit to the first backend that takes all of it. The target must be bound to the view."""
+    chains = [chain for backend in target.backends for chain in backend._chains()]
+    units = contract(view.predecessors, find_groups(view, [*chains, *target.together]))
+    excluded = {node: pattern for pattern in target.exclude for node in _selected(view, pattern)}
+    pinned = {node: _lane(target, name) for pattern, name in target.pin.items() for node in _selected(view, pattern)}
+    assignment = Assignment(units, [], {}, target.min_size)
+    for members in units.members:
+        pins = [pinned[node] for node in members if node in pinned] if pinned else []
+        refusals: dict[int, list[tuple[int, Objection]]] = {}
+        for lane in pins[:1] or range(len(target.backends)):
+            refusals[lane] = [
+                (node, found)
+                for node in members
+                if (found := _objection_to(node, view, target.backends[lane], excluded, pinned.get(node, lane) == lane))
+            ]
+            if not refusals[lane]:
+                assignment.lanes.append(lane)
+                break
+        else:
+            if pins:
+                node, found = refusals[pins[0]][0]
+                backend = target.backends[pins[0]].name
+                raise InputError(f"'{view.ops[node].name}' can't be pinned to {backend}: {found.reason}")
+            assignment.lanes.append(FALLBACK)
+            assignment.objections.update(_explained(view, target, members, refusals))
+    return assignment
+
+
+def _objection_to(
+    node: int, view: GraphView, backend: Support, excluded: Mapping[int, str], allowed: bool
+) -> Objection | None:
+    if node in excluded:
+        return Objection(f"excluded by '{excluded[node]}'")
+    return objection(backend, view.ops[node]) if allowed else Objection("its group is pinned to another backend")
+
+
+def _explained(
+    view: GraphView, target: Target, members: Sequence[int], refusals: dict[int, list[tuple[int, Objection]]]
+) -> Iterable[tuple[int, Objection]]:
+    if len(members) == 1 and len(refusals) == 1:
+        return refusals[0]
+    needed = [found.missing for _, found in refusals[0]]
+    missing = frozenset().union(*needed) if all(needed) else frozenset()
+    own = {lane: dict(refused) for lane, refused in refusals.items()}
+
+    def reason(node: int, lane: int) -> str:
+        culprit, found = (node, own[lane][node]) if node in own[lane] else refusals[lane][0]
+        said = found.reason if culprit == node else f"it stays with '{view.ops[culprit].name}': {found.reason}"
+        return f"{target.backends[lane].name}: {said}" if len(refusals) > 1 else said
+
+    return [(node, Objection("; ".join(reason(node, lane) for lane in refusals), missing)) for node in members]
+
+
+def _selected(view: GraphView, pattern: str) -> list[int]:
+    rule = names(pattern) | modules(pattern)
+    nodes = [node for node, op in enumerate(view.ops) if rule.check(op)]
+    if not nodes:
+        hint = suggestion(pattern, (op.name for op in view.ops[:5000]))
+        raise InputError(f"no node's name or source module matches '{pattern}'{hint}")
+    return nodes
+
+
+def _lane(target: Target, name: str) -> int:
+    known = [backend.name for backend in target.backends]
+    if name not in known:
+        raise InputError(f"cannot pin to '{name}': the backends are {', '.join(known)}")
+    return known.index(name)

@@ -1,0 +1,66 @@
+"""Plans as versioned JSON."""
+
+import json
+from typing import Any
+
+from passwright.errors import InputError
+from passwright.files import StrPath, read_text, write_text
+from passwright.planning.assign import Assignment, Objection
+from passwright.planning.groups import contract
+from passwright.planning.plan import Plan
+from passwright.planning.schedule import FALLBACK
+from passwright.planning.support import Support
+from passwright.planning.view import GraphView
+
+FORMAT, VERSION = "passwright-plan", 1
+
+
+def save_plan(plan: Plan, path: StrPath) -> None:
+    def entry(node: int) -> dict[str, Any]:
+        found = plan._objections.get(node)
+        why = {"reason": found.reason, "missing": sorted(found.missing)} if found else {}
+        return {"index": node, "name": plan._view.ops[node].name, **why}
+
+    stages = [{"backend": stage.backend, "nodes": list(map(entry, stage.members))} for stage in plan._stages]
+    document = {"format": FORMAT, "version": VERSION, "graph": plan._view.signature, "stages": stages}
+    write_text(path, json.dumps(document, indent=1) + "\n")
+
+
+def read_plan(path: StrPath, view: GraphView) -> Plan:
+    text = read_text(path)
+    try:
+        document = json.loads(text)
+        if document["format"] != FORMAT:
+            raise InputError(f"{path} is not a plan")
+        if document["version"] > VERSION:
+            raise InputError(f"{path} has format version {document['version']}; this passwright reads up to {VERSION}")
+        if document["graph"] != view.signature:
+            raise InputError(f"the plan {path} was made for another graph; partition this model to get one that fits")
+        return _rebuilt(document["stages"], view)
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is not a whole plan: {cause}") from error
+
+
+def _rebuilt(stages: list[dict[str, Any]], view: GraphView) -> Plan:
+    placed: list[tuple[int, int]] = []
+    backends: list[str] = []
+    objections: dict[int, Objection] = {}
+    for stage in stages:
+        if stage["backend"] is not None:
+            backends.append(Support().named(stage["backend"]).name)
+        for entry in stage["nodes"]:
+            placed.append((entry["index"], 2 * len(backends) - (stage["backend"] is not None)))
+            if stage["backend"] is None:
+                objections[int(entry["index"])] = Objection(str(entry["reason"]), frozenset(map(str, entry["missing"])))
+    if [node for node, _ in sorted(placed)] != list(range(len(view.ops))):
+        raise ValueError("it must place each node once")
+    slots = [slot for _, slot in sorted(placed)]
+    for node, before in enumerate(view.predecessors):
+        if any(slots[other] > slots[node] for other in before):
+            raise ValueError(f"it runs '{view.ops[node].name}' before a node that it depends on")
+    lanes = [backends.index(backends[slot // 2]) if slot % 2 else FALLBACK for slot in slots]
+    objections = dict(sorted(objections.items()))
+    return Plan(view, slots, backends, objections, Assignment(contract(view.predecessors, ()), lanes, objections))

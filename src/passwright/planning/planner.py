@@ -1,0 +1,46 @@
+"""From a view and a target to a plan."""
+
+from passwright.errors import InputError
+from passwright.planning import cuts
+from passwright.planning.assign import Objection, Target, assign
+from passwright.planning.plan import Plan
+from passwright.planning.schedule import FALLBACK
+from passwright.planning.view import OUTSIDE, Flow, GraphView
+from passwright.text import counted, printable
+
+
+class CoverageError(InputError):
+    """Every node had to go to a backend, and some could not. `plan` says which."""
+
+    def __init__(self, plan: Plan) -> None:
+        first = plan.fallback[0]
+        example = printable(f"'{first.name}': {first.reason}")
+        super().__init__(f"{counted(len(plan.fallback), 'node')} would stay on the fallback, such as {example}")
+        self.plan = plan
+
+
+def make_plan(view: GraphView, target: Target, *, require_all: bool = False) -> Plan:
+    assignment = assign(view, target.bind(view))
+    units = assignment.units
+    lanes, first = assignment.scheduled(assignment.lanes)
+
+    def unit_flows() -> list[Flow]:
+        if isinstance(units.of, range):
+            return view.flows()
+        unit_of = {OUTSIDE: OUTSIDE, **dict(enumerate(units.of))}
+        return [Flow(f.value, unit_of[f.producer], [unit_of[user] for user in f.consumers]) for f in view.flows()]
+
+    slots = cuts.cheapest(units.predecessors, lanes, first, unit_flows, view.nbytes)
+    if assignment.undersized(slots):
+        slots = first.slots
+    too_small = Objection(f"its partition would have fewer than {target.min_size} nodes")
+    objections = {
+        node: assignment.objections.get(node, too_small)
+        for node, unit in enumerate(units.of)
+        if lanes[unit] == FALLBACK
+    }
+    backends = [target.backends[lane].name for lane in first.partitions]
+    plan = Plan(view, [slots[unit] for unit in units.of], backends, objections, assignment)
+    if require_all and objections:
+        raise CoverageError(plan)
+    return plan
