@@ -1,0 +1,1 @@
+"""Comparing two models on a real runtime, and finding the step that parted them. A `Harness` hides the IR."""

@@ -1,0 +1,152 @@
+"""Find the steps of a run that changed the model's results, by running it again with fewer of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from passwright.errors import PasswrightError
+from passwright.passes.base import Pass
+from passwright.passes.context import Instrument, Step, StopRun
+from passwright.passes.pipeline import Result
+from passwright.verification.verifier import Verification, Verifier
+
+Replay = Callable[[Instrument], Result]
+"""Runs the pipeline on a fresh copy of the original, under one instrument."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A step before which the model was right, and after which it was not."""
+
+    step: str
+    """The name of the rule or the pass."""
+    node: str | None
+    """The node that the rule rewrote or, for a whole pass, the first node whose result differs."""
+    source: str | None
+    """The module that the node came from, where that was recorded."""
+    value: str | None
+    """The first value that differs."""
+    path: tuple[str, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        where = f" at node '{self.node}'" if self.node else ""
+        source = f" from {self.source}" if self.source else ""
+        return f"'{self.step}'{where}{source}: {self.reason}"
+
+
+class MismatchError(PasswrightError):
+    """The passes changed the model's results. `culprits` holds the steps that did it."""
+
+    def __init__(self, verification: Verification, culprits: Sequence[Culprit]) -> None:
+        self.verification, self.culprits = verification, list(culprits)
+        blamed = "; and by ".join(map(str, culprits))
+        unblamed = f"{verification.reason}, but not when the passes run again; one of them may keep state"
+        super().__init__(f"the results were changed by {blamed}" if culprits else f"the results changed: {unblamed}")
+
+
+class Conviction(NamedTuple):
+    """A culprit, with what it takes to reproduce its fault."""
+
+    culprit: Culprit
+    owner: Pass
+    before: Any
+    """The model as the step found it."""
+    feed: int
+
+
+class Findings(NamedTuple):
+    convictions: list[Conviction]
+    result: Result
+    """The run without the guilty steps."""
+    verification: Verification
+
+
+def _key(step: Step) -> tuple[object, ...]:
+    return (step.name, step.node) if step.node is not None else (step.name, id(step.owner))
+
+
+@dataclass
+class _Veto(Instrument):
+    """Leaves out the guilty steps, and ends the run after `limit` others."""
+
+    guilty: Collection[object]
+    limit: int | None = None
+    made: int = field(default=0, init=False)
+
+    def allow(self, step: Step) -> bool:
+        if not step.atomic:
+            return True
+        if _key(step) in self.guilty:
+            return False
+        if self.made == self.limit:
+            raise StopRun
+        self.made += 1
+        return True
+
+
+class Search:
+    def __init__(self, verifier: Verifier, replay: Replay) -> None:
+        self._verifier, self._replay = verifier, replay
+        self._guilty: set[object] = set()
+
+    def run(self, result: Result, verdict: Verification, limit: int | None) -> Findings:
+        """Convict one step after another, until the rest are right or `limit` steps are convicted."""
+        convictions: list[Conviction] = []
+        good = 0
+        while verdict.outcome == "different" and len(convictions) != limit:
+            steps = [step for step in result.trace if step.atomic]
+            # A rule that was wrong once is likely to be wrong the next time too.
+            repeats = (at for at in range(good, len(steps)) if convictions and steps[at].owner is convictions[-1].owner)
+            found = self._bisect(steps, good, next(repeats, None))
+            if found is None:
+                break
+            at, conviction = found
+            convictions.append(conviction)
+            self._guilty.add(_key(steps[at]))
+            good = list(map(_key, steps)).index(_key(steps[at]))  # a pass may have run before, without harm
+            result = self._replay(_Veto(self._guilty))
+            verdict = self._verifier.judge(result.model)
+        return Findings(convictions, result, verdict)
+
+    def _bisect(self, steps: Sequence[Step], good: int, hunch: int | None) -> tuple[int, Conviction] | None:
+        """Find the step that turns a right model into a wrong one. The first `good` steps are known to be right."""
+        bad = len(steps)
+        hunches = [] if hunch is None else [hunch, hunch + 1]
+        right: Any = None
+        wrong: tuple[Any, Verification] | None = None
+        while bad - good > 1:
+            hunches = [count for count in hunches if good < count < bad]
+            count = hunches.pop() if hunches else (good + bad) // 2
+            model, verdict = self._probe(count)
+            if verdict.outcome == "different":
+                bad, wrong = count, (model, verdict)
+            else:
+                good, right = count, model
+        if bad <= good:
+            return None
+        # Both sides of the culprit must have been seen, not assumed.
+        after, verdict = wrong or self._probe(bad)
+        if right is None:
+            right, earlier = self._probe(good)
+            if earlier.outcome == "different":
+                return None
+        if verdict.outcome != "different":
+            return None
+        return good, self._convict(steps[good], right, after, verdict)
+
+    def _probe(self, count: int) -> tuple[Any, Verification]:
+        model = self._replay(_Veto(self._guilty, count)).model
+        return model, self._verifier.judge(model)
+
+    def _convict(self, step: Step, before: Any, after: Any, verdict: Verification) -> Conviction:
+        verdict = self._verifier.located(verdict, after)
+        node, source = step.node, step.source
+        if node is None and verdict.first_node is not None:
+            node = verdict.first_node
+            source = next(link.source for link in self._verifier.harness.links(after) if link.name == node)
+        assert step.owner is not None
+        culprit = Culprit(step.name, node, source, verdict.first_value, step.path, verdict.reason)
+        return Conviction(culprit, step.owner, before, verdict._feed)
