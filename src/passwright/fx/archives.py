@@ -1,0 +1,52 @@
+"""Reading and writing `.pt2` files."""
+
+from __future__ import annotations
+
+import warnings
+import zipfile
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import load_pt2
+from torch.fx import GraphModule
+
+from passwright.errors import InputError
+from passwright.files import StrPath, atomic_write, open_binary
+from passwright.text import first_line
+
+
+def load(path: StrPath) -> ExportedProgram:
+    with open_binary(path) as file:
+        if not zipfile.is_zipfile(file):
+            raise InputError(f"{path} is truncated, or is not a .pt2 file; write one with torch.export.save")
+        file.seek(0)
+        try:
+            # torch.export.load would log the cause of a failure and raise another error in its place.
+            with warnings.catch_warnings(action="ignore"):
+                programs = load_pt2(file).exported_programs
+        except Exception as error:
+            raise InputError(f"cannot read {path} as an exported program: {first_line(_root(error))}") from error
+    if len(programs) != 1:
+        raise InputError(f"{path} holds {len(programs)} exported programs, not one")
+    return next(iter(programs.values()))
+
+
+def save(model: Any, path: StrPath) -> None:
+    if isinstance(model, GraphModule):
+        raise InputError(
+            f"cannot write {path}: a .pt2 file holds an ExportedProgram; make one with torch.export.export"
+        )
+    with atomic_write(path) as file:
+        try:
+            torch.export.save(model, file)
+        except OSError:
+            raise
+        except Exception as error:
+            raise InputError(f"cannot write {path}: {first_line(_root(error))}") from error
+
+
+def _root(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error

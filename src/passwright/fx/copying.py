@@ -1,0 +1,65 @@
+"""Faithful copies. `copy.deepcopy` of a GraphModule renames nodes and drops hooks and plain attributes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+Memo = dict[int, Any]
+"""As for `copy.deepcopy`, so that tied weights stay tied."""
+
+
+def copy_module(module: GraphModule, memo: Memo) -> GraphModule:
+    if id(module) in memo:
+        twin: GraphModule = memo[id(module)]
+        return twin
+    twin = memo[id(module)] = type(module).__new__(type(module))
+    type(twin).__name__ = type(module).__name__
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            copy_module(part, memo)
+    read = {str(node.target).partition(".")[0] for node in module.graph.find_nodes(op="get_attr")}
+    for name, value in vars(module).items():
+        if name in ("_parameters", "_buffers", "_modules"):
+            value = {key: copy_state(each, memo) for key, each in value.items()}
+        elif name in read or isinstance(value, torch.Tensor):
+            value = copy_state(value, memo)
+        elif isinstance(value, dict | list | set):
+            value = copy.copy(value)
+        vars(twin)[name] = value
+    twin.graph = copy_graph(module.graph)
+    return twin
+
+
+def copy_state(value: Any, memo: Memo) -> Any:
+    if isinstance(value, torch.Tensor) and not value.is_leaf:
+        return memo.setdefault(id(value), value.detach().clone())
+    if isinstance(value, torch.ScriptObject) and not value._has_method("__getstate__"):  # type: ignore[attr-defined]
+        return value
+    return copy.deepcopy(value, memo)
+
+
+def copy_graph(graph: Graph) -> Graph:
+    twin = Graph(tracer_cls=graph._tracer_cls, tracer_extras=graph._tracer_extras)
+    twin._codegen = copy.copy(graph._codegen)
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes:
+        copies[node] = copy_node(node, twin, copies.__getitem__)
+    return twin
+
+
+def copy_node(node: Node, graph: Graph, translate: Callable[[Node], Node]) -> Node:
+    twin = graph.node_copy(node, translate)
+    rename(twin, node.name)
+    return twin
+
+
+def rename(node: Node, name: str) -> None:
+    """Give a node exactly this name, which FX would alter if it had been used before or hid a builtin."""
+    if node.name != name:
+        node.name = name
+        node.graph._graph_namespace._rename_object(node, name)
