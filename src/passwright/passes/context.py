@@ -33,7 +33,7 @@ class Step:
 
 
 class StopRun(Exception):
-    """Raised by `Instrument.allow` to end a run before a step, keeping the model as it stands."""
+    """Raised by `Instrument.allow` or `Instrument.after` to end a run, keeping the model as it stands."""
 
 
 class Instrument:
@@ -52,6 +52,10 @@ class Instrument:
     def after(self, step: Step, model: Any) -> None:
         """The step was made, and `step.changed` holds what it reported."""
 
+    def _bars(self, rule: str, node: str) -> bool:
+        """Whether a rule must not even be called on a node. One that edits a weight does harm just by looking."""
+        return False
+
 
 class Context:
     """The state of one run. Every change to the model goes through `run_pass` or `rewrite`."""
@@ -67,6 +71,7 @@ class Context:
         self.stopped = False
         self._path: tuple[str, ...] = ()
         self._finished: list[str] = []
+        self._barring = [each for each in self.instruments if type(each)._bars is not Instrument._bars]
         for instrument in self.instruments:
             instrument.start(dialect)
 
@@ -93,8 +98,7 @@ class Context:
         with self._naming(step.name, "failed a check of its result"):
             if pass_.ensures(model) is False:
                 raise ValueError("the model is not what it ensures")
-            for instrument in reversed(self.instruments):
-                instrument.after(step, model)
+            self._after(step, model)
         self._finished.append(step.name)
         return model, step.changed
 
@@ -108,9 +112,12 @@ class Context:
             instrument.before(step, model)
         commit()
         step.changed = True
-        for instrument in reversed(self.instruments):
-            instrument.after(step, model)
+        self._after(step, model)
         return True
+
+    def bars(self, rule: Pass, node: str) -> bool:
+        """Whether a driver must not call this rule on this node."""
+        return any(instrument._bars(rule.name, node) for instrument in self._barring)
 
     def failure(self, name: str, problem: str, cause: Exception) -> PassError:
         """The error to raise, from `cause`, for the pass or rule called `name`."""
@@ -125,6 +132,13 @@ class Context:
         except StopRun:
             self.stopped = True
             return False
+
+    def _after(self, step: Step, model: Any) -> None:
+        try:
+            for instrument in reversed(self.instruments):
+                instrument.after(step, model)
+        except StopRun:
+            self.stopped = True
 
     def _execute(self, pass_: Pass, model: Any) -> tuple[Any, bool]:
         # A pass may keep quiet about changes, and only a fingerprint taken beforehand can then tell.

@@ -77,14 +77,17 @@ class _Veto(Instrument):
     made: int = field(default=0, init=False)
 
     def allow(self, step: Step) -> bool:
-        if not step.atomic:
-            return True
-        if _key(step) in self.guilty:
-            return False
+        if self.limit == 0:
+            raise StopRun
+        return _key(step) not in self.guilty
+
+    def after(self, step: Step, model: Any) -> None:
+        self.made += step.atomic
         if self.made == self.limit:
             raise StopRun
-        self.made += 1
-        return True
+
+    def _bars(self, rule: str, node: str) -> bool:
+        return (rule, node) in self.guilty
 
 
 class Search:
