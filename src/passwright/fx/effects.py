@@ -46,7 +46,7 @@ class Effects:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.position: dict[Node, int] = {node: at for at, node in enumerate(program.graph.nodes)}
-        self.behaviours = {node: _behaviour(node) for node in self.position if node.op in CALLS}
+        self.behaviours = {node: behaviour_with_bodies(node) for node in self.position if node.op in CALLS}
         self.impure = {node: each for node, each in self.behaviours.items() if each is not FRESH and not each.pure}
         self.has_writes = any(each.writes or each.writes_state for each in self.impure.values())
 
@@ -61,12 +61,17 @@ class Effects:
 
     def admit(self, nodes: Iterable[Node], position: int) -> None:
         """Take in new nodes that stand where the node at `position` does."""
+        aliases = self._aliases
         for node in nodes:
             self.position[node] = position
             if node.op in CALLS:
-                behaviour = self.behaviours[node] = _behaviour(node)
+                behaviour = self.behaviours[node] = behaviour_with_bodies(node)
                 self.has_writes |= bool(behaviour.writes or behaviour.writes_state)
-            self._aliases.add(node)
+            aliases.add(node)
+
+    @property
+    def switches_modes(self) -> bool:
+        return bool(self._mode_edges)
 
     def in_plain_mode(self, node: Node) -> bool:
         """False between a switch to no_grad, autocast or inference mode and the switch back."""
@@ -202,7 +207,7 @@ def _state_of(node: Node) -> list[Hashable]:
     return _storages(attribute_of(node)) if node.op == "call_module" else []
 
 
-def _behaviour(node: Node) -> Behaviour:
+def behaviour_with_bodies(node: Node) -> Behaviour:
     if isinstance(node.target, OpOverload) or not (bodies := bodies_of(node)):
         return behaviour_of(node)
     if (node.op != "call_module" and not isinstance(node.target, HigherOrderOperator)) or any(map(has_hooks, bodies)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from torch.utils import _pytree as pytree
 from passwright.fx.effects import Effects
 from passwright.fx.nodes import CALLS, VALUE_KEYS, attribute_of, layout, value_of
 
+_STRIDES_FOLLOWED = 200
+"""A change of strides that reaches more nodes than this is turned down, to keep rewriting linear."""
+
 
 class Inference:
     """Works out fake results in one graph. It does nothing in a graph that records none."""
@@ -27,26 +30,41 @@ class Inference:
         fakes = ((key, value.fake_mode) for key, value in recorded if isinstance(value, FakeTensor))
         found: tuple[str, FakeTensorMode | None] = next(fakes, ("val", None))
         self.key, self.mode = found
+        self.traces: dict[Hashable, Graph | None] = {}
+        """Decompositions that were traced in this mode, by call and argument layout."""
+        self._graph = graph
 
     @contextlib.contextmanager
-    def faking(self) -> Iterator[None]:
-        """The shape environment is shared with the caller's model, so nothing in here may add to it."""
+    def faking(self, *, general: bool = False) -> Iterator[None]:
+        """Run torch on fakes. Code that must be `general` raises if it branches on a dynamic size.
+
+        The shape environment is shared with the caller's model, so nothing in here may add to it.
+        """
         assert self.mode is not None
         with contextlib.ExitStack() as stack:
             if shapes := self.mode.shape_env:
-                stack.enter_context(shapes.suppress_guards())
+                stack.enter_context(shapes.error_on_new_guards() if general else shapes.suppress_guards())
                 stack.enter_context(shapes.ignore_fresh_unbacked_symbols())
             stack.callback(setattr, self.mode, "allow_non_fake_inputs", self.mode.allow_non_fake_inputs)
             self.mode.allow_non_fake_inputs = True
-            stack.enter_context(silenced("torch._subclasses.fake_tensor"))
+            for logger in ("_subclasses.fake_tensor", "fx.experimental.recording", "fx.experimental.symbolic_shapes"):
+                stack.enter_context(_silenced(f"torch.{logger}"))
             with self.mode, enable_python_dispatcher(), torch.no_grad():
                 yield
 
-    def arguments(self, node: Node) -> tuple[Any, Any] | None:
+    def arguments(self, node: Node, assumed: Mapping[Node, Any] | None = None) -> tuple[Any, Any] | None:
         """The call's arguments as fakes, if all are known."""
-        if self.mode is None or any(self._fake(each) is None for each in node.all_input_nodes):
+        fakes = {each: assumed[each] if assumed and each in assumed else self._fake(each) for each in node._input_nodes}
+        if self.mode is None or any(value is None for value in fakes.values()):
             return None
-        return map_arg(node.args, self._fake), map_arg(node.kwargs, self._fake)
+        return map_arg(node.args, fakes.__getitem__), map_arg(node.kwargs, fakes.__getitem__)
+
+    def overload_for(self, node: Node) -> Any:
+        """The overload that a call of a packet picks; the packet itself where the arguments are unknown."""
+        packet: Any = node.target
+        if (arguments := self.arguments(node)) is None:
+            return packet
+        return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *arguments[0], **arguments[1]))
 
     def infer(self, node: Node) -> bool:
         """Record the node's result, and return whether it changed. A call that fails keeps what it had."""
@@ -56,12 +74,42 @@ class Inference:
         if (arguments := self.arguments(node)) is None:
             return False
         try:
-            with self.faking():
-                # An in-place op may reshape its argument, which is another node's record.
-                value = run_call(node, *pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
+            value = self._run(node, arguments)
         except Exception:
             return False
         return self.record(node, value)
+
+    def tolerates(self, old: Node, new: Node, effects: Effects) -> bool:
+        """False where `new` differs from `old` in strides alone, and a later `view` would fail on them."""
+        before, after = value_of(old), value_of(new)
+        if not (isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor)) or layout(before) == layout(
+            after
+        ):
+            return True
+        if layout(before, strides=False) != layout(after, strides=False):
+            return True  # for the verifier to judge
+        assumed, waiting = {old: after}, set(old.users)
+        while waiting and len(assumed) < _STRIDES_FOLLOWED:
+            waiting.remove(node := min(waiting))
+            if node.op not in CALLS or (arguments := self.arguments(node, assumed)) is None:
+                continue
+            if "stride" in str(node.target) or (node in effects.position and not self._can_run(node, effects)):
+                return False
+            try:
+                assumed[node] = self._run(node, arguments)
+            except Exception:
+                return False
+            waiting.update(node.users if layout(assumed[node]) != layout(value_of(node)) else ())
+        return not waiting
+
+    def node_for_size(self, size: torch.SymInt, before: Node) -> Node | None:
+        """An earlier node that holds this size and reads only inputs, so that using it cuts no partition."""
+        readers = self._graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int)
+        early = (each for each in readers if each.all_input_nodes[0].op == "placeholder" and each < before)
+        held = (*self._graph.find_nodes(op="placeholder"), *early)
+        return next(
+            (n for n in held if isinstance(value_of(n), torch.SymInt) and layout(value_of(n)) == layout(size)), None
+        )
 
     def record(self, node: Node, value: Any) -> bool:
         if self.key in node.meta and layout(node.meta[self.key]) == layout(value):
@@ -79,6 +127,11 @@ class Inference:
         for node in effects.program.graph.nodes:
             if node in waiting and self._can_run(node, effects) and self.infer(node):
                 waiting.update(node.users)
+
+    def _run(self, node: Node, arguments: tuple[Any, Any]) -> Any:
+        with self.faking():
+            # An in-place op may reshape its argument, which is another node's record.
+            return run_call(node, *pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
 
     def _can_run(self, node: Node, effects: Effects) -> bool:
         if node.op not in CALLS:
@@ -105,7 +158,7 @@ def run_call(node: Node, args: Any, kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def silenced(name: str) -> Iterator[None]:
+def _silenced(name: str) -> Iterator[None]:
     """torch logs a traceback for some errors before it raises them."""
     logger = logging.getLogger(name)
     previous, logger.disabled = logger.disabled, True

@@ -50,15 +50,15 @@ def is_specialised(node: Node) -> bool:
     return isinstance(node.target, OpOverload) or "example_value" in node.meta
 
 
-def layout(value: Any) -> Hashable:
+def layout(value: Any, *, strides: bool = True) -> Hashable:
     """Equal for values that no op can tell apart without reading them. Comparing adds no shape guards."""
     if isinstance(value, tuple | list):
-        return tuple(map(layout, value))
+        return tuple(layout(each, strides=strides) for each in value)
     if not isinstance(value, torch.Tensor):
         return _expression(value) if isinstance(value, SYMBOLS) else repr(value)
     shape = tuple(map(_expression, value.shape))
-    strides = value.stride() if value.layout == torch.strided else ()
-    return value.dtype, value.device, shape, tuple(_expression(s) for s, size in zip(strides, shape) if size != 1)
+    steps = value.stride() if strides and value.layout == torch.strided else ()
+    return value.dtype, value.device, shape, tuple(_expression(s) for s, size in zip(steps, shape) if size != 1)
 
 
 def _expression(size: Any) -> Hashable:

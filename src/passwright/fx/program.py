@@ -134,7 +134,7 @@ class Exported(Program):
         twin._graph_module = module
         twin._state_dict, twin._constants = dict(twin.state_dict), dict(twin.constants)
         twin._graph_signature = copy.deepcopy(twin.graph_signature)
-        twin._module_call_graph = copy.deepcopy(twin.module_call_graph)
+        twin._module_call_graph = list(map(copy.copy, twin.module_call_graph))
         twin._range_constraints = dict(twin.range_constraints)
         return twin
 

@@ -1,0 +1,55 @@
+"""Passes that remove work: dead code, and calls that were made before."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from passwright.fx.builder import Draft
+from passwright.fx.nodes import CALLS, call_key
+from passwright.fx.rewriter import Rewriter
+from passwright.passes.base import Outcome, Pass
+from passwright.passes.context import Context
+
+
+@dataclass(frozen=True)
+class DeadCode(Pass):
+    """Remove calls and weights that nothing uses. Writes, random draws and checks stay."""
+
+    _atomic = False
+
+    def _execute(self, model: Any, context: Context) -> Outcome:
+        with Rewriter(model, context) as rewriter:
+            for node in reversed(list(rewriter.program.graph.nodes)):
+                if rewriter.is_dead(node):
+                    rewriter.commit(self, Draft(rewriter, node), [])
+            return Outcome(model, rewriter.changed)
+
+
+@dataclass(frozen=True)
+class CommonSubexpressions(Pass):
+    """Replace a call by an equal earlier one, where neither draws, and no write or mode switch tells them apart."""
+
+    _atomic = False
+
+    def _execute(self, model: Any, context: Context) -> Outcome:
+        with Rewriter(model, context) as rewriter:
+            effects = rewriter.effects
+            seen: dict[Hashable, Node] = {}
+            for node in [node for node in rewriter.program.graph.nodes if node.op in CALLS]:
+                if effects.behaviours[node].barrier or effects.behaviours[node].writes_state:
+                    seen.clear()
+                # What a module reads is not among its arguments, so any write may have changed it.
+                if node in effects.impure or (node.op == "call_module" and effects.has_writes):
+                    continue
+                twin, draft = seen.setdefault(call_key(node), node), Draft(rewriter, node)
+                if twin is node:
+                    continue
+                if twin._erased or not rewriter.is_safe(draft, [(node, twin)]):
+                    seen[call_key(node)] = node
+                else:
+                    rewriter.commit(self, draft, [(node, twin)])
+            return Outcome(model, rewriter.changed)

@@ -1,0 +1,219 @@
+"""Replacing one node, as one step of a run, where no write, alias or mode could show the difference."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from passwright.fx.behaviour import FRESH
+from passwright.fx.builder import Builder, Draft
+from passwright.fx.copying import rename
+from passwright.fx.effects import Effects, behaviour_with_bodies
+from passwright.fx.inference import Inference
+from passwright.fx.nodes import CALLS, VALUE_KEYS, layout, nodes_in, source_of, unpacks, value_of
+from passwright.fx.program import program_of
+from passwright.fx.view import FxOp, FxView, Scope
+from passwright.passes.base import Pass, Rule
+from passwright.passes.context import Context
+from passwright.planning.assign import Target
+from passwright.planning.schedule import FALLBACK
+
+Pairs = list[tuple[Node, Node]]
+"""Old values, each with the one that replaces it."""
+
+_PATTERN_DEPTH = 4
+"""How far back from its node a rule is taken to have looked, where its replacement doesn't tell."""
+
+
+class Rewriter:
+    """Use it as a context manager: on exit it deletes the weights that nothing reads any more."""
+
+    def __init__(self, model: Any, context: Context) -> None:
+        self.context = context
+        self.program = program_of(model)
+        self.effects = Effects(self.program)
+        self.inference = Inference(self.program.graph)
+        self.changed = False
+        self.touched: list[Node] = []
+        """The nodes that the last rewrite made, and then those whose inputs or users it changed."""
+        self._scope = Scope(self.program)
+        self._held: set[str] = set()
+        self._orphans: set[str] = set()
+        self._kept = self.program.written_back()
+
+    def __enter__(self) -> Rewriter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.program.forget(self._orphans)
+
+    @functools.cached_property
+    def target(self) -> Target | None:
+        target: Target | None = self.context.target
+        return target and target.bind(FxView(self.program.model))
+
+    def lane_for(self, nodes: Iterable[Node]) -> int:
+        assert self.target is not None
+        return self.target.lane_for([FxOp(node, self._scope) for node in nodes])
+
+    def hold(self, state: torch.Tensor | torch.nn.Module, name: str) -> str:
+        """Put a new weight or submodule on the module, and return its name."""
+        name = self.program.free_name(f"{name}_const" if isinstance(state, torch.Tensor) else f"{name}_module")
+        if isinstance(state, torch.Tensor):
+            self.program.module.register_buffer(name, state)
+        else:
+            self.program.module.add_module(name, state)
+            self._scope.submodules[name] = state
+        self._held.add(name)
+        return name
+
+    def draft(self, rule: Rule, node: Node, *, local: bool = False) -> tuple[Draft, Pairs] | None:
+        """Ask a rule. A `local` one looks at nothing but the node's own call."""
+        draft = Draft(self, node)
+        try:
+            replacement = rule.apply(node, Builder(draft))
+            pairs = None if replacement is None or replacement is node else self._pairs(draft, replacement)
+        except Exception as error:
+            draft.discard()
+            raise self.context.failure(rule.name, f"failed on node '{node.name}'", error) from error
+        if pairs is not None:
+            results = {new for _, new in pairs}
+            draft.prune(lambda each: each in results or (each.op in CALLS and not behaviour_with_bodies(each).pure))
+            if self.is_safe(draft, pairs, local=local):
+                return draft, pairs
+        draft.discard()
+        return None
+
+    def is_safe(self, draft: Draft, pairs: Pairs, *, local: bool = False) -> bool:
+        node, made = draft.node, set(draft.nodes())
+        if not pairs:
+            return True
+        if not self.effects.in_plain_mode(node):
+            return False
+        if not all(self.inference.tolerates(old, new, self.effects) for old, new in pairs):
+            return False
+        if not self.effects.behaviours.get(node, FRESH).pure:
+            return True  # a rule that takes on a call with effects answers for them
+        if not local and not self._saw_current_values(node, made, pairs):
+            return False
+        return all(self._may_share(node, old, _origins(new, made), made) for old, new in pairs)
+
+    def commit(self, rule: Pass, draft: Draft, pairs: Pairs) -> bool:
+        """Make the rewrite, unless an instrument vetoes it."""
+        node, apply = draft.node, functools.partial(self._replace, draft, pairs)
+        if not self.context.rewrite(rule, node.name, source_of(node), self.program.model, apply):
+            draft.discard()
+            return False
+        self.changed = True
+        return True
+
+    def keeps_support(self, draft: Draft) -> bool:
+        """False for a draft that makes a refused op out of one that a backend takes."""
+        if self.context.target is None or not (calls := draft.calls()):
+            return True
+        return self.lane_for([draft.node]) == FALLBACK or all(self.lane_for([each]) != FALLBACK for each in calls)
+
+    def is_dead(self, node: Node) -> bool:
+        if node.users or node._erased or node in self._kept:
+            return False
+        if node.op in CALLS:
+            return self.effects.behaviours[node].pure
+        return self.program.state_behind(node) is not None
+
+    def erase(self, node: Node) -> None:
+        node.graph.erase_node(node)
+        if node.op in ("get_attr", "call_module"):
+            if node.target in self._held and node not in self.effects.position:
+                self._held.remove(str(node.target))
+                delattr(self.program.module, str(node.target))
+            else:
+                self._orphans.add(str(node.target))
+
+    def _pairs(self, draft: Draft, replacement: Any) -> Pairs | None:
+        node = draft.node
+        if isinstance(replacement, torch.Tensor):
+            replacement = Builder(draft).constant(replacement)
+        if isinstance(replacement, tuple | list):
+            if not all(unpacks(user) and isinstance(user.args[1], int) for user in node.users):
+                return None
+            pairs = [(user, replacement[user.args[1]]) for user in node.users]  # type: ignore[call-overload]
+        else:
+            pairs = [(node, replacement)]
+        if strangers := [new for _, new in pairs if not isinstance(new, Node)]:
+            raise TypeError(f"it returned a {type(strangers[0]).__name__}, not a node, a tuple of nodes or None")
+        for used in (*(new for _, new in pairs), *(each for made in draft.nodes() for each in made.all_input_nodes)):
+            if used.graph is not node.graph or used._erased or not used < node:
+                raise ValueError(f"its replacement uses '{used.name}', which is not computed before that node")
+        return pairs
+
+    def _saw_current_values(self, node: Node, made: Collection[Node], pairs: Pairs) -> bool:
+        """Whether the values that the rule reasoned about still hold what their producers put there."""
+        effects, at = self.effects, self.effects.position[node]
+        if not effects.has_writes and not effects.switches_modes:
+            return True
+        used = {each for new in made for each in new.all_input_nodes} | {new for _, new in pairs}
+        frontier = {each for each in used if each not in made}
+        inner, layer = set(), {node}
+        for _ in range(_PATTERN_DEPTH):
+            layer = {each for user in layer for each in user.all_input_nodes} - frontier - inner
+            inner |= layer
+        if not all(effects.in_plain_mode(each) for each in inner if each.op in CALLS):
+            return False
+        return not any(effects.memory(each).written(effects.position[each], at) for each in frontier | inner)
+
+    def _may_share(self, node: Node, old: Node, origins: Sequence[Node], made: Collection[Node]) -> bool:
+        """Whether `old` may now share memory with `origins`, and stop sharing with what it did."""
+        if not origins and not self.effects.behaviours.get(node, FRESH).views:
+            return True
+        own = self.effects.memory(old)
+        others = [self.effects.memory(each) for each in origins if each not in made]
+        if any(memory.written(after=self.effects.position[node]) for memory in (own, *others)):
+            return False
+        # The caller may write to a result, and must not thereby change an input, a weight or another result.
+        exposed = any(each is not own and (each.is_input or each.is_state or each.is_output) for each in others)
+        return not own.is_output or not (exposed or (len(others) < len(origins) and not own.is_state))
+
+    def _replace(self, draft: Draft, pairs: Pairs) -> None:
+        node, made = draft.node, draft.nodes()
+        self.effects.admit(made, self.effects.position[node])
+        self.touched = list(made)
+        unnamed = {each for each in made if each.op in CALLS}
+        stale: list[Node] = []
+        for old, new in pairs:
+            self.effects.share(old, new)
+            users = old.replace_all_uses_with(new)
+            self.touched += users
+            differs = layout(value_of(old)) != layout(value_of(new))
+            stale += users if differs else ()
+            if new in unnamed:
+                unnamed.remove(new)
+                rename(new, old.name)
+                outdated = (*VALUE_KEYS, "tensor_meta") if differs and value_of(new) is not None else ()
+                new.meta |= {key: value for key, value in old.meta.items() if key not in outdated}
+        self._remove([node, *node.users], self.touched.append)
+        if stale:
+            self.inference.propagate(self.effects, stale)
+
+    def _remove(self, doomed: list[Node], survived: Callable[[Node], None]) -> None:
+        """Erase the nodes, last first, and whatever only they used."""
+        while doomed:
+            node = doomed.pop()
+            inputs = node.all_input_nodes
+            self.erase(node)
+            for each in inputs:
+                if self.is_dead(each) and each not in doomed:
+                    doomed.append(each)
+                elif len(each.users) == 1:
+                    survived(next(iter(each.users)))
+
+
+def _origins(node: Node, made: Collection[Node]) -> list[Node]:
+    """The old nodes and new constants whose memory a value of a draft may share."""
+    if node not in made or node.op not in CALLS:
+        return [node]
+    viewed = nodes_in(behaviour_with_bodies(node).views)
+    return [origin for each in viewed if each is not node for origin in _origins(each, made)]
