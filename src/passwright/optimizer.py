@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -36,6 +37,7 @@ class Optimized(Result):
     """The steps that were left out because they changed the results."""
     approximation_error: float | None = None
     """The largest absolute error in any output, if approximations were made and verification ran."""
+    _verifier: Verifier | None = field(default=None, repr=False, compare=False)
 
 
 def optimize(
@@ -57,6 +59,7 @@ def optimize(
     on_mismatch: Literal["fail", "skip"] = "fail",
     reproducer: StrPath | None = None,
     instruments: Iterable[Instrument] = (),
+    in_place: bool = False,
 ) -> Optimized:
     """Run passes on a copy of the model, and check that its results are unchanged.
 
@@ -65,6 +68,7 @@ def optimize(
     `opset`, `freeze_inputs`, `fix_shapes` and `outputs` prepare an ONNX model first.
     `inputs`, `shapes` and `tolerance` are as for `verify`. A mismatch raises a `MismatchError` or, with
     `on_mismatch="skip"`, leaves out the guilty steps; either way `reproducer` names a folder to write.
+    `in_place` spares a copy: the model given is then used up, and only the result's is of use.
     """
     if on_mismatch not in ("fail", "skip"):
         raise InputError(f"on_mismatch must be 'fail' or 'skip', not {on_mismatch!r}")
@@ -83,9 +87,10 @@ def optimize(
         pipeline.remove(name)
     job = _Job(frontend, None if backend is None else Target(backends_from(backend)), tuple(instruments))
 
-    original, owned = frontend.open(model, private=False), isinstance(model, str) or hasattr(model, "__fspath__")
+    original, owned = frontend.open(model, private=False), in_place or isinstance(model, str | os.PathLike)
     notes = frontend.advice(original) if not freeze_inputs else []
-    start = job.run(Pipeline(each for each in pipeline.passes if each._redefines), original, copy=not owned)
+    redefining = Pipeline(each for each in pipeline.passes if each._redefines)
+    start = job.run(redefining, original, copy=not owned and (bool(redefining.passes) or not verify))
     pipeline = pipeline._with([each for each in pipeline.passes if not each._redefines])
     verifier = None
     if verify:
@@ -103,6 +108,7 @@ def optimize(
         changed=start.changed or done.changed,
         trace=start.trace + done.trace,
         notes=notes + start.notes + done.notes,
+        _verifier=verifier,
     )
 
 

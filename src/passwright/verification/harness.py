@@ -72,6 +72,7 @@ class Harness(ABC):
     def load(self, model: Any) -> Callable[[Values], Values]:
         """Make the model callable, from a feed to its outputs. Raise if it is not valid.
 
+        An `InputError` means that the fault is not the model's, as with a full disk.
         Equal sequences of calls see equal random draws. No call changes the feed or the model.
         """
 

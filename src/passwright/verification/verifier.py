@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from passwright.errors import InputError
 from passwright.text import counted, first_line
 from passwright.verification.compare import Difference, Tolerance, all_nan, differences, largest_error, nudged
 from passwright.verification.feeds import given_feeds
@@ -76,6 +77,8 @@ class Verifier:
             return Verification("inconclusive", str(self._doubt))
         try:
             run = self._load(model)
+        except InputError:
+            raise
         except Exception as error:
             return Verification("different", f"the model is invalid: {first_line(error)}")
         error_seen, amplified = 0.0, None
@@ -125,6 +128,8 @@ class Verifier:
     def _prepare(self, given: list[Values] | None, generator: Generator) -> None:
         try:
             run = self._load(self.harness.original)
+        except InputError:
+            raise
         except Exception as error:
             self._doubt = f"the reference runtime can't load the original: {first_line(error)}"
             return

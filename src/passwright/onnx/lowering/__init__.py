@@ -1,0 +1,1 @@
+"""Rewriting refused nodes into ops that a backend takes."""

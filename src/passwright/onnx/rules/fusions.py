@@ -1,0 +1,172 @@
+"""Patterns that the model's opset has one standard op for."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.facts import static
+from passwright.onnx.inference import permutation, reduced_axes
+from passwright.onnx.operators import Unknown, attribute, optional_input
+from passwright.onnx.rules.matching import WIDE_FLOATS, both_ways, inputs, made_by, private_to, scalar
+
+_FUSED_DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+"""The fused ops compute in float32, which would lose the precision of a double."""
+_MOST_FACTORS = 8
+
+
+def _product(node: ir.Node, op: Builder) -> tuple[float, list[ir.Value]]:
+    """A tree of multiplications, as one number times its other factors."""
+    number, factors, pending = 1.0, [], [node]
+    while pending:
+        each = pending.pop()
+        a, b = inputs(each)
+        operands = [a, b]
+        if each.op_type != "Mul":
+            given = scalar(b, op, beside=a)
+            if each.op_type == "Div" and given:
+                number, operands = number / given, [a]
+            elif each.op_type == "Pow" and given in (2, 3):
+                operands = [a] * int(given)
+            else:
+                factors.append(each.outputs[0])
+                continue
+        for value, other in zip(operands, [b, a, a]):
+            if op.is_constant(value) and (given := scalar(value, op, beside=other)) is not None:
+                number *= given
+            elif (
+                len(factors) + len(pending) < _MOST_FACTORS
+                and (inner := private_to(value, "Div", "Mul", "Pow"))
+                and each.op_type != "Pow"
+            ):
+                pending.append(inner)
+            else:
+                factors.append(value)
+    return number, factors
+
+
+def _product_of(value: ir.Value | None, op: Builder) -> tuple[float, list[ir.Value]]:
+    inner = private_to(value, "Div", "Mul", "Pow")
+    return _product(inner, op) if inner else (1.0, [value] if value else [])
+
+
+def _plus(value: ir.Value | None, op: Builder) -> tuple[ir.Value, float]:
+    """The x and the number in `x + number`."""
+    if add := private_to(value, "Add"):
+        for x, other in both_ways(add):
+            if op.is_constant(other) and (number := scalar(other, op, beside=x)) is not None:
+                return x, number
+    raise Unknown
+
+
+def _is(number: float, exact: float, dtype: ir.DataType) -> bool:
+    """Whether a constant is a mathematical one, as nearly as its dtype can say."""
+    return math.isclose(number, exact, rel_tol=2 * float(np.finfo(dtype.numpy()).eps))
+
+
+@rule("Mul", "Div")
+def fuse_gelu(node: ir.Node, op: Builder) -> Replacement:
+    """x / 2 * (1 + Erf(x / √2)) = Gelu(x), and likewise its form with Tanh, from opset 20."""
+    if op.opset < 20 or (dtype := op.dtype(node.inputs[0])) not in _FUSED_DTYPES:
+        return None
+    half, factors = _product(node, op)
+    if half != 0.5 or len(factors) != 2:
+        return None
+    x, gate = factors if _is_gate(factors[1]) else reversed(factors)
+    curved, one = _plus(gate, op)
+    if one != 1 or not (curve := private_to(curved, "Erf", "Tanh")):
+        return None
+    slope, argument = _product_of(curve.inputs[0], op)
+    if curve.op_type == "Erf":
+        return op.Gelu(x) if argument == [x] and _is(slope, math.sqrt(0.5), dtype) else None
+    if not _is(slope, math.sqrt(2 / math.pi), dtype) or not _is_cubic(argument, x, op):
+        return None
+    return op.Gelu(x, approximate="tanh")
+
+
+def _is_gate(value: ir.Value) -> bool:
+    add = made_by(value, "Add")
+    return bool(add and any(made_by(each, "Erf", "Tanh") for each in add.inputs))
+
+
+def _is_cubic(factors: list[ir.Value], x: ir.Value, op: Builder) -> bool:
+    """Whether the factors make x + 0.044715 x³, as a sum or as x times a sum."""
+    rest = [factor for factor in factors if factor is not x]
+    if len(rest) != 1 or len(factors) > 2 or not (add := private_to(rest[0], "Add")):
+        return False
+    for first, second in both_ways(add):
+        if first is x if len(factors) == 1 else scalar(first, op, beside=x) == 1:
+            weight, powers = _product_of(second, op)
+            return powers == [x] * (4 - len(factors)) and _is(weight, 0.044715, op.dtype(x))
+    return False
+
+
+@rule("Mul")
+def fuse_hard_swish(node: ir.Node, op: Builder) -> Replacement:
+    """x * HardSigmoid(x) with alpha 1/6 and beta 1/2 = HardSwish(x), from opset 14."""
+    for x, other in both_ways(node):
+        if (gate := private_to(other, "HardSigmoid")) and gate.inputs[0] is x and op.dtype(x) in _FUSED_DTYPES:
+            if _is(attribute(gate, "alpha", 0.2), 1 / 6, ir.DataType.FLOAT) and attribute(gate, "beta", 0.5) == 0.5:
+                return op.HardSwish(x)
+    return None
+
+
+@rule("Div")
+def fuse_normalization(node: ir.Node, op: Builder) -> Replacement:
+    """x / Sqrt(mean(x²) + ε) over the last axes = RMSNormalization(x), from opset 23.
+
+    Where x is y - mean(y), it is LayerNormalization(y), from opset 17.
+    """
+    x = inputs(node)[0]
+    if op.opset < 17 or not (root := private_to(node.inputs[1], "Sqrt")) or op.dtype(x) not in _FUSED_DTYPES:
+        return None
+    variance, epsilon = _plus(root.inputs[0], op)
+    mean = private_to(variance, "ReduceMean")
+    if not mean or _product_of(mean.inputs[0], op) != (1, [x, x]):
+        return None
+    axis = _first_of_last_axes(mean, op)
+    ones = np.ones(static(op.dims(x)[axis:]), op.dtype(x).numpy())
+    if ones.size > 2**16:
+        return None
+    if (centring := made_by(x, "Sub")) and (centre := private_to(centring.inputs[1], "ReduceMean")):
+        alone = len(x.consumers()) == 2 and not x.is_graph_output()
+        if alone and centre.inputs[0] is centring.inputs[0] and _first_of_last_axes(centre, op) == axis:
+            return op.LayerNormalization(centring.inputs[0], ones, axis=axis, epsilon=epsilon)
+    return op.RMSNormalization(x, ones, axis=axis, epsilon=epsilon)
+
+
+def _first_of_last_axes(mean: ir.Node, op: Builder) -> int:
+    axes, rank = reduced_axes(mean, op._facts), len(op.dims(mean.inputs[0]))
+    if not axes or axes != list(range(axes[0], rank)) or not attribute(mean, "keepdims", 1):
+        raise Unknown
+    return axes[0] - rank
+
+
+@rule("Add")
+def fuse_gemm(node: ir.Node, op: Builder) -> Replacement:
+    """MatMul(a, b) + c = Gemm(a, b, c) for float matrices, unless c widens the product."""
+    for value, addend in both_ways(node):
+        product = private_to(value, "Gemm", "MatMul")
+        if product and optional_input(product, 2) is None and op.dtype(value) in (*WIDE_FLOATS, ir.DataType.FLOAT16):
+            if any(made_by(each, "DequantizeLinear") for each in product.inputs):
+                return None  # runtimes look for the quantised MatMul by its neighbours
+            if [len(op.dims(each)) for each in product.inputs[:2]] == [2, 2] and op.dims(value) == op.dims(
+                node.outputs[0]
+            ):
+                return op.Gemm(*product.inputs[:2], addend, **(dict(product.attributes) | {"beta": None}))
+    return None
+
+
+@rule("Gemm", "MatMul")
+def transpose_inside_gemm(node: ir.Node, op: Builder) -> Replacement:
+    """A Gemm, or a MatMul of float matrices, reads a transposed operand through transA or transB."""
+    for position, flag in enumerate(("transA", "transB")):
+        if (swap := private_to(node.inputs[position], "Transpose")) and permutation(swap, op._facts) == [1, 0]:
+            if op.dtype(node.outputs[0]) not in WIDE_FLOATS or len(op.dims(node.inputs[1 - position])) != 2:
+                return None
+            if node.op_type == "MatMul" and (op.opset < 11 or made_by(swap.inputs[0], "DequantizeLinear")):
+                return None
+            operands = [swap.inputs[0] if at == position else value for at, value in enumerate(node.inputs)]
+            return op.Gemm(*operands, **(dict(node.attributes) | {flag: 1 - attribute(node, flag, 0)}))
+    return None

@@ -1,0 +1,58 @@
+"""Sequences, which few backends take, as plain tensors."""
+
+import onnx_ir as ir
+
+from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.facts import axes_in, static
+from passwright.onnx.operators import Unknown, attribute, optional_input
+from passwright.onnx.rules.matching import inputs, made_by
+
+_MOST_PARTS = 256
+
+
+@rule("SequenceAt")
+def index_split(node: ir.Node, op: Builder) -> Replacement:
+    """SequenceAt(SplitToSequence(x), i) = Split(x)[i], where the sizes of the parts are fixed."""
+    if not (split := made_by(node.inputs[0], "SplitToSequence")):
+        return None
+    x, (index,) = split.inputs[0], op._facts.ints(node.inputs[1])
+    (axis,) = axes_in([attribute(split, "axis", 0)], len(op.dims(x)))
+    parts = _part_sizes(split, axis, op)
+    (index,) = axes_in([index], len(parts))
+    if optional_input(split, 1) is None and not attribute(split, "keepdims", 1):
+        return op.Gather(x, op.constant(index), axis=axis)
+    return op.Split(x, split=parts, axis=axis, outputs=len(parts))[index] if len(parts) > 1 else x
+
+
+def _part_sizes(split: ir.Node, axis: int, op: Builder) -> list[int]:
+    given = optional_input(split, 1)
+    if given is not None and op.dims(given):
+        return op._facts.ints(given)
+    (length,), (each,) = static([op.dims(split.inputs[0])[axis]]), [1] if given is None else op._facts.ints(given)
+    if each <= 0 or length > each * _MOST_PARTS:
+        raise Unknown
+    return [min(each, length - start) for start in range(0, length, each)]
+
+
+@rule("SequenceAt", "SequenceLength", "ConcatFromSequence")
+def read_known_sequence(node: ir.Node, op: Builder) -> Replacement:
+    """An item, the length or the concatenation of a sequence that was built item by item needs no sequence."""
+    items = _items(node.inputs[0])
+    if node.op_type == "SequenceLength":
+        return op.constant(len(items))
+    if node.op_type == "SequenceAt":
+        return items[axes_in(op._facts.ints(node.inputs[1]), len(items))[0]]
+    axis = attribute(node, "axis")
+    if attribute(node, "new_axis", 0):
+        return None  # an Unsqueeze for each item would be more nodes
+    return op.Concat(*items, axis=axis) if items else None
+
+
+def _items(sequence: ir.Value | None) -> list[ir.Value]:
+    appended = []
+    while (insert := made_by(sequence, "SequenceInsert")) and optional_input(insert, 2) is None:
+        sequence, item = inputs(insert)[:2]
+        appended.append(item)
+    if not (start := made_by(sequence, "SequenceConstruct", "SequenceEmpty")):
+        raise Unknown
+    return [*inputs(start), *reversed(appended)]

@@ -1,0 +1,109 @@
+"""Slices, splits and pads."""
+
+import onnx_ir as ir
+
+from passwright.onnx import sizes
+from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.facts import axes_in, static
+from passwright.onnx.graphs import is_standard, use_count
+from passwright.onnx.inference import pad_amounts, slices, static_slice
+from passwright.onnx.operators import Unknown, attribute, optional_input
+from passwright.onnx.rules.matching import inputs, made_by, private_to
+from passwright.onnx.size_builder import SizeBuilder
+
+_MOST_SIBLINGS = 64
+
+
+@rule("Slice")
+def merge_slices(node: ir.Node, op: Builder) -> Replacement:
+    """Slices of different axes, one after the other, are one Slice."""
+    if not (inner := private_to(node.inputs[0], "Slice")):
+        return None
+    first, second = slices(inner, op._facts), slices(node, op._facts)
+    if first.keys() & second.keys():
+        return None
+    starts, ends, steps = zip(*(first | second).values())
+    if op.opset < 10:
+        return op.Slice(inner.inputs[0], starts=starts, ends=ends, axes=[*first, *second])
+    builder = SizeBuilder(node, op)
+    merged = op.Slice(inner.inputs[0], *map(builder.vector, (starts, ends, [*first, *second], steps)))
+    return merged if len(op._built) == 1 else None
+
+
+@rule("Slice")
+def split_instead_of_slices(node: ir.Node, op: Builder) -> Replacement:
+    """Slices that between them cut an axis into pieces are the outputs of one Split."""
+    x = inputs(node)[0]
+    if op.is_constant(x) or not 1 < use_count(x) <= _MOST_SIBLINGS:
+        return None
+    axis, mine = _piece(node, op)
+    pieces = {mine}
+    for user, position in x.uses():
+        if position == 0 and user.graph is node.graph and is_standard(user, "Slice", "Split"):
+            try:
+                pieces |= {piece for along, piece in _pieces(user, op) if along == axis}
+            except Unknown:
+                continue
+    ordered = sorted(pieces)
+    tiles = [start for start, _ in ordered] + [op.dims(x)[axis]] == [0] + [end for _, end in ordered]
+    if not tiles or len(ordered) < 2:
+        return None
+    # Each Slice makes the same Split, and they are then shared.
+    parts = op.Split(x, split=[end - start for start, end in ordered], axis=axis, outputs=len(ordered))
+    return parts[ordered.index(mine)]  # type: ignore[no-any-return]
+
+
+def _piece(node: ir.Node, op: Builder) -> tuple[int, tuple[int, int]]:
+    cuts = slices(node, op._facts)
+    if len(cuts) != 1:
+        raise Unknown
+    ((axis, cut),) = cuts.items()
+    kept = static_slice(*static([*cut, op.dims(node.inputs[0])[axis]]))
+    if kept.step != 1 or not kept:
+        raise Unknown
+    return axis, (kept.start, kept.stop)
+
+
+def _pieces(node: ir.Node, op: Builder) -> list[tuple[int, tuple[int, int]]]:
+    if node.op_type == "Slice":
+        return [_piece(node, op)]
+    (axis,) = axes_in([attribute(node, "axis", 0)], len(op.dims(node.inputs[0])))
+    lengths = static([op.dims(value)[axis] for value in node.outputs])
+    return [(axis, (sum(lengths[:at]), sum(lengths[: at + 1]))) for at in range(len(lengths))]
+
+
+@rule("Concat")
+def rejoin_split(node: ir.Node, op: Builder) -> Replacement:
+    """A Concat of all of a Split's outputs, in order and on its axis, is what was split."""
+    if not (split := made_by(node.inputs[0], "Split")) or tuple(split.outputs) != node.inputs:
+        return None
+    axes = axes_in([attribute(split, "axis", 0), attribute(node, "axis")], len(op.dims(split.inputs[0])))
+    return split.inputs[0] if axes[0] == axes[1] else None
+
+
+@rule("Split")
+def unjoin_concat(node: ir.Node, op: Builder) -> Replacement:
+    """A Split of a Concat into the very parts that it joined is those parts."""
+    concat = made_by(node.inputs[0], "Concat")
+    if not concat or len(concat.inputs) != len(node.outputs):
+        return None
+    axes = axes_in([attribute(node, "axis", 0), attribute(concat, "axis")], len(op.dims(node.inputs[0])))
+    same = all(op.dims(part) == op.dims(output) for part, output in zip(concat.inputs, node.outputs))
+    return concat.inputs if same and axes[0] == axes[1] else None
+
+
+@rule("Conv")
+def pad_inside_conv(node: ir.Node, op: Builder) -> Replacement:
+    """Conv(Pad(x)) is a Conv with larger pads, if the Pad adds zeros and only to the spatial axes."""
+    pad = private_to(node.inputs[0], "Pad")
+    if not pad or attribute(pad, "mode", "constant") != "constant" or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        return None
+    fill = optional_input(pad, 2)
+    if attribute(pad, "value", 0) != 0 or (fill is not None and op.array(fill).any()):
+        return None
+    amounts = pad_amounts(pad, op._facts)
+    added = [before for before, _ in amounts[2:]] + [after for _, after in amounts[2:]]
+    if amounts[:2] != [(0, 0)] * 2 or not all(sizes.at_most(0, amount) for amount in added):
+        return None
+    pads = [own + more for own, more in zip(attribute(node, "pads", [0] * len(added)), added)]
+    return op.copy(node, pad.inputs[0], *node.inputs[1:], pads=pads)
