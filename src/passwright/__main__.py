@@ -1,0 +1,3 @@
+from passwright.cli import main
+
+main()

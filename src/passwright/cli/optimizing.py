@@ -1,0 +1,142 @@
+"""`passwright optimize` and `passwright compile`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import passwright
+from passwright.cli import options, terminal
+from passwright.files import read_text
+from passwright.frontend import frontend_of
+from passwright.instruments import Audit, Checks, Diffs, Instrument, Timing
+from passwright.optimizer import Optimized
+from passwright.report.summary import Summary, pass_rows
+from passwright.targets import backends_from
+
+_RESULTS_DIFFER = 1
+
+_optimizing_options = options.together(
+    click.option("--output", "-o", required=True, metavar="OUT", help="Where to write the model. It may be IN."),
+    click.option("--passes", default="default", metavar="TEXT", help="The pipeline, or @FILE to read it from a file."),
+    click.option("--skip", multiple=True, callback=options.names_in, metavar="NAME", help="Leave out a pass or rule."),
+    options.plugin_option,
+    click.option("--approximate", is_flag=True, help="Allow inexact rewrites toward the backend; reports their error."),
+    click.option("--opset", type=int, metavar="N", help="Upgrade the model to this opset first."),
+    click.option("--freeze-inputs", is_flag=True, help="Make inputs that have defaults constants."),
+    options.shape_option("--fix-shape", "fix_shapes", "Give an input a fixed shape. Repeatable."),
+    click.option(
+        "--keep-output", "outputs", multiple=True, metavar="NAME", help="Keep only these outputs. Repeatable."
+    ),
+    click.option("--no-verify", is_flag=True, help="Don't compare the results."),
+    options.verification_options,
+    click.option(
+        "--on-mismatch",
+        type=click.Choice(["fail", "skip"], case_sensitive=False),
+        default="fail",
+        help="Write nothing, or leave out the guilty rewrites.",
+    ),
+    click.option("--reproducer", metavar="FOLDER", help="On a mismatch, write the smallest graph that shows it."),
+    click.option("--check", is_flag=True, help="Check the model, and what each pass reports, after every pass."),
+    click.option("--diff", is_flag=True, help="Print what each pass changed, to stderr."),
+    options.json_option,
+    options.report_option,
+)
+
+
+@click.command("optimize")
+@options.model_argument
+@options.backend_option(required=False)
+@_optimizing_options
+def optimize_command(**given: Any) -> int:
+    """Run passes on a model, and verify that its results are unchanged."""
+    return _run(given, lambda summary, result, show: result.model)
+
+
+@click.command("compile")
+@options.model_argument
+@options.backend_option(required=True)
+@_optimizing_options
+@options.planning_options
+def compile_command(**given: Any) -> int:
+    """Optimise a model for a backend, verify it, partition it and fuse the partitions."""
+
+    def fused(summary: Summary, result: Optimized, show: Callable[[str], None]) -> Any:
+        show("partitioning")
+        summary.plan = passwright.partition(
+            result.model, given["backend"], **{key: given[key] for key in options.PLANNING}
+        )
+        model = passwright.fuse(result.model, summary.plan)
+        if result._verifier is not None and result.approximation_error is None:
+            show("verifying the fused model")
+            summary.verification = _fused_verdict(result, model)
+        return model
+
+    return _run(given, fused)
+
+
+def _fused_verdict(result: Optimized, fused: Any) -> Any:
+    """A sensitive model is judged value by value, which functions hide, so it is held to the unfused one."""
+    assert result._verifier is not None and result.verification is not None
+    if not result.verification.sensitive:
+        return result._verifier.judge(fused)
+    verdict = passwright.verify(result.model, fused, inputs=result._verifier.feeds)
+    return result.verification if verdict else verdict
+
+
+def _run(given: dict[str, Any], conclude: Callable[[Summary, Optimized, Callable[[str], None]], Any]) -> int:
+    options.check_outputs(given["model"], given["output"], given["report"], given.get("save_plan"))
+    given["backend"] = backends_from(given["backend"]) if given["backend"] else None
+    summary = Summary(given["model"])
+    with terminal.progress() as show:
+        result = _optimized(given, summary, show)
+        model = None if result is None else conclude(summary, result, show)
+        outcome = summary.verification.outcome if summary.verification is not None else None
+        if outcome != "different":
+            show(f"writing {given['output']}")
+            passwright.save(model, given["output"])
+            summary.output = given["output"]
+            if summary.plan is not None and given["save_plan"]:
+                summary.plan.save(given["save_plan"])
+    if outcome == "inconclusive":
+        summary.notes.append("the model was written, but it is not verified: verification was inconclusive")
+    terminal.finish(summary, as_json=given["as_json"], report=given["report"])
+    return _RESULTS_DIFFER if outcome == "different" else 0
+
+
+def _optimized(given: dict[str, Any], summary: Summary, show: Callable[[str], None]) -> Optimized | None:
+    """Fill in the summary, and return the result unless it is wrong."""
+    show(f"reading {given['model']}")
+    frontend = frontend_of(given["model"])
+    model = frontend.open(given["model"], private=True)
+    summary.ops_before = frontend.count(model)
+    timing, diffs = Timing(), Diffs()
+    instruments: list[Instrument] = [terminal.ShowPasses(show, "" if given["no_verify"] else "verifying")]
+    instruments += [*([Checks(), Audit()] if given["check"] else []), *([diffs] if given["diff"] else []), timing]
+    same_name = ("skip", "plugins", "backend", "approximate", "opset", "freeze_inputs", "fix_shapes", "shapes")
+    show("running the original")
+    try:
+        result = passwright.optimize(
+            model,
+            in_place=True,
+            passes=read_text(given["passes"][1:]) if given["passes"].startswith("@") else given["passes"],
+            outputs=given["outputs"] or None,
+            verify=not given["no_verify"],
+            inputs=list(given["inputs"]) or None,
+            tolerance=options.tolerance(given["rtol"], given["atol"]),
+            instruments=instruments,
+            **{name: given[name] for name in (*same_name, "on_mismatch", "reproducer")},
+        )
+    except passwright.MismatchError as error:
+        summary.verification, summary.culprits = error.verification, error.culprits
+        summary.reproducer = given["reproducer"] if error.culprits else None
+        summary.notes += [str(error), "no model was written; --on-mismatch skip goes on without the guilty steps"]
+        return None
+    finally:
+        for _, diff in diffs.records:
+            click.echo("\n".join(map(terminal.printable, diff.splitlines())), err=True)
+    summary.ops_after, summary.passes = frontend.count(result.model), pass_rows(timing.records, result.trace)
+    summary.verification, summary.culprits, summary.notes = result.verification, result.skipped, result.notes
+    summary.reproducer = given["reproducer"] if result.skipped else None
+    summary.approximation_error = result.approximation_error
+    return result

@@ -1,0 +1,110 @@
+"""Options that several commands share, parsed into the arguments of the public functions."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from passwright.errors import InputError
+from passwright.files import check_writable
+
+if TYPE_CHECKING:
+    from passwright.verification.compare import Tolerance
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _shapes(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for each in given:
+        name, _equals, dims = each.rpartition("=")
+        sizes = [size for size in re.split(r"[\s,xX]+", dims.strip(" []()")) if size]
+        if not name or not all(re.fullmatch(r"[0-9]{1,18}", size) for size in sizes):
+            raise click.BadParameter(f"write NAME=1,3,224,224, not {each!r}")
+        shapes[name.strip()] = tuple(map(int, sizes))
+    return shapes
+
+
+def _pins(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in each for each in given):
+        raise click.BadParameter("write PATTERN=BACKEND")
+    return {pattern: backend for pattern, _equals, backend in (each.rpartition("=") for each in given)}
+
+
+def names_in(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    return [name.strip() for each in given for name in each.split(",") if name.strip()]
+
+
+def _groups(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[list[str]]:
+    return [names_in(context, parameter, (each,)) for each in given]
+
+
+def shape_option(flag: str, name: str, explanation: str) -> Decorator:
+    return click.option(flag, name, multiple=True, callback=_shapes, metavar="NAME=1,3,224,224", help=explanation)
+
+
+def backend_option(*, required: bool) -> Decorator:
+    explanation = "A built-in name or a table file. Repeat it, in order of priority."
+    return click.option("--backend", "-b", multiple=True, required=required, metavar="B", help=explanation)
+
+
+model_argument = click.argument("model", metavar="IN")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+report_option = click.option("--report", metavar="FILE.html", help="Write a self-contained page about the run.")
+plugin_option = click.option(
+    "--plugin", "plugins", multiple=True, metavar="FILE.py", help="Run this file; its rules and passes become names."
+)
+verification_options = together(
+    click.option("--inputs", multiple=True, metavar="FEED.npz", help="Verify on these inputs. Repeatable."),
+    shape_option("--shape", "shapes", "Generate this input in this shape. Repeatable."),
+    click.option("--rtol", type=float, help="Relative tolerance. By default it follows the dtype."),
+    click.option("--atol", type=float, help="Absolute tolerance. By default it follows each tensor's scale."),
+)
+planning_options = together(
+    click.option("--pin", multiple=True, callback=_pins, metavar="PATTERN=B", help="Put these nodes or modules on B."),
+    click.option("--exclude", multiple=True, metavar="PATTERN", help="Keep these nodes or modules on the fallback."),
+    click.option("--together", multiple=True, callback=_groups, metavar="A,B", help="Never part these ops or nodes."),
+    click.option(
+        "--min-size", type=click.IntRange(1), default=1, metavar="N", help="Make no partition of fewer nodes."
+    ),
+    click.option("--require-all", is_flag=True, help="Fail unless every node goes to a backend."),
+    click.option("--save-plan", metavar="FILE.json", help="Write the plan."),
+)
+PLANNING = ("pin", "exclude", "together", "min_size", "require_all")
+"""Those of the planning options that are arguments of `partition`."""
+
+
+def tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
+    if rtol is None and atol is None:
+        return None
+    from passwright.verification.compare import Tolerance
+
+    return Tolerance(rtol, atol)
+
+
+def check_outputs(model: str, output: str | None, *others: str | None) -> None:
+    """Refuse, before any work, what can't be written, and what would overwrite a model with something else."""
+    if output is not None and (Path(model).suffix.lower() == ".pt2") != (Path(output).suffix.lower() == ".pt2"):
+        raise InputError(f"{output} must be in the format of {model}: passwright does not convert between the two")
+    taken = {os.path.realpath(path) for path in (model, output) if path is not None}
+    for path in (output, *others):
+        if path is not None:
+            check_writable(path)
+    for path in filter(None, others):
+        if os.path.realpath(path) in taken:
+            raise InputError(f"{path} is given for two different files")
+        taken.add(os.path.realpath(path))

@@ -1,0 +1,100 @@
+"""What the commands print. Results go to stdout; progress and warnings go to stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from passwright.passes.context import Instrument, Step
+from passwright.report.summary import Summary
+from passwright.text import printable
+
+_LISTED = 8
+
+
+def say(text: str = "") -> None:
+    click.echo(printable(text))
+
+
+def warn(text: str) -> None:
+    click.echo(f"passwright: {printable(text)}", err=True)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    click.echo(json.dumps(document))
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The first column is text, and the others are figures."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = [Column(title, justify="right" if at else "left", overflow="fold") for at, title in enumerate(heading)]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in row))
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows what is being done, if someone is watching.
+
+    Meanwhile, whatever a plugin prints goes to stderr, so that stdout holds the result alone.
+    """
+    with contextlib.redirect_stdout(sys.stderr):
+        if not sys.stderr.isatty():
+            yield lambda _: None
+            return
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status("") as status:
+            yield lambda doing: status.update(Text(printable(doing)))
+
+
+class ShowPasses(Instrument):
+    def __init__(self, show: Callable[[str], None], afterwards: str) -> None:
+        self._show, self._afterwards = show, afterwards
+
+    def before(self, step: Step, model: Any) -> None:
+        if step.node is None:
+            self._show(f"running {step.name}")
+
+    def after(self, step: Step, model: Any) -> None:
+        if step.node is None:
+            self._show(self._afterwards)
+
+
+def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: bool = False) -> None:
+    if report is not None:
+        from passwright.report.page import write_page
+
+        write_page(summary, report)
+    for note in summary.notes:
+        warn(note)
+    if as_json:
+        print_json(summary.as_json())
+        return
+    if summary.ops_after is not None:
+        before, after = summary.ops_before, summary.ops_after
+        moved = sorted(
+            (op for op in before | after if before[op] != after[op]), key=lambda op: -abs(before[op] - after[op])
+        )
+        rows = [(f"  {op}", before[op], after[op]) for op in moved[:_LISTED]]
+        print_table(("", "before", "after"), [("nodes", before.total(), after.total()), *rows])
+        say()
+    if summary.plan is not None:
+        click.echo(summary.plan.explain(None if list_all else _LISTED) + "\n")
+    if summary.output is not None:
+        for culprit in summary.culprits:
+            say(f"left out {culprit}")
+    if summary.verification is not None:
+        say(f"verification: {summary.verification}")
+    for path in filter(None, (summary.output, report, summary.reproducer)):
+        say(f"wrote {path}")

@@ -1,0 +1,48 @@
+"""`passwright verify` and `passwright replay`."""
+
+from typing import Any
+
+import click
+
+import passwright
+from passwright.cli import options, terminal
+from passwright.report.summary import verification_json
+from passwright.verification.reproducer import read_reproducer
+
+_STATUS = {"equal": 0, "different": 1, "inconclusive": 3}
+
+
+@click.command("verify")
+@click.argument("original", metavar="A")
+@click.argument("other", metavar="B")
+@options.verification_options
+@options.json_option
+def verify_command(original: str, other: str, as_json: bool, **given: Any) -> int:
+    """Compare the results of two models, and name the first value where they part."""
+    tolerance = options.tolerance(given["rtol"], given["atol"])
+    with terminal.progress() as show:
+        show("verifying")
+        inputs = list(given["inputs"]) or None
+        verification = passwright.verify(original, other, inputs=inputs, shapes=given["shapes"], tolerance=tolerance)
+    return _conclude(verification, as_json)
+
+
+@click.command("replay")
+@click.argument("folder")
+@options.plugin_option
+@options.json_option
+def replay_command(folder: str, plugins: tuple[str, ...], as_json: bool) -> int:
+    """Run a reproducer's step on its graph again. Exits with 1 while the fault is still there."""
+    saved = read_reproducer(folder)
+    with terminal.progress():
+        result = passwright.optimize(saved.model, passes=saved.pipeline, plugins=plugins, verify=False)
+        verification = passwright.verify(saved.model, result.model, inputs=saved.inputs, tolerance=saved.tolerance)
+    return _conclude(verification, as_json)
+
+
+def _conclude(verification: passwright.Verification, as_json: bool) -> int:
+    if as_json:
+        terminal.print_json(verification_json(verification))
+    else:
+        terminal.say(str(verification))
+    return _STATUS[verification.outcome]

@@ -1,0 +1,1 @@
+"""What people see of a run: a summary, and the page made from it."""

@@ -1,0 +1,97 @@
+"""All that a command found out, for the terminal, `--json` and `--report` to show."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from passwright.passes.context import Step
+from passwright.planning.plan import Plan
+
+if TYPE_CHECKING:
+    from passwright.verification.blame import Culprit
+    from passwright.verification.verifier import Verification
+
+
+class PassRow(NamedTuple):
+    """One pass or rule, over all its runs."""
+
+    name: str
+    changes: int
+    """The runs that changed the model or, for a rule, its rewrites."""
+    seconds: float | None
+    """None for a rule: rules run together, and are timed together."""
+
+
+@dataclass
+class Summary:
+    input: str
+    output: str | None = None
+    """None if no model was written."""
+    ops_before: Counter[str] = field(default_factory=Counter)
+    ops_after: Counter[str] | None = None
+    """None if no pass ran to the end."""
+    passes: list[PassRow] = field(default_factory=list)
+    verification: Verification | None = None
+    culprits: list[Culprit] = field(default_factory=list)
+    """The steps that changed the results. They were left out if a model was written."""
+    reproducer: str | None = None
+    approximation_error: float | None = None
+    plan: Plan | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        document: dict[str, Any] = {"input": self.input, "output": self.output}
+        if self.ops_after is not None:
+            document["nodes"] = {"before": self.ops_before.total(), "after": self.ops_after.total()}
+            document["ops"] = {"before": dict(self.ops_before), "after": dict(self.ops_after)}
+            document["passes"] = [row._asdict() for row in self.passes]
+        if self.verification is not None:
+            document["verification"] = verification_json(self.verification)
+        if self.culprits:
+            document["culprit"] = {"step": self.culprits[0].step, "node": self.culprits[0].node}
+            document["culprits"] = [dataclasses.asdict(culprit) for culprit in self.culprits]
+            document["reproducer"] = self.reproducer
+        if self.approximation_error is not None:
+            document["approximation_error"] = _finite(self.approximation_error)
+        if self.plan is not None:
+            document |= _plan_json(self.plan)
+        return document | {"notes": self.notes}
+
+
+def pass_rows(timings: Sequence[tuple[Step, float]], trace: Sequence[Step]) -> list[PassRow]:
+    seconds: dict[str, float] = {}
+    for step, took in timings:
+        seconds[step.name] = seconds.get(step.name, 0) + took
+    changes = Counter(step.name for step in trace if step.changed and step.atomic)
+    rewrites = [PassRow(name, count, None) for name, count in changes.most_common() if name not in seconds]
+    together = sum(row.changes for row in rewrites)
+    timed = [PassRow(name, together if name == "rules" else changes[name], took) for name, took in seconds.items()]
+    return timed + rewrites
+
+
+def verification_json(verification: Verification) -> dict[str, Any]:
+    public = {name: value for name, value in vars(verification).items() if not name.startswith("_")}
+    return public | {"max_error": _finite(verification.max_error)}
+
+
+def _finite(number: float | None) -> float | None:
+    """JSON has no infinity."""
+    return number if number is not None and math.isfinite(number) else None
+
+
+def _plan_json(plan: Plan) -> dict[str, Any]:
+    ops = plan._view.ops
+    stages = [stage for stage in plan._stages if stage.backend]
+    return {
+        "partitions": [{"backend": stage.backend, "nodes": [ops[at].name for at in stage.members]} for stage in stages],
+        "lower_bound": plan.lower_bound,
+        "coverage": plan.coverage,
+        "boundary_bytes": plan.boundary_bytes,
+        "fallback": [{"node": each.name, "op": each.op, "reason": each.reason} for each in plan.fallback],
+        "ranking": [gain._asdict() for gain in plan.ranking()],
+    }
