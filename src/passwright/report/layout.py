@@ -1,0 +1,95 @@
+"""What a picture of a plan shows: its lanes, each stage's work and bytes, and the refusals."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from passwright.planning import cuts
+from passwright.planning.schedule import FALLBACK
+
+if TYPE_CHECKING:
+    from passwright.planning.plan import Plan
+
+
+@dataclass
+class Block:
+    """One stage: a partition, or a gap that the fallback runs."""
+
+    lane: int
+    members: list[int]
+    work: int
+    partition: int | None
+    """Its number; None for a gap."""
+    bytes_in: int = 0
+    bytes_out: int = 0
+    """Both are counted for partitions only, as values that pass between gaps stay where they are."""
+    successor: int | None = None
+    """The block of the next partition on the same backend."""
+    path: list[int] = field(default_factory=list)
+    """The nodes that keep it apart from its successor."""
+
+
+@dataclass
+class Lane:
+    name: str
+    colour: str
+    """The name of one of the stylesheet's colours."""
+    nodes: int = 0
+    work: int = 0
+
+
+class Layout:
+    """The blocks of a plan in running order, and their lanes: the backends', then the fallback's."""
+
+    COLOURS = ("blue", "green", "violet", "pink", "cyan")
+
+    def __init__(self, plan: Plan) -> None:
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(plan._backends))}
+        self.lanes = [Lane(name, self.COLOURS[number % len(self.COLOURS)]) for name, number in numbers.items()]
+        self.lanes.append(Lane("fallback", "amber"))
+        # Some exporters write a dynamic dimension as -1.
+        self.work = [abs(plan._view.work(node)) for node in range(len(plan._slots))]
+        partitions = {stage: number for number, stage in enumerate(plan._partition_stages)}
+        self.blocks: list[Block] = []
+        for number, stage in enumerate(plan._stages):
+            lane = numbers[stage.backend] if stage.backend else len(numbers)
+            block = Block(lane, stage.members, sum(self.work[node] for node in stage.members), partitions.get(number))
+            self.blocks.append(block)
+            self.lanes[lane].nodes += len(block.members)
+            self.lanes[lane].work += block.work
+        self._count_bytes(plan)
+        self._trace_paths(plan)
+
+    @property
+    def total_work(self) -> int:
+        return sum(lane.work for lane in self.lanes)
+
+    def _count_bytes(self, plan: Plan) -> None:
+        entering: Counter[int] = Counter()
+        leaving: Counter[int] = Counter()
+        for flow in plan._view.flows():
+            home, *readers = cuts.places(flow, plan._slots)
+            if elsewhere := set(readers) - {home}:
+                size = abs(plan._view.nbytes(flow.value))
+                leaving[home] += size
+                for place in elsewhere:
+                    entering[place] += size
+        for block in self.blocks:
+            if (place := cuts.place(plan._slots[block.members[0]])) != FALLBACK:
+                block.bytes_in, block.bytes_out = entering[place], leaving[place]
+
+    def _trace_paths(self, plan: Plan) -> None:
+        latest: dict[int, int] = {}
+        for partition, at in enumerate(plan._partition_stages):
+            lane = self.blocks[at].lane
+            if lane in latest:
+                earlier = self.blocks[plan._partition_stages[latest[lane]]]
+                earlier.successor, earlier.path = at, plan._path(latest[lane], partition)
+            latest[lane] = partition
+
+
+def refusal_counts(plan: Plan) -> list[tuple[tuple[str, str], int]]:
+    """How many nodes are on the fallback for each op and reason, the commonest first."""
+    return Counter((refusal.op, refusal.reason) for refusal in plan.fallback).most_common()

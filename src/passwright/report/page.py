@@ -1,0 +1,78 @@
+"""The page that `--report` writes: one file, which loads nothing else."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from pathlib import PurePath
+from typing import Any
+
+from passwright.files import StrPath, write_text
+from passwright.planning.plan import Plan
+from passwright.planning.view import NOMINAL_SIZE
+from passwright.report.layout import Layout, refusal_counts
+from passwright.report.rendering import packaged, render, shown
+from passwright.report.summary import Summary
+
+_SCRIPTS = ("elements.js", "plan.js", "picture.js", "details.js", "search.js", "main.js")
+
+
+def write_page(summary: Summary, path: StrPath) -> None:
+    style = packaged("assets", "page.css")
+    script = "\n".join(packaged("assets", name) for name in _SCRIPTS)
+    policy = f"default-src 'none'; style-src {_allowance(style)}; script-src {_allowance(script)}"
+    plan = summary.plan
+    values: dict[str, Any] = {"plan": plan}
+    if plan is not None:
+        layout = Layout(plan)
+        values |= {"layout": layout, "data": _script_data(plan, layout), "refusals": refusal_counts(plan)}
+    page = render(
+        "page.html",
+        summary=summary,
+        title=PurePath(summary.input).name,
+        op_rows=_op_rows(summary),
+        timed=[row for row in summary.passes if row.seconds is not None],
+        rules=[row for row in summary.passes if row.seconds is None],
+        nominal_size=NOMINAL_SIZE,
+        policy=f"{policy}; base-uri 'none'; form-action 'none'",
+        style=style,
+        script=script,
+        **values,
+    )
+    write_text(path, page)
+
+
+def _allowance(source: str) -> str:
+    """How a Content-Security-Policy lets in this text, and no other."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _op_rows(summary: Summary) -> list[tuple[str, int, int]]:
+    """Each op with its count before and after, those that changed most first."""
+    before = summary.ops_before
+    after = before if summary.ops_after is None else summary.ops_after
+    rows = [(op, before[op], after[op]) for op in before | after]
+    return sorted(rows, key=lambda row: (-abs(row[1] - row[2]), -row[2], row[0]))
+
+
+def _script_data(plan: Plan, layout: Layout) -> dict[str, Any]:
+    """The nodes go by column, and each text that repeats goes once, which keeps a large page small."""
+    texts: dict[str, int] = {}
+
+    def number(text: str | None) -> int:
+        return texts.setdefault(text or "", len(texts))
+
+    ops, objections = plan._view.ops, plan._objections
+    nodes = {
+        "name": [shown(op.name) for op in ops],
+        "op": [number(op.type) for op in ops],
+        "source": [number(op.source) for op in ops],
+        "reason": [number(objections[node].reason if node in objections else None) for node in range(len(ops))],
+        "work": layout.work,
+    }
+    return {
+        "lanes": [{"name": shown(lane.name), "colour": lane.colour} for lane in layout.lanes],
+        "blocks": [vars(block) for block in layout.blocks],
+        "nodes": nodes,
+        "texts": [shown(text) for text in texts],
+    }

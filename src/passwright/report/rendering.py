@@ -1,0 +1,51 @@
+"""Fill in the templates, so that whatever comes from a model stays text."""
+
+import functools
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from passwright.text import byte_size, counted, printable
+
+
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def packaged(*path: str) -> str:
+    return resources.files("passwright.report").joinpath(*path).read_text(encoding="utf-8")
+
+
+def shown(text: str) -> str:
+    """Control and bidi characters are spelled out, as they could hide or reorder what stands near them."""
+    return text if text.isprintable() else printable(text)
+
+
+def percent(share: float) -> str:
+    """Rounded, but never to all or nothing."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def duration(seconds: float) -> str:
+    return "<1 ms" if seconds < 0.001 else f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
+def _finalized(value: object) -> object:
+    return shown(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: packaged("templates", name)),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_finalized,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(bytes=byte_size, counted=counted, duration=duration, percent=percent)
+    environment.filters["figure"] = "{:,}".format
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
