@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -30,6 +31,10 @@ class Result:
     """Every pass that ran and every rewrite that was made, in order."""
     notes: list[str]
     """What the user should know about the result."""
+
+    def _repr_html_(self) -> str:
+        notebook = importlib.import_module("passwright.report.notebook")
+        return str(notebook.result_html(self))
 
 
 class Pipeline(Pass):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -117,6 +118,10 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan: {explain.headline(self)}>"
+
+    def _repr_html_(self) -> str:
+        notebook = importlib.import_module("passwright.report.notebook")
+        return str(notebook.plan_html(self))
 
     @functools.cached_property
     def _ranking(self) -> list[Gain]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -45,6 +46,10 @@ class Verification:
     def __str__(self) -> str:
         where = f"; they first part at '{self.first_value}', made by '{self.first_node}'" if self.first_value else ""
         return f"{self.outcome}: {self.reason}{where}"
+
+    def _repr_html_(self) -> str:
+        notebook = importlib.import_module("passwright.report.notebook")
+        return str(notebook.verification_html(self))
 
 
 class Verifier:
