@@ -44,7 +44,7 @@ function whyItEnds(block, pick) {
   const elision = element("li", "hint", counted(skipped, "more node"));
   const [start, end] = [block.path.slice(0, LISTED - 2), block.path.slice(-2)];
   const items = skipped > 1 ? [...steps(start), elision, ...steps(end)] : steps(block.path);
-  const sentence = `It can't join partition ${successor.partition}, as this path leaves ${backend} between them.`;
+  const sentence = `It can't join partition ${successor.partition}: this path leaves ${backend}.`;
   return [title, say(sentence), element("ol", "steps path", ...items)];
 }
 

@@ -10,6 +10,7 @@ class Picture {
   #map = byId("map");
   #drawn = new Map();
   #edges = [];
+  #room = 0;
   #measure = "work";
   #selected = blocks[0];
   #hits = null;
@@ -29,7 +30,9 @@ class Picture {
     this.#map.addEventListener("pointermove", (event) => {
       if (this.#map.hasPointerCapture(event.pointerId)) this.#pan(event);
     });
-    addEventListener("resize", () => this.#arrange());
+    addEventListener("resize", () => {
+      if (this.#scroller.clientWidth !== this.#room) this.#arrange();
+    });
     this.#arrange();
   }
 
@@ -59,9 +62,10 @@ class Picture {
     return this.#edges.at(-1);
   }
 
-  // Every block is wide enough to pick, and wider in proportion to its measure.
+  // Every block is wide enough to pick, and wider in proportion to its measure. A plan that doesn't fit
+  // scrolls, and is then stretched only until its largest block takes a third of the view.
   #arrange() {
-    const room = this.#scroller.clientWidth;
+    const room = (this.#room = this.#scroller.clientWidth);
     const sizes = blocks.map((block) => (this.#measure === "work" ? block.work : block.members.length) + 1e-9);
     const total = sum(sizes);
     const floor = NARROWEST * blocks.length;
@@ -141,9 +145,11 @@ class Picture {
     const outlines = new Map();
     for (const block of blocks) {
       const [left, right] = [0, 1].map((end) => Math.round((this.#edges[block.index + end] * pixels) / this.#width));
+      // A match must show even where a pixel holds many blocks.
+      const width = Math.max(this.#hits?.has(block) ? 3 : 1, right - left);
       const look = `${block.colour} ${this.#isFaded(block) ? "faded" : ""}`;
       if (!outlines.has(look)) outlines.set(look, new Set());
-      outlines.get(look).add(`M${left} ${block.lane}h${Math.max(1, right - left)}v.9H${left}z`);
+      outlines.get(look).add(`M${Math.min(left, pixels - width)} ${block.lane}h${width}v.9h${-width}z`);
     }
     svg.setAttribute("viewBox", `0 0 ${pixels} ${lanes.length}`);
     svg.replaceChildren();
