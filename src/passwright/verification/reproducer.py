@@ -91,9 +91,9 @@ def _smallest(conviction: Conviction, verifier: Verifier, rewrite: Callable[[Any
     values = feed | harness.values(whole, feed)
 
     def shows_fault(nodes: Collection[str]) -> bool:
-        cut, cut_feed = harness.cut(whole, nodes, values)
         kind: Callable[[Any], Harness] = type(harness)
         try:
+            cut, cut_feed = harness.cut(whole, nodes, values)
             return Verifier(kind(cut), cut_feed, None, verifier.tolerance).judge(rewrite(cut)).outcome == "different"
         except PasswrightError:
             return False  # the step did not find what it expects in so small a graph
