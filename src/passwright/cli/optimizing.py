@@ -13,6 +13,7 @@ from passwright.instruments import Audit, Checks, Diffs, Instrument, Timing
 from passwright.optimizer import Optimized
 from passwright.report.summary import Summary, pass_rows
 from passwright.targets import backends_from
+from passwright.text import printable
 
 _RESULTS_DIFFER = 1
 
@@ -134,7 +135,7 @@ def _optimized(given: dict[str, Any], summary: Summary, show: Callable[[str], No
         return None
     finally:
         for _, diff in diffs.records:
-            click.echo("\n".join(map(terminal.printable, diff.splitlines())), err=True)
+            click.echo("\n".join(map(printable, diff.splitlines())), err=True)
     summary.ops_after, summary.passes = frontend.count(result.model), pass_rows(timing.records, result.trace)
     summary.verification, summary.culprits, summary.notes = result.verification, result.skipped, result.notes
     summary.reproducer = given["reproducer"] if result.skipped else None

@@ -19,7 +19,8 @@ from passwright.onnx.sizes import Dim
 from passwright.passes.base import FunctionRule, Rule
 from passwright.text import suggestion
 
-Replacement = ir.Value | Sequence[ir.Value | None] | None
+Replacement = Any
+"""A value, or one for each output of the node, or None."""
 
 
 def rule(*op_types: str) -> Callable[[Callable[[ir.Node, Builder], Replacement]], Rule]:
@@ -134,8 +135,9 @@ class Builder:
 
     def _discard(self, keep: Sequence[ir.Node] = (), since: int = 0) -> None:
         """Drop the nodes built so far, or they would go on counting as users of their inputs."""
+        kept = set(keep)
         for node in self._built[since:]:
-            if node not in keep:
+            if node not in kept:
                 detach(node)
         del self._built[since:]
 
@@ -147,7 +149,7 @@ def _input_kinds(found: onnx.defs.OpSchema) -> list[str]:
 
 @functools.cache
 def _attribute_kinds(found: onnx.defs.OpSchema) -> dict[str, ir.AttributeType]:
-    return {name: ir.AttributeType(int(each.type)) for name, each in found.attributes.items()}
+    return {name: ir.AttributeType[each.type.name] for name, each in found.attributes.items()}
 
 
 def _attribute(name: str, value: Any, found: onnx.defs.OpSchema | None) -> ir.Attr:

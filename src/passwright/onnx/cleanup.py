@@ -49,7 +49,7 @@ class LiftConstants(Pass):
                 if is_standard(node, "Constant") and not (old := node.outputs[0]).is_graph_output():
                     if old.name and (tensor := stored_tensor(old, 4)) is not None:
                         new = ir.Value(
-                            name=old.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.dims)
+                            name=old.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())
                         )
                         new.const_value = weights.private(tensor)
                         new.metadata_props.update(old.metadata_props)

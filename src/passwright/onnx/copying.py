@@ -36,12 +36,12 @@ class Copier:
         outputs = [[self.value(value) for value in node.outputs] for node in nodes]
         return [self._node(node, made) for node, made in zip(nodes, outputs)]
 
-    def body(self, graph: ir.Graph, inputs: Sequence[ir.Value | None] = ()) -> list[ir.Value | None]:
-        """Copy a graph's nodes loose, reading `inputs` for its own, and return what stands for its outputs."""
+    def body(self, graph: ir.Graph, inputs: Sequence[ir.Value | None], loose: list[ir.Node]) -> list[ir.Value | None]:
+        """Copy a graph's nodes into `loose`, reading `inputs` for its own. Return what stands for its outputs."""
         self.values.update(zip(graph.inputs, [*inputs, *[None] * len(graph.inputs)]))
         for value in graph.initializers.values():
             self.value(value)
-        self.nodes(graph)
+        loose += self.nodes(graph)
         return [self.values.get(value, value) for value in graph.outputs]
 
     def graph(self, old: ir.Graph) -> ir.Graph:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
+import itertools
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
@@ -43,7 +44,8 @@ class Driver:
         self.op = Builder(facts)
         self.op._target, self.op._precedes = target, self._precedes
         self._positions: dict[ir.Node, Position] = {}
-        self._queue: list[tuple[Position, ir.Node]] = []
+        self._queue: list[tuple[Position, int, ir.Node]] = []
+        self._tickets = itertools.count()
         self._queued: set[ir.Node] = set()
         self._stale: set[ir.Node] = set()
         self._makers: dict[Position, str] = {}
@@ -58,7 +60,7 @@ class Driver:
 
         made = 0
         while self._queue and not self._context.stopped:
-            node = heapq.heappop(self._queue)[1]
+            node = heapq.heappop(self._queue)[-1]
             self._queued.discard(node)
             if node not in self._positions or node.graph is None:
                 continue
@@ -151,7 +153,7 @@ class Driver:
         for node in nodes:
             if node not in self._queued and node in self._positions:
                 self._queued.add(node)
-                heapq.heappush(self._queue, (self._positions[node], node))
+                heapq.heappush(self._queue, (self._positions[node], next(self._tickets), node))
 
     def _infer_again(self, node: ir.Node) -> None:
         """A node with a new input may have more that is known about it, and then so may its users."""

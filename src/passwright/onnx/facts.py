@@ -143,7 +143,7 @@ class Facts:
         if (tensor := self.tensor(value)) is not None:
             tracked = tensor.dtype in TRACKED and tensor.size <= MAX_ELEMENTS
             return Fact(
-                tensor.dtype, tensor.shape.numpy(), tuple(map(int, self.array(value).flat)) if tracked else None
+                tensor.dtype, tuple(tensor.shape.numpy()), tuple(map(int, self.array(value).flat)) if tracked else None
             )
         if not isinstance(value.type, ir.TensorType) or self._in_function:
             return Fact()

@@ -95,7 +95,8 @@ def source_module(node: ir.Node) -> str | None:
     """The dotted path of the PyTorch module that the node came from, as either exporter records it."""
     if namespace := node.metadata_props.get("namespace"):
         scopes = re.findall(r"(?:^|/)([^/:]*): ", namespace)
-        return scopes[-2] or None if len(scopes) > 1 else None
+        module = scopes[-2] if len(scopes) > 1 else ""
+        return None if not module or module.startswith("_empty_nn_module_stack") else module
     if node.name and node.name.startswith("/"):
         return ".".join(node.name.split("/")[1:-1]) or None
     return None

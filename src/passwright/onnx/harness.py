@@ -34,8 +34,7 @@ from passwright.verification.harness import Harness, InputSpec, Link, Values
 
 _KIND = ir.DataType
 _CROSS_AS_ARRAYS = frozenset(
-    (_KIND.BOOL, _KIND.DOUBLE, _KIND.FLOAT, _KIND.FLOAT16, _KIND.STRING)
-    + tuple(_KIND[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64))
+    kind for kind in _KIND if kind and kind.numpy().kind in "biufO" and kind.numpy().isbuiltin == 1
 )
 """The dtypes that onnxruntime takes and gives as NumPy arrays."""
 

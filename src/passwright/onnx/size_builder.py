@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -28,14 +29,14 @@ class SizeBuilder:
         self._node, self._op, self._from_inputs = node, op, from_inputs
         self._made: dict[object, ir.Value] = {}
 
-    def tensor(self, elements: Sequence[Dim], dims: Sequence[Dim]) -> ir.Value:
+    def tensor(self, elements: Sequence[Dim], dims: Sequence[Dim]) -> Any:
         if len(dims) > 1:
             raise Unknown
         if dims:
             return self.vector(elements)
         if (origin := self._origin(elements[0])) and not self._existing(tuple(elements), 1):
-            return self._op.Gather(self._shape(origin[0]), self._op.constant(origin[1]))  # type: ignore[no-any-return]
-        return self._op.Squeeze(self.vector(elements), axes=[0])  # type: ignore[no-any-return]
+            return self._op.Gather(self._shape(origin[0]), self._op.constant(origin[1]))
+        return self._op.Squeeze(self.vector(elements), axes=[0])
 
     def vector(self, elements: Sequence[Dim]) -> ir.Value:
         key = tuple(elements)
@@ -43,12 +44,11 @@ class SizeBuilder:
             self._made[key] = self._existing(key, 1) or self._new_vector(key)
         return self._made[key]
 
-    def _new_vector(self, elements: tuple[Dim, ...]) -> ir.Value:
+    def _new_vector(self, elements: tuple[Dim, ...]) -> Any:
         op = self._op
         if all(isinstance(each, int) for each in elements):
             return op.constant(elements, _INT64)
         origins = [origin for each in elements if (origin := self._origin(each))]
-        made: ir.Value
         if len(origins) == len(elements) and len({value for value, _ in origins}) == 1:
             made = self._axes_of(origins[0][0], [axis for _, axis in origins])
         elif len(elements) > 1:
@@ -67,11 +67,10 @@ class SizeBuilder:
         origin = self._origin(element)
         return position if origin is None or self._existing((element,), 1) else origin[0]
 
-    def _axes_of(self, value: ir.Value, axes: list[int]) -> ir.Value:
+    def _axes_of(self, value: ir.Value, axes: list[int]) -> Any:
         op, rank = self._op, len(self._op.dims(value))
         if axes == list(range(rank)):
             return self._shape(value)
-        made: ir.Value
         if op.opset >= 15 and axes == list(range(axes[0], axes[-1] + 1)):
             made = op.Shape(value, start=axes[0], end=axes[-1] + 1)
         else:
@@ -83,7 +82,7 @@ class SizeBuilder:
             self._made[value] = self._existing(self._op.dims(value), 1) or self._op.Shape(value)
         return self._made[value]
 
-    def _arithmetic(self, size: Dim) -> ir.Value:
+    def _arithmetic(self, size: Dim) -> Any:
         assert isinstance(size, Size)
         op = self._op
         if size.atom:
@@ -94,9 +93,8 @@ class SizeBuilder:
             terms.append(functools.reduce(op.Mul, factors + [self.vector([factor])] * (factor != 1 or not factors)))
         return functools.reduce(op.Add, terms)
 
-    def _function(self, atom: Atom) -> ir.Value:
+    def _function(self, atom: Atom) -> Any:
         op, arguments = self._op, atom.arguments
-        made: ir.Value
         if atom.kind == "floordiv" and min(map(least, arguments)) >= 0:
             made = op.Div(*(self.vector([each]) for each in arguments))
         elif atom.kind in ("min", "max") and op.opset >= 12:

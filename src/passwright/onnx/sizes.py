@@ -182,6 +182,18 @@ def product(dims: tuple[Dim, ...] | list[Dim]) -> Dim:
     return total
 
 
+def estimate(dim: Dim, nominal: int) -> int:
+    """The size if each number that is open were `nominal`."""
+
+    def of_atom(atom: Atom) -> int:
+        known = [estimate(argument, nominal) for argument in atom.arguments]
+        if atom.kind == "floordiv":
+            return known[0] // (known[1] or 1)
+        return (min if atom.kind == "min" else max)(known, default=nominal)
+
+    return sum(factor * math.prod(map(of_atom, monomial)) for monomial, factor in _terms(dim).items())
+
+
 def _sign_bound(dim: Dim) -> float:
     return 0 if least(dim) >= 0 else -math.inf
 

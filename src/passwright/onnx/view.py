@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
+from onnx_ir import Model, Value
 
 from passwright.errors import InputError
 from passwright.onnx.facts import Facts
 from passwright.onnx.graphs import all_graphs, inner_nodes, is_standard, label, op_name, reads, schema, source_module
+from passwright.onnx.sizes import estimate
 from passwright.planning.support import op_key
 from passwright.planning.view import NOMINAL_SIZE, OUTSIDE, Flow, GraphView, Op, Operand
 from passwright.text import suggestion
@@ -119,7 +121,7 @@ def _standard_ops() -> dict[str, str]:
 class OnnxView(GraphView):
     ir = "onnx"
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: Model) -> None:
         self.model, self.facts = model, Facts(model)
 
     @functools.cached_property
@@ -148,7 +150,7 @@ class OnnxView(GraphView):
                 flows[value].consumers.append(OUTSIDE)
         return [flow for flow in flows.values() if flow.consumers]
 
-    def nbytes(self, value: ir.Value) -> int:
+    def nbytes(self, value: Value) -> int:
         dtype = self.facts[value].dtype
         width = dtype.itemsize if dtype and dtype != ir.DataType.STRING else 4
         return math.ceil(math.prod(self._nominal(value)) * width)
@@ -156,7 +158,9 @@ class OnnxView(GraphView):
     def work(self, index: int) -> int:
         node = self.ops[index].node
         elements = sum(math.prod(self._nominal(value)) for value in node.outputs)
-        if is_standard(node, "Conv", "ConvInteger", "ConvTranspose"):
+        if is_standard(node, "ConvTranspose"):
+            return math.prod([*self._nominal(node.inputs[0]), *self._nominal(node.inputs[1])[1:]])
+        if is_standard(node, "Conv", "ConvInteger"):
             return elements * math.prod(self._nominal(node.inputs[1])[1:])
         if is_standard(node, "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"):
             return elements * math.prod(self._nominal(node.inputs[0])[-1:])
@@ -173,6 +177,6 @@ class OnnxView(GraphView):
                     hint = suggestion(name, known.values()) or "; write an op of another domain as domain:Op"
                     raise InputError(f"'{table}' lists '{name}', which is no ONNX operator{hint}")
 
-    def _nominal(self, value: ir.Value) -> list[int]:
+    def _nominal(self, value: Value) -> list[int]:
         dims = self.facts[value].dims
-        return [NOMINAL_SIZE] if dims is None else [dim if isinstance(dim, int) else NOMINAL_SIZE for dim in dims]
+        return [NOMINAL_SIZE] if dims is None else [max(0, estimate(dim, NOMINAL_SIZE)) for dim in dims]

@@ -92,10 +92,10 @@ def _referring(location: str, offsets: Mapping[ir.Value, int]) -> Iterator[None]
                 offsets[value],
                 tensor.nbytes,
                 tensor.dtype,
-                shape=ir.Shape(tensor.shape.dims),
+                shape=ir.Shape(tensor.shape.numpy()),
                 name=value.name or "",
                 doc_string=tensor.doc_string,
-                metadata_props=tensor.metadata_props,
+                metadata_props=dict(tensor.metadata_props),
             )
         yield
     finally:

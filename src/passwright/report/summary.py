@@ -67,11 +67,16 @@ def pass_rows(timings: Sequence[tuple[Step, float]], trace: Sequence[Step]) -> l
     seconds: dict[str, float] = {}
     for step, took in timings:
         seconds[step.name] = seconds.get(step.name, 0) + took
-    changes = Counter(step.name for step in trace if step.changed and step.atomic)
-    rewrites = [PassRow(name, count, None) for name, count in changes.most_common() if name not in seconds]
-    together = sum(row.changes for row in rewrites)
-    timed = [PassRow(name, together if name == "rules" else changes[name], took) for name, took in seconds.items()]
-    return timed + rewrites
+    changes: Counter[str] = Counter()
+    rewrites: Counter[str] = Counter()
+    running = ""
+    for step in trace:
+        if step.node is None:
+            running = step.name
+        changes[running] += step.changed and step.atomic
+        rewrites[step.name] += step.node is not None and step.name not in seconds
+    timed = [PassRow(name, changes[name], took) for name, took in seconds.items()]
+    return timed + [PassRow(name, count, None) for name, count in rewrites.most_common() if count]
 
 
 def verification_json(verification: Verification) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from passwright.onnx.builder import Builder, Replacement, rule
 from passwright.onnx.facts import static
+from passwright.onnx.graphs import use_count
 from passwright.onnx.inference import permutation, reduced_axes
 from passwright.onnx.operators import Unknown, attribute, optional_input
 from passwright.onnx.rules.matching import WIDE_FLOATS, both_ways, inputs, made_by, private_to, scalar
@@ -141,6 +142,21 @@ def _first_of_last_axes(mean: ir.Node, op: Builder) -> int:
     if not axes or axes != list(range(axes[0], rank)) or not attribute(mean, "keepdims", 1):
         raise Unknown
     return axes[0] - rank
+
+
+@rule("Div")
+def fuse_softmax(node: ir.Node, op: Builder) -> Replacement:
+    """e / sum(e), where e = Exp(x - max(x)) along one axis, = Softmax(x). Before opset 13 it must be the last."""
+    powers, total = made_by(node.inputs[0], "Exp"), private_to(node.inputs[1], "ReduceSum")
+    if not powers or not total or total.inputs[0] is not node.inputs[0] or use_count(powers.outputs[0]) != 2:
+        return None
+    shift = private_to(powers.inputs[0], "Sub")
+    if not shift or not (peak := private_to(shift.inputs[1], "ReduceMax")) or peak.inputs[0] is not shift.inputs[0]:
+        return None
+    axes, x = reduced_axes(total, op._facts), shift.inputs[0]
+    if len(axes) != 1 or reduced_axes(peak, op._facts) != axes or (op.opset < 13 and axes != [len(op.dims(x)) - 1]):
+        return None
+    return op.Softmax(x, axis=axes[0]) if all(attribute(each, "keepdims", 1) for each in (total, peak)) else None
 
 
 @rule("Add")

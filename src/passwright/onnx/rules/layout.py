@@ -1,15 +1,16 @@
 """Chains of reshapes, transposes and broadcasts."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx import sizes
 from passwright.onnx.arrangement import Arrangement
 from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.facts import static
 from passwright.onnx.inference import broadcast_dims, permutation
 from passwright.onnx.operators import BROADCASTING, RESHAPES, UNARY, Unknown, attribute
 from passwright.onnx.rules.matching import inputs, made_by, private_to, scalar
@@ -163,20 +164,21 @@ def multiply_unflattened(node: ir.Node, op: Builder) -> Replacement:
 def gather_repeats(node: ir.Node, op: Builder) -> Replacement:
     """Unsqueeze, Expand and Reshape that repeat each slice of one axis, as grouped attention does, are one Gather."""
     expand = private_to(node.inputs[0], "Expand")
-    if not expand or not (unsqueeze := private_to(expand.inputs[0], *RESHAPES)):
+    if not expand or not private_to(expand.inputs[0], *_MOVES):
         return None
-    x = unsqueeze.inputs[0]
-    source, spread, wanted = op.dims(x), op.dims(expand.outputs[0]), op.dims(node.outputs[0])
-    for axis, count in enumerate(source):
-        head, tail = source[:axis], source[axis + 1 :]
-        if op.dims(unsqueeze.outputs[0]) != (*head, count, 1, *tail) or len(spread) != len(source) + 1:
-            continue
-        times, block = spread[axis + 1], sizes.product([dim for dim in tail if isinstance(dim, int)])
-        if isinstance(count, int) and isinstance(times, int) and count * times <= 1024:
-            if (spread, wanted) == ((*head, count, times, *tail), (*head, count * times, *tail)):
-                quick = sizes.at_most(_SMALLEST_GATHERED_BLOCK, block)
-                return op.Gather(x, np.repeat(np.arange(count), times), axis=axis) if quick else None
-    return None
+    source, spread, wanted = op.dims(expand.inputs[0]), op.dims(expand.outputs[0]), op.dims(node.outputs[0])
+    grown = [axis for axis, (before, after) in enumerate(zip(source, spread)) if before != after]
+    if len(source) != len(spread) or len(grown) != 1 or grown == [0]:
+        return None
+    (axis,) = grown
+    count, times = static(spread[axis - 1 : axis + 1])
+    block = math.prod(dim for dim in source[axis:] if isinstance(dim, int))
+    if wanted != (*spread[: axis - 1], count * times, *spread[axis + 1 :]) or source[axis] != 1:
+        return None
+    if block < _SMALLEST_GATHERED_BLOCK or count * times > 1024:
+        return None
+    # The Squeeze then cancels against the move that added the axis.
+    return op.Gather(op.Squeeze(expand.inputs[0], axes=[axis]), np.repeat(np.arange(count), times), axis=axis - 1)
 
 
 @rule(*BROADCASTING)
@@ -192,7 +194,7 @@ def broadcast_without_expand(node: ir.Node, op: Builder) -> Replacement:
 
 @rule("Expand")
 def merge_expands(node: ir.Node, op: Builder) -> Replacement:
-    """Expand(Expand(x, s), t) = Expand(x, t) where t covers s, and an Expand that only adds axes of 1 is an Unsqueeze."""
+    """Expand(Expand(x, s), t) = Expand(x, t) where t covers s. One that only adds axes of 1 is an Unsqueeze."""
     x, shape = node.inputs
     wanted = op.dims(node.outputs[0])
     if (inner := made_by(x, "Expand")) and broadcast_dims(

@@ -141,7 +141,7 @@ def fold_factor(node: ir.Node, op: Builder) -> Replacement:
             continue
         if scalar(other, op, beside=x) is None and not (keeps_shape(node, x, op) and set(op.dims(other)[:-1]) <= {1}):
             return None
-        factor = _small(other, op).astype(np.float64).ravel()
+        factor: np.ndarray = _small(other, op).astype(np.float64).ravel()
         if not ((np.abs(factor) >= 1 / _MODERATE) & (np.abs(factor) <= _MODERATE)).all():
             return None
         factor = factor.reshape(()) if factor.size == 1 else factor

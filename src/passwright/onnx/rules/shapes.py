@@ -70,6 +70,14 @@ def _spared(root: ir.Node, kept: Container[object] = (), ignored: Container[obje
     return len(gone)
 
 
+@rule("Range")
+def scalar_range_bounds(node: ir.Node, op: Builder) -> Replacement:
+    """A Range's one-element vectors become scalars. onnxruntime takes them only while it can't infer their rank."""
+    is_vector = [op._facts[value].dims == (1,) for value in inputs(node)]
+    scalars = [op.Squeeze(value, axes=[0]) if flag else value for value, flag in zip(node.inputs, is_vector)]
+    return op.copy(node, *scalars) if any(is_vector) else None
+
+
 @rule("Reshape")
 def constant_reshape_target(node: ir.Node, op: Builder) -> Replacement:
     """A computed Reshape target is a constant, where 0 and -1 say the same at every input size."""

@@ -50,7 +50,7 @@ def split_instead_of_slices(node: ir.Node, op: Builder) -> Replacement:
         return None
     # Each Slice makes the same Split, and they are then shared.
     parts = op.Split(x, split=[end - start for start, end in ordered], axis=axis, outputs=len(ordered))
-    return parts[ordered.index(mine)]  # type: ignore[no-any-return]
+    return parts[ordered.index(mine)]
 
 
 def _piece(node: ir.Node, op: Builder) -> tuple[int, tuple[int, int]]:

@@ -1,0 +1,42 @@
+"""Conditions that lowerings share. Each gives the lowering up where it does not hold."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx.builder import Builder
+from passwright.onnx.operators import Unknown
+from passwright.onnx.rules.matching import made_by, uniform
+
+# onnxruntime, which verifies the result, has kernels for few ops in other dtypes.
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
+NUMBERS = (*FLOATS, *INTEGERS)
+
+
+def operands(node: ir.Node, op: Builder, dtypes: tuple[ir.DataType, ...] = FLOATS) -> Any:
+    """The node's inputs, if the first has one of these dtypes."""
+    if op.dtype(node.inputs[0]) not in dtypes:
+        raise Unknown
+    return node.inputs
+
+
+def require_non_negative(value: ir.Value | None, op: Builder) -> None:
+    if not _is_non_negative(value, op, 5):
+        raise Unknown
+
+
+def _is_non_negative(value: ir.Value | None, op: Builder, reach: int) -> bool:
+    if op.is_constant(value):
+        return (fill := uniform(value, op)) is not None and bool(np.asarray(fill) >= 0)
+    if made_by(value, "Abs", "Exp", "ReduceL2", "ReduceSumSquare", "Relu", "Sigmoid", "Softmax", "Softplus"):
+        return True
+    if (power := made_by(value, "Pow")) and uniform(power.inputs[1], op) == 2:
+        return True
+    if (product := made_by(value, "Mul")) and product.inputs[0] is product.inputs[1]:
+        return True
+    if mean := made_by(value, "ReduceMean", "ReduceSum", "Sqrt"):
+        return reach > 0 and _is_non_negative(mean.inputs[0], op, reach - 1)
+    both = made_by(value, "Add", "Div", "Mul")
+    return both is not None and reach > 0 and all(_is_non_negative(each, op, reach - 1) for each in both.inputs)

@@ -1,0 +1,145 @@
+"""Gathers, slices and splits, in terms of each other."""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx import sizes
+from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.facts import axes_in, static
+from passwright.onnx.inference import slices, static_slice
+from passwright.onnx.lowering.conditions import INTEGERS, NUMBERS, operands
+from passwright.onnx.lowering.movement import reshape_to, size_vector
+from passwright.onnx.operators import INT64_MAX, attribute
+from passwright.onnx.rules.matching import inputs
+
+_MOST_PIECES = 64
+_MOST_INDICES = 4096
+
+
+def _axis(node: ir.Node, op: Builder) -> int:
+    return axes_in([attribute(node, "axis", 0)], len(op.dims(node.inputs[0])))[0]
+
+
+@rule("Gather")
+def gather_as_slices(node: ir.Node, op: Builder) -> Replacement:
+    """A Gather at constant indices is a Slice for each run of them, joined by a Concat."""
+    (x, indices), axis = inputs(node), _axis(node, op)
+    if not 0 < math.prod(static(op.dims(indices))) <= _MOST_INDICES:
+        return None
+    flat = op._facts.ints(indices)
+    runs = [[i for _, i in run] for _, run in itertools.groupby(enumerate(flat), lambda p: (p[1] - p[0], p[1] < 0))]
+    if len(runs) > _MOST_PIECES:
+        return None
+    piece = functools.cache(lambda first, last: op.Slice(x, starts=[first], ends=[last + 1 or INT64_MAX], axes=[axis]))
+    joined = op.Concat(*(piece(run[0], run[-1]) for run in runs), axis=axis)
+    if len(op.dims(indices)) > 1:
+        return reshape_to(joined, op.dims(node.outputs[0]), node, op)
+    return joined if op.dims(indices) else op.Squeeze(joined, axes=[axis])
+
+
+@rule("Gather")
+def gather_as_gather_nd(node: ir.Node, op: Builder) -> Replacement:
+    """Gather(x, i) = GatherND(x, i[..., None]), with the axis moved to the front and back again."""
+    (x, indices), axis = inputs(node), _axis(node, op)
+    rank, depth = len(op.dims(x)), len(op.dims(indices))
+    front = op.Transpose(x, perm=[axis, *range(axis), *range(axis + 1, rank)])
+    found = op.GatherND(front, op.Unsqueeze(op.Cast(indices, to=ir.DataType.INT64), axes=[depth]))
+    return op.Transpose(
+        found, perm=[*range(depth, depth + axis), *range(depth), *range(depth + axis, depth + rank - 1)]
+    )
+
+
+@rule("GatherND")
+def gather_nd_as_gather(node: ir.Node, op: Builder) -> Replacement:
+    """GatherND is a Gather at flat offsets, from the input with its indexed axes merged."""
+    x, indices = inputs(node)
+    dims, last = op.dims(x), len(op.dims(indices)) - 1
+    (depth,) = static(op.dims(indices)[-1:])
+    if attribute(node, "batch_dims", 0) or not depth:
+        return None
+    offset = None
+    for axis in range(depth):
+        index = op.Gather(indices, op.constant(axis), axis=last)
+        if offset is not None:
+            size = op.Squeeze(size_vector(node, [dims[axis]], op), axes=[0])
+            # A negative index counts from the end. The first axis needs no care: Gather does the same.
+            wrapped = op.Add(index, size)
+            index = op.Add(op.Mul(offset, size), op.Sub(wrapped, op.Mul(op.Div(wrapped, size), size)))
+        offset = index
+    return op.Gather(reshape_to(x, [sizes.product(dims[:depth]), *dims[depth:]], node, op), offset)
+
+
+@rule("Split")
+def split_as_slices(node: ir.Node, op: Builder) -> Replacement:
+    """Each output of a Split is a Slice."""
+    x, axis = inputs(node)[0], _axis(node, op)
+    edges = list(itertools.accumulate((op.dims(value)[axis] for value in node.outputs), initial=0))
+    if all(isinstance(edge, int) for edge in edges):
+        return [op.Slice(x, starts=[start], ends=[end], axes=[axis]) for start, end in itertools.pairwise(edges)]
+    bounds = [size_vector(node, [edge], op) for edge in edges]
+    return [op.Slice(x, start, end, [axis]) for start, end in itertools.pairwise(bounds)] if op.opset >= 10 else None
+
+
+def _kept(node: ir.Node, op: Builder) -> dict[int, range]:
+    dims = op.dims(node.inputs[0])
+    return {axis: static_slice(*static([*cut, dims[axis]])) for axis, cut in slices(node, op._facts).items()}
+
+
+@rule("Slice")
+def slice_as_split(node: ir.Node, op: Builder) -> Replacement:
+    """A Slice of fixed axes with step 1 is one output of a Split along each."""
+    x = inputs(node)[0]
+    for axis, kept in _kept(node, op).items():
+        if kept.step != 1 or not kept:
+            return None
+        parts = [part for part in (kept.start, len(kept), op.dims(x)[axis] - kept.stop) if part]
+        if len(parts) > 1:
+            x = op.Split(x, split=parts, axis=axis, outputs=len(parts))[kept.start > 0]
+    return x
+
+
+@rule("Slice")
+def slice_as_gather(node: ir.Node, op: Builder) -> Replacement:
+    """A Slice of fixed axes is a Gather along each."""
+    x = inputs(node)[0]
+    for axis, kept in _kept(node, op).items():
+        if len(kept) > _MOST_INDICES:
+            return None
+        x = op.Gather(x, np.array(kept, np.int64), axis=axis)
+    return x
+
+
+@rule("CumSum")
+def cumsum_as_shifts(node: ir.Node, op: Builder) -> Replacement:
+    """A CumSum along a fixed axis of n takes log2(n) additions, each of the running total shifted twice as far."""
+    x = operands(node, op, (ir.DataType.FLOAT, *INTEGERS))[0]
+    (axis,) = axes_in(op._facts.ints(node.inputs[1]), len(op.dims(x)))
+    (length,) = static([op.dims(x)[axis]])
+    if attribute(node, "exclusive", 0) or attribute(node, "reverse", 0) or not length:
+        return None
+    for shift in (2**power for power in range((length - 1).bit_length())):
+        head, tail, behind = (op.Slice(x, [a], [b], [axis]) for a, b in ((0, shift), (shift, length), (0, -shift)))
+        x = op.Concat(head, op.Add(tail, behind), axis=axis)
+    return x
+
+
+@rule("Range")
+def range_as_cumsum(node: ir.Node, op: Builder) -> Replacement:
+    """An integer Range is its start plus the running total of its step."""
+    start, _, step = operands(node, op, INTEGERS)
+    steps = op.ConstantOfShape(size_vector(node, op.dims(node.outputs[0]), op), value=op.array(step).reshape(1))
+    return op.Add(op.CumSum(steps, op.constant(0), exclusive=1), start)
+
+
+@rule("Trilu")
+def trilu_as_where(node: ir.Node, op: Builder) -> Replacement:
+    """Trilu of small fixed matrices = Where(mask, x, 0)."""
+    x, *diagonal = operands(node, op, NUMBERS)
+    shape, (offset,) = static(op.dims(x)[-2:]), op._facts.ints(diagonal[0]) if diagonal and diagonal[0] else [0]
+    if shape[0] * shape[1] > _MOST_INDICES:
+        return None
+    return op.Where((np.triu if attribute(node, "upper", 1) else np.tril)(np.ones(shape, bool), offset), x, 0)

@@ -1,0 +1,86 @@
+"""Comparisons, truth values and selection, for backends that have only arithmetic."""
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.lowering.conditions import INTEGERS, operands
+from passwright.onnx.rules.matching import inputs
+
+_BOOL, _INT32 = ir.DataType.BOOL, ir.DataType.INT32
+_SWAPPED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual", "Less": "Greater", "LessOrEqual": "GreaterOrEqual"}
+
+
+@rule(*_SWAPPED)
+def swap_comparison(node: ir.Node, op: Builder) -> Replacement:
+    """a < b is b > a, and so on."""
+    return op._build(_SWAPPED[node.op_type], *reversed(node.inputs))
+
+
+@rule("Greater", "Less")
+def compare_by_max(node: ir.Node, op: Builder) -> Replacement:
+    """For integers, a < b where Max(a, b) - a is not 0."""
+    a, b = operands(node, op, INTEGERS)
+    return op.Cast(op.Sub(op.Max(a, b), a if node.op_type == "Less" else b), to=_BOOL)
+
+
+@rule("GreaterOrEqual", "LessOrEqual")
+def compare_by_opposite(node: ir.Node, op: Builder) -> Replacement:
+    """For integers, a <= b is Not(a > b)."""
+    return op.Not((op.Greater if node.op_type == "LessOrEqual" else op.Less)(*operands(node, op, INTEGERS)))
+
+
+@rule("Equal")
+def equal_by_difference(node: ir.Node, op: Builder) -> Replacement:
+    """For integers, a == b where a - b is 0."""
+    return op.Not(op.Cast(op.Sub(*operands(node, op, INTEGERS)), to=_BOOL))
+
+
+@rule("IsNaN")
+def nan_as_unequal(node: ir.Node, op: Builder) -> Replacement:
+    """IsNaN(x) = Not(x == x)."""
+    (x,) = operands(node, op)
+    return op.Not(op.Equal(x, x))
+
+
+@rule("And", "Not", "Or", "Xor")
+def logic_as_arithmetic(node: ir.Node, op: Builder) -> Replacement:
+    """On 0 and 1, And is a product, Or a sum, Xor a difference, and Not is 1 - x."""
+    numbers = [op.Cast(value, to=_INT32) for value in node.inputs]
+    combine = {"And": op.Mul, "Or": op.Add}.get(node.op_type, op.Sub)
+    return op.Cast(combine(*[1] * (node.op_type == "Not"), *numbers), to=_BOOL)
+
+
+@rule("Where")
+def where_as_gather(node: ir.Node, op: Builder) -> Replacement:
+    """Where(c, a, b), for single constants a and b, = Gather([b, a], c)."""
+    condition, a, b = inputs(node)
+    if op.dims(condition) != op.dims(node.outputs[0]) or any(set(op.dims(each)) - {1} for each in (a, b)):
+        return None
+    choices = np.concatenate([op.array(b).ravel(), op.array(a).ravel()])
+    return op.Gather(choices, op.Cast(condition, to=ir.DataType.INT64))
+
+
+@rule("Where")
+def where_as_arithmetic(node: ir.Node, op: Builder) -> Replacement:
+    """For integers, Where(c, a, b) = b + c * (a - b). A float's NaN or infinity would leak through."""
+    condition, a, b = inputs(node)
+    if op.dtype(a) not in INTEGERS:
+        return None
+    return op.Add(b, op.Mul(op.Cast(condition, to=op.dtype(a)), op.Sub(a, b)))
+
+
+@rule("Max", "Min")
+def extreme_as_where(node: ir.Node, op: Builder) -> Replacement:
+    """For integers, Max(a, b) = Where(a > b, a, b)."""
+    if len(node.inputs) != 2:
+        return None
+    a, b = operands(node, op, INTEGERS)
+    return op.Where((op.Greater if node.op_type == "Max" else op.Less)(a, b), a, b)
+
+
+@rule("Sign")
+def sign_as_extremes(node: ir.Node, op: Builder) -> Replacement:
+    """For integers, Sign(x) = Clip(x, -1, 1)."""
+    (x,) = operands(node, op, INTEGERS)
+    return op.Min(op.Max(x, -1), 1)

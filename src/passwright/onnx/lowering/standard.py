@@ -1,0 +1,63 @@
+"""The decompositions that the ONNX standard itself gives."""
+
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.graphs import RANDOM_OPS, schema
+from passwright.onnx.rules.control import expand
+
+_UNSTABLE = ("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization", "ReduceLogSumExp", "Softplus")
+"""Their bodies overflow, or take a variance as E[x²] - E[x]², where a runtime's own kernel does not."""
+
+
+@rule()
+def standard_function_body(node: ir.Node, op: Builder) -> Replacement:
+    """An op that the standard defines as a function is that function's body."""
+    found = schema(node.op_type, node.domain, op.opset)
+    if found is None or node.op_type in RANDOM_OPS or node.op_type in _UNSTABLE or "Quantize" in node.op_type:
+        return None
+    if not (body := _body(found, node, op)):
+        return None
+    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+    defaults = (each.default_value for each in found.attributes.values() if each.default_value.name)
+    function.attributes.update({default.name: ir.serde.deserialize_attribute(default) for default in defaults})
+    # Bodies are written for the opset that brought their op, and ops have mostly gained only dtypes since.
+    if all(_takes_the_same(inner.op_type, function.opset_imports.get("", 1), op.opset) for inner in function):
+        function.opset_imports[""] = op.opset
+    return expand(function, node, op)
+
+
+def _takes_the_same(op_type: str, written_for: int, opset: int) -> bool:
+    then, now = schema(op_type, "", written_for), schema(op_type, "", opset)
+    if then is None or now is None or op_type in ("Hardmax", "LogSoftmax", "Softmax", "Split"):
+        return then is not None and now is not None and then.since_version == now.since_version
+    return set(then.attributes) <= set(now.attributes) and len(then.inputs) <= len(now.inputs)
+
+
+def _body(found: Any, node: ir.Node, op: Builder) -> Any:
+    """As bytes, and empty if there is none."""
+
+    def nearest(versions: list[int]) -> int:
+        return max((version for version in versions if version <= op.opset), default=min(versions))
+
+    if found.function_opset_versions:
+        return found.get_function_with_opset_version(nearest(found.function_opset_versions))
+    if not found.context_dependent_function_opset_versions:
+        return b""
+    call = onnx.NodeProto(op_type=node.op_type)
+    call.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    call.input.extend("" if value is None else f"in{at}" for at, value in enumerate(node.inputs))
+    call.output.extend("" if value.name == "" else f"out{at}" for at, value in enumerate(node.outputs))
+    types = [onnx.TypeProto() if value is None else _type(value, op) for value in node.inputs]
+    version = nearest(found.context_dependent_function_opset_versions)
+    encoded = [each.SerializeToString() for each in types]
+    return found.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), encoded)
+
+
+def _type(value: ir.Value, op: Builder) -> onnx.TypeProto:
+    return onnx.helper.make_tensor_type_proto(
+        op.dtype(value), [d if isinstance(d, int) else None for d in op.dims(value)]
+    )

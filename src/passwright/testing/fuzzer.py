@@ -1,0 +1,98 @@
+"""Trying a rule on many variations of a few small graphs."""
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+import passwright
+from passwright.onnx.copying import copy_model
+from passwright.onnx.harness import OnnxHarness
+from passwright.passes.base import Rule
+from passwright.passes.context import Instrument, Step, StopRun
+from passwright.testing.mutations import SPECIAL_FLOATS, mutate
+from passwright.testing.seeds import graph_around
+from passwright.testing.text_models import parse_model
+from passwright.verification.compare import is_float
+from passwright.verification.harness import Values
+from passwright.verification.verifier import Verifier
+
+_MOST_REWRITES = 8
+
+
+def fuzz(rule: Rule, examples: str | ir.Model | Iterable[str | ir.Model] = (), *, rounds: int = 200, seed: int = 0) -> int:
+    """Apply a rule to mutations of the examples, compare each result on onnxruntime, and return how often it fired.
+
+    The mutations change shapes, ranks, broadcasts, dtypes, opsets, attributes and constants, and add second
+    users; inputs hold NaN, infinities and signed zeros too. Without examples, small graphs are drawn around the
+    rule's ops. Raises an AssertionError that shows a graph on which the rule is wrong, or if it never fired.
+    """
+    rng = random.Random(seed)
+    given = [examples] if isinstance(examples, str | ir.Model) else list(examples)
+    models = [parse_model(each) if isinstance(each, str) else each for each in given]
+    fired = 0
+    for number in range(rounds):
+        start = models[number % len(models)] if models else graph_around(rng.choice(rule.roots or ("Add",)), rng)
+        model = copy_model(start)
+        for _ in range(rng.randint(1, 3) if number >= len(models) else 0):
+            with contextlib.suppress(passwright.InputError):
+                model = mutate(model, rng)
+        if (outcome := _try(rule, model, rng)) not in (True, False):
+            text = onnx.printer.to_text(ir.to_proto(model))
+            raise AssertionError(f"'{rule.name}' is wrong in round {number} of seed {seed}: {outcome}\n{text}")
+        fired += outcome is True
+    if not fired:
+        raise AssertionError(f"'{rule.name}' never fired in {rounds} rounds; give an example on which it does")
+    return fired
+
+
+class _Few(Instrument):
+    """A rule may well apply to its own result for ever, as one that swaps operands does."""
+
+    def __init__(self) -> None:
+        self._made = 0
+
+    def after(self, step: Step, model: Any) -> None:
+        self._made += 1
+        if self._made == _MOST_REWRITES:
+            raise StopRun
+
+
+def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
+    """Whether the rule fired on a valid model, or what went wrong."""
+    try:  # onnxruntime can abort on a model that breaks the standard, so it must never see one
+        onnx.shape_inference.infer_shapes(ir.to_proto(model), check_type=True, strict_mode=True, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return False
+    crash = None
+    try:
+        result = passwright.Pipeline([rule])(model, instruments=[_Few()])
+        if not result.changed:
+            return False
+    except passwright.PassError as error:
+        crash = str(error)
+    generated = Verifier(OnnxHarness(model))
+    if not generated.feeds:
+        return False
+    if crash:
+        return crash
+    special = Verifier(OnnxHarness(model), list(_with_special_values(generated.feeds, rng)))
+    for verifier in (generated, special):
+        if (verdict := verifier.judge(result.model)).outcome == "different":
+            return f"{verdict.reason}, on the inputs {verifier.feeds[verdict._feed] if verifier.feeds else None}"
+    return True
+
+
+def _with_special_values(feeds: Iterable[Values], rng: random.Random) -> Iterator[Values]:
+    for feed in feeds:
+        changed = {name: array.copy() for name, array in feed.items()}
+        for array in changed.values():
+            if array.size and is_float(array.dtype):
+                array.flat[rng.randrange(array.size)] = rng.choice(SPECIAL_FLOATS)
+            elif array.size and array.dtype == np.bool_:
+                array.flat[rng.randrange(array.size)] ^= True
+        yield changed
