@@ -76,6 +76,20 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
             scratch.unlink()
 
 
+@contextlib.contextmanager
+def atomic_folder(path: StrPath) -> Iterator[Path]:
+    """Yield a folder that becomes `path`, which must be absent or empty, only once it is complete."""
+    scratch = scratch_name(Path(path).absolute())
+    try:
+        scratch.mkdir()
+        yield scratch
+        scratch.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def write_text(path: StrPath, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode())

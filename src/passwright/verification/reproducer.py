@@ -1,13 +1,12 @@
 """A reproducer: the smallest cut-out graph on which a step goes wrong, in a folder that one command replays."""
 
 import json
-import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from passwright.errors import InputError, PasswrightError
-from passwright.files import StrPath, read_text, scratch_name
+from passwright.files import StrPath, atomic_folder, read_text
 from passwright.passes.pipeline import Pipeline
 from passwright.verification.blame import Conviction
 from passwright.verification.compare import Tolerance
@@ -37,7 +36,7 @@ def check_folder(folder: StrPath) -> None:
     if not path.parent.is_dir():
         raise InputError(f"cannot write {folder}: there is no folder {path.parent}")
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise InputError(f"cannot write a reproducer to {folder}: it exists and is not an empty folder")
+        raise InputError(f"cannot write {folder}: it exists and is not an empty folder")
 
 
 def write_reproducer(
@@ -54,18 +53,11 @@ def write_reproducer(
         "tolerance": {"rtol": verifier.tolerance.rtol, "atol": verifier.tolerance.atol},
         "replay": "passwright replay FOLDER, with --plugin FILE.py for a step that is not built in",
     }
-    scratch = scratch_name(Path(folder))
-    try:
-        scratch.mkdir()
+    with atomic_folder(folder) as scratch:
         save(model, scratch / f"model{verifier.harness.suffix}")
         write_npz(scratch / INPUTS, feed)
         (scratch / PIPELINE).write_text(f"{pipeline}\n", encoding="utf-8")
         (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-        scratch.replace(folder)
-    except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def read_reproducer(folder: StrPath) -> Reproducer:
