@@ -7,8 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from passwright.fx import rule
-from passwright.fx.builder import Builder
+from passwright.fx.builder import Builder, rule
 
 
 @rule("aten.erf.default")

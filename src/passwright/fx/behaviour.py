@@ -43,16 +43,18 @@ _SWITCH = Behaviour(barrier=True)
 _QUIET_VIEWS = frozenset({
     "_unsafe_view", "alpha_dropout", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "cartesian_prod",
     "conj_physical", "data", "dequantize", "diff", "dropout", "einsum", "feature_alpha_dropout", "feature_dropout",
-    "flatten_dense_tensors", "lift", "meshgrid", "set_", "sum_to_size", "to_dense", "type_as",
+    "flatten_dense_tensors", "histogramdd", "lift", "meshgrid", "set_", "sum_to_size", "to_dense", "type_as",
     "unflatten_dense_tensors", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes",
 })  # fmt: skip
 _METADATA = frozenset({
     "device", "dim", "dtype", "element_size", "is_contiguous", "is_floating_point", "ndim", "ndimension", "nelement",
     "numel", "shape", "size", "storage_offset", "stride", "tolist",
 })  # fmt: skip
-_CONVERSIONS = frozenset({
-    "as_tensor", "bfloat16", "bool", "byte", "char", "cpu", "cuda", "double", "float", "half", "int", "long",
-    "new_tensor", "short", "tensor", "type",
+# These have no ATen op of their name, and at most return a view of their first argument.
+_HARMLESS = frozenset({
+    "__getitem__", "__rdiv__", "__rmatmul__", "__rmod__", "__rpow__", "__rsub__", "as_tensor", "bfloat16", "bool",
+    "byte", "cdouble", "cfloat", "char", "cpu", "cuda", "double", "float", "half", "int", "long", "lu", "new_tensor",
+    "short", "tensor", "type", "unique", "unravel_index",
 })  # fmt: skip
 _IN_PLACE_OPERATORS = frozenset({
     "delitem", "iadd", "iand", "iconcat", "ifloordiv", "ilshift", "imatmul", "imod", "imul", "ior", "ipow", "irshift",
@@ -72,7 +74,8 @@ EXITS = frozenset({"_exit_autocast", "_exit_inference_mode"})
 class _Schema(NamedTuple):
     """What the schemas of an op's overloads say between them. An argument is a position and a name."""
 
-    viewed: tuple[tuple[int, str], ...]
+    viewed: tuple[tuple[int, str], ...] | None
+    """None for all of them."""
     written: tuple[tuple[int, str], ...]
     random: bool
     keeps_statistics: bool
@@ -87,7 +90,9 @@ def behaviour_of(node: Node) -> Behaviour:
     if node.op == "call_module":
         return _of_module(node, attribute_of(node))
     if isinstance(node.target, HigherOrderOperator):
-        return FRESH if node.target.name().startswith("auto_functionalized") and not node.is_impure() else opaque(node)
+        return (
+            FRESH if node.target.__name__.startswith("auto_functionalized") and not node.is_impure() else opaque(node)
+        )
     return _of_function(node)
 
 
@@ -113,7 +118,7 @@ def _schema(overloads: tuple[Any, ...]) -> _Schema:
     for overload in overloads:
         for position, parameter in enumerate(overload._schema.arguments):
             key = (-1 if parameter.kwarg_only else position, parameter.name)
-            if parameter.alias_info is not None or (quiet and "Tensor" in str(parameter.type)):
+            if parameter.alias_info is not None:
                 viewed[key] = True
             if parameter.alias_info is not None and parameter.alias_info.is_write:
                 written[key] = True
@@ -128,9 +133,9 @@ def _schema(overloads: tuple[Any, ...]) -> _Schema:
         _get_effect(o) or o in _side_effectful_functions or not o._schema.returns for o in overloads
     ):
         fixed = _SWITCH
-    elif not (viewed or written or random or statistics):
+    elif not (quiet or viewed or written or random or statistics):
         fixed = FRESH
-    return _Schema(tuple(viewed), tuple(written), random, statistics, fixed)
+    return _Schema(None if quiet else tuple(viewed), tuple(written), random, statistics, fixed)
 
 
 def _of_op(node: Node, schema: _Schema) -> Behaviour:
@@ -142,7 +147,8 @@ def _of_op(node: Node, schema: _Schema) -> Behaviour:
     draws = schema.random and _may_draw(node)
     if draws:
         writes += nodes_in(node.kwargs.get("generator"))
-    return Behaviour(_given(node, schema.viewed), writes, draws=draws)
+    views = tuple(node.all_input_nodes) if schema.viewed is None else _given(node, schema.viewed)
+    return Behaviour(views, writes, draws=draws)
 
 
 def _given(node: Node, parameters: tuple[tuple[int, str], ...]) -> tuple[Node, ...]:
@@ -198,12 +204,12 @@ def _of_torch_function(node: Node, name: str, package: str, first: tuple[Node, .
         return FRESH
     if overloads := candidates_for(node):
         found = _of_op(node, _schema(overloads))
-    elif name in _CONVERSIONS:
+    elif name in _HARMLESS or package == "torch.nn.functional":
         found = Behaviour(first)
-    elif package == "torch.nn.functional":
-        found = Behaviour(first, draws=any(word in name for word in _RANDOM_FUNCTIONALS) and _may_draw(node))
     else:
         return opaque(node)
+    if package == "torch.nn.functional" and any(word in name for word in _RANDOM_FUNCTIONALS):
+        found = found._replace(draws=_may_draw(node))
     changed = nodes_in(node.kwargs.get("out")) + (first if argument(node, "inplace") else ())
     if name.startswith("embedding") and argument(node, "max_norm") is not None:
         found = found._replace(writes=nodes_in(argument(node, "weight")))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,27 @@ from torch._ops import OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
+from passwright.errors import InputError
 from passwright.fx.nodes import CALLS, unpacks
+from passwright.passes.base import FunctionRule, Rule
 from passwright.text import suggestion
 
 if TYPE_CHECKING:
     from passwright.fx.rewriter import Rewriter
 
 _PROVENANCE = ("custom", "nn_module_stack", "source_fn_stack", "stack_trace", "torch_fn")
+
+
+def rule(*ops: object) -> Callable[[Callable[[Node, Builder], Any]], Rule]:
+    """Make `function(node, op)` a rewrite rule, called on nodes of these ops, or on every call if none is given.
+
+    An op is a name such as "relu" or "aten.add.Tensor", or torch's own function, overload or module class.
+    The function returns the node that replaces this one, a tuple for a call with several results, or None.
+    """
+
+    if any(inspect.isfunction(each) and list(inspect.signature(each).parameters)[:1] == ["node"] for each in ops):
+        raise InputError('give the ops that a rule is for, as in @rule("relu")')
+    return lambda function: FunctionRule(function, "fx", ops)
 
 
 class Draft:
@@ -87,7 +102,7 @@ class Builder:
         self._rewriter.inference.infer(node)
         return node
 
-    def value(self, node: object) -> torch.Tensor | None:
+    def tensor(self, node: object) -> torch.Tensor | None:
         """The tensor that a node stands for, if it is the same on every run. Don't change it."""
         held = self._rewriter.program.state_behind(node) if isinstance(node, Node) else node
         if not isinstance(held, torch.Tensor) or isinstance(held, FakeTensor) or held.is_meta:

@@ -13,9 +13,9 @@ def default() -> Pipeline:
         [
             redundancy.DeadCode(),
             *(rule for _, rule in members(no_ops)),
-            redundancy.CommonSubexpressions(),
+            redundancy.ShareSubexpression(),
             folding.FoldConstants(),
-            folding.conv_batch_norm,
+            folding.fold_batch_norm,
         ],
         name="default",
     )

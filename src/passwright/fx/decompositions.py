@@ -13,9 +13,8 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from passwright.fx import rule
 from passwright.fx.behaviour import behaviour_of
-from passwright.fx.builder import Builder
+from passwright.fx.builder import Builder, rule
 from passwright.fx.inference import Inference, run_call
 from passwright.fx.nodes import CALLS, bodies_of, is_specialised, layout, names_of, value_of
 
@@ -43,14 +42,19 @@ def open_composite(node: Node, op: Builder) -> Any:
     target = node.target
     if not isinstance(target, OpOverload) or not target._can_decompose():
         return None
-    return _inline(node, op, "composite", target.decompose)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # or the tracer records the op itself
+            return target.decompose(*args, **kwargs)
+
+    return _inline(node, op, "composite", call)
 
 
 def _inline(node: Node, op: Builder, recipe: str, function: Callable[..., Any]) -> Any:
     inference, sources = op._rewriter.inference, node.all_input_nodes
     if not is_specialised(node) or not behaviour_of(node).pure or inference.arguments(node) is None:
         return None
-    described = map_arg((node.args, node.kwargs), lambda each: (sources.index(each), layout(value_of(each))))
+    described = map_arg((node.args, node.kwargs), lambda each: f"%{sources.index(each)} {layout(value_of(each))}")
     key = recipe, node.target, repr(described)
     if key not in inference.traces:
         inference.traces[key] = _trace(node, function, inference)
@@ -67,13 +71,13 @@ def _inline(node: Node, op: Builder, recipe: str, function: Callable[..., Any]) 
 
 def _copy(step: Node, copies: dict[Node, Node], op: Builder) -> Node:
     value = step.meta.get("val")
-    args, kwargs = map_arg(step.args, copies.__getitem__), map_arg(step.kwargs, copies.__getitem__)
+    args: Any = map_arg(step.args, copies.__getitem__)
     if not _PLUMBING.isdisjoint(names_of(step)[1]) and layout(value) == layout(value_of(args[0])):
         source: Node = args[0]
         return source
     if isinstance(value, torch.SymInt) and (known := op._rewriter.inference.node_for_size(value, op._draft.node)):
         return known
-    twin = op._draft.add(step.op, step.target, args, kwargs)
+    twin = op._draft.add(step.op, step.target, args, map_arg(step.kwargs, copies.__getitem__))
     op._rewriter.inference.record(twin, value)
     return twin
 

@@ -19,7 +19,17 @@ from passwright.frontend import Frontend
 from passwright.fx import archives, fusion
 from passwright.fx.effects import Effects
 from passwright.fx.inference import Inference
-from passwright.fx.nodes import CALLS, bodies_of, call_key, layout, names_of, unpacks, value_of
+from passwright.fx.nodes import (
+    CALLS,
+    VALUE_KEYS,
+    attribute_of,
+    bodies_of,
+    call_key,
+    layout,
+    names_of,
+    unpacks,
+    value_of,
+)
 from passwright.fx.program import Exported, Program, program_of
 from passwright.fx.view import FxView
 from passwright.passes.base import Rule, read_outcome
@@ -65,7 +75,8 @@ class FxDialect(Frontend):
         details = tuple(
             (node.name, layout(value_of(node)), *sorted(map(str, node.meta))) for node in program.graph.nodes
         )
-        return Fingerprint((parts, modes, weights), details)
+        structure: Any = parts, modes, weights
+        return Fingerprint(structure, details)
 
     def check(self, model: Any) -> None:
         program_of(model).check()
@@ -87,6 +98,8 @@ class FxDialect(Frontend):
         program = program_of(model)
         returned = function(program.module)
         result, changed = read_outcome(returned, program.module)
+        if isinstance(result, GraphModule):
+            _inherit_input_values(program.graph, result.graph)
         if not isinstance(program, Exported) or not isinstance(result, GraphModule):
             return returned
         result = model if result is program.module else program.with_module(result)
@@ -96,7 +109,7 @@ class FxDialect(Frontend):
         program = program_of(model)
         settled, calls = self._settled.get(program.graph, {}), _calls(program.graph)
         if list(settled.items()) != list(calls.items()):
-            program.graph.lint()  # type: ignore[no-untyped-call]
+            program.graph.lint()
             _update_values(program, {name for name, key in calls.items() if settled.get(name) != key})
             program.update_signature()
             program.module.recompile()
@@ -136,7 +149,19 @@ class FxDialect(Frontend):
 
 
 def _calls(graph: Graph) -> dict[str, Hashable]:
-    return {node.name: call_key(node) for node in graph.nodes}
+    """For each node, what its recorded value depends on, and whether it has one."""
+    calls: dict[str, Hashable] = {node.name: (call_key(node), value_of(node) is None) for node in graph.nodes}
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(weight := attribute_of(node), torch.Tensor):
+            calls[node.name] = calls[node.name], layout(weight)
+    return calls
+
+
+def _inherit_input_values(old: Graph, new: Graph) -> None:
+    """A pass that builds a new graph seldom copies them, and all other values follow from these."""
+    before, after = old.find_nodes(op="placeholder"), new.find_nodes(op="placeholder")
+    for source, node in zip(before, after) if len(before) == len(after) else ():
+        node.meta = {key: source.meta[key] for key in VALUE_KEYS if key in source.meta} | node.meta
 
 
 def _update_values(program: Program, changed: set[str]) -> None:

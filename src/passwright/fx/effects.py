@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,11 @@ from passwright.fx.behaviour import ENTERS, EXITS, FRESH, Behaviour, behaviour_o
 from passwright.fx.nodes import CALLS, SYMBOLS, attribute_of, bodies_of, unpacks, value_of
 from passwright.fx.program import Program, program_of
 from passwright.planning.groups import DisjointSets
+
+_CALLER = "caller"
+"""All inputs may share memory, as the caller may pass one tensor twice."""
+_UNKNOWN_CODE = "unknown code"
+"""It may keep what it is given, and write to it on a later call."""
 
 
 @dataclass(slots=True, eq=False)
@@ -164,7 +169,7 @@ class _Aliases:
             self.join([node, *_storages(state)])
             self.memory(node).is_state = True
         elif not isinstance(value_of(node), (*SYMBOLS, int, float)):
-            self.join([node, "the caller may pass the same memory twice"])
+            self.join([node, _CALLER])
             self.memory(node).is_input = True
 
     def touched(self, node: Node) -> Iterable[Memory]:
@@ -174,14 +179,14 @@ class _Aliases:
         state = _state_of(node)
         for key in state:
             self.memory(key).is_state = True
+        written: list[Hashable] = [*behaviour.writes, *(state if behaviour.writes_state else ())]
         if behaviour.barrier and behaviour.writes_state:
-            self.join([node, *behaviour.views, *state, "unknown code may keep what it is given"])
-            self.memory(node).absorb(Memory([self._effects.position[node]], is_state=True))
+            self.join([node, *behaviour.views, *state, _UNKNOWN_CODE])
+            self.memory(node).is_state, written = True, [node]
         elif behaviour.views:
             self.join([node, *behaviour.views, *(state if bodies_of(node) else ())])
-        for key in (*behaviour.writes, *(state if behaviour.writes_state else ())):
-            writes, position = self.memory(key).writes, self._effects.position[node]
-            writes.insert(bisect_right(writes, position), position)
+        for key in written:
+            insort(self.memory(key).writes, self._effects.position[node])
 
     def _root(self, key: Hashable) -> int:
         number = self._numbers.setdefault(key, len(self._memories))
@@ -192,7 +197,7 @@ class _Aliases:
 
 def _storage(tensor: torch.Tensor) -> Hashable:
     try:
-        return tensor.untyped_storage()._cdata
+        return int(tensor.untyped_storage()._cdata)
     except RuntimeError:  # sparse tensors have none
         return id(tensor)
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from passwright.fx import rule
 from passwright.fx.behaviour import behaviour_of
-from passwright.fx.builder import Builder
+from passwright.fx.builder import Builder, rule
 from passwright.fx.nodes import CALLS, argument, layout, value_of
 
 
@@ -157,6 +156,15 @@ def layer_norm_as_mean(node: Node, op: Builder) -> Any:
     for operand, combine in ((argument(node, "weight"), op.mul.Tensor), (argument(node, "bias"), op.add.Tensor)):
         result = result if operand is None else combine(result, operand)
     return result if node.target is torch.ops.aten.layer_norm.default else (result, mean, scale)
+
+
+@rule("aten.linear.default")
+def linear_as_matmul(node: Node, op: Builder) -> Any:
+    """linear(x, w, b) = x @ w.T + b"""
+    if not _is_wide_float(node):
+        return None
+    product, bias = op.matmul(node.args[0], op.t(argument(node, "weight"))), argument(node, "bias")
+    return product if bias is None else op.add.Tensor(product, bias)
 
 
 @rule("aten.view.default", "aten._unsafe_view.default")

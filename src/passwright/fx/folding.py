@@ -11,9 +11,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from passwright.fx import rule
 from passwright.fx.behaviour import behaviour_of
-from passwright.fx.builder import Builder
+from passwright.fx.builder import Builder, rule
 from passwright.fx.inference import run_call
 from passwright.fx.nodes import argument, attribute_of, names_of, unpacks, value_of
 from passwright.passes.base import Rule
@@ -37,7 +36,7 @@ class FoldConstants(Rule):
     ir = "fx"
 
     def apply(self, node: Node, op: Builder) -> Any:
-        values = {each: op.value(each) for each in node.all_input_nodes}
+        values = {each: op.tensor(each) for each in node.all_input_nodes}
         if any(value is None for value in values.values()) or node.op == "call_module":
             return None
         kind = names_of(node)[0]
@@ -70,7 +69,7 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 @rule("aten.batch_norm", "aten.native_batch_norm", "aten._native_batch_norm_legit_no_training", *_CONVOLUTION_MODULES)
-def conv_batch_norm(node: Node, op: Builder) -> Any:
+def fold_batch_norm(node: Node, op: Builder) -> Any:
     """BatchNorm in eval mode scales and shifts each channel, which the convolution before it can do as well."""
     conv = node.args[0] if node.args else None
     if not isinstance(conv, Node) or len(conv.users) != 1 or conv.op not in ("call_module", "call_function"):
@@ -108,7 +107,7 @@ def _is_batched_convolution(conv: Node, norm: Node) -> bool:
 def _folded_weights(conv: Node, norm: Node, op: Builder) -> tuple[torch.Tensor, torch.Tensor] | None:
     given = [argument(conv, name) for name in ("weight", "bias")]
     given += [argument(norm, name) for name in ("running_mean", "running_var", "weight", "bias")]
-    known = [op.value(each) for each in given]
+    known = [op.tensor(each) for each in given]
     if any(value is None and each is not None for value, each in zip(known, given)):
         return None
     weight, bias, mean, variance, gain, shift = (None if each is None else each.double() for each in known)

@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from passwright.fx.copying import rename
 from passwright.fx.nodes import VALUE_KEYS, attribute_of, fetch
 from passwright.fx.program import Exported, Program, program_of
-from passwright.fx.view import FxView, scalars_behind
+from passwright.fx.view import FxView, is_arithmetic, is_scalar, scalars_behind
 from passwright.planning.plan import Plan
 
 
@@ -45,11 +45,36 @@ def fuse(model: Any, plan: Plan) -> Any:
     for stage in plan._stages:
         nodes = [twins[node.name] for member in stage.members for node in view.nodes(member)]
         stages.append(Stage(stage.backend and next(names[stage.backend]), nodes))
-    fuse_stages(program, stages)
+    fuse_stages(program, _with_own_scalars(program.graph, stages) if isinstance(program, Exported) else stages)
     for fused, stage in zip(stages, plan._stages):
-        if fused.name:
+        if fused.name and hasattr(program.module, fused.name):
             fetch(program.module, fused.name).meta["backend"] = stage.backend
     return program.model
+
+
+def _with_own_scalars(graph: Graph, stages: list[Stage]) -> list[Stage]:
+    """Have each stage compute the symbolic floats and bools that it uses: a saved program can't pass them on."""
+    output, rebuilt = graph.output_node(), []
+    originals = list(filter(_is_movable, graph.nodes))
+    for name, nodes in (*stages, Stage(None, [output])):
+        copies: dict[Node, Node] = {}
+        members = []
+        for node in (each for each in nodes if not _is_movable(each)):
+            for scalar in filter(_is_movable, scalars_behind(node)):
+                if scalar not in copies:
+                    with graph.inserting_before(node):
+                        copies[scalar] = graph.node_copy(scalar, lambda each: copies.get(each, each))  # noqa: B023
+                    members.append(copies[scalar])
+                node.replace_input_with(scalar, copies[scalar])
+            members += [] if node is output else [node]
+        rebuilt.append(Stage(name, members))
+    for node in reversed(originals):
+        graph.erase_node(node)
+    return [stage for stage in rebuilt if stage.nodes]
+
+
+def _is_movable(node: Node) -> bool:
+    return is_scalar(node) and is_arithmetic(node)
 
 
 def unused_names(program: Program, prefix: str) -> Iterator[str]:
@@ -105,10 +130,7 @@ def fuse_stages(program: Program, stages: Iterable[Stage], *, always_tuple: bool
 def extract(program: Program, nodes: Collection[Node], name: str, *, always_tuple: bool = False) -> Piece:
     """Copy nodes, given in running order, into a new module. Their own graph stays as it is."""
     inside = dict.fromkeys(nodes)
-    own: dict[Node, None] = {}
-    for node in inside:
-        scalars = scalars_behind(node) if isinstance(program, Exported) else []
-        own |= dict.fromkeys([*scalars, *filter(_is_body, node.all_input_nodes), node])
+    own = dict.fromkeys(each for node in inside for each in (*filter(_is_body, node.all_input_nodes), node))
     inputs = tuple(dict.fromkeys(each for node in own for each in node.all_input_nodes if each not in own))
     outputs = tuple(node for node in inside if any(user not in inside for user in node.users))
 

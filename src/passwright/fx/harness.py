@@ -13,12 +13,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
+from passwright.errors import InputError
 from passwright.fx.arrays import to_numpy, to_tensor
 from passwright.fx.effects import Effects
 from passwright.fx.inference import run_call
 from passwright.fx.inputs import Inputs
-from passwright.fx.nodes import CALLS, fetch, names_of, source_of, unpacks, value_of
+from passwright.fx.nodes import CALLS, fetch, names_of, source_of, unpacks, value_of, with_unpackers
 from passwright.fx.program import Program, program_of
+from passwright.text import counted, first_line
 from passwright.verification.harness import Harness, InputSpec, Link, Values
 
 Observer = Callable[[Node, Any], Any]
@@ -51,10 +53,13 @@ class FxHarness(Harness):
         return self._inputs.nearest_sizes(wanted)
 
     def interface_change(self, model: Any) -> str | None:
-        program = program_of(model)
-        for side, count in (("inputs", lambda each: len(each.inputs())), ("outputs", lambda each: len(_results(each)))):
-            if (had := count(self._program)) != (has := count(program)):  # type: ignore[no-untyped-call]
-                return f"the model has {has} {side}, not {had}"
+        before, after = self._program, program_of(model)
+        for side, had, has in (
+            ("input", before.inputs(), after.inputs()),
+            ("output", _results(before), _results(after)),
+        ):
+            if len(has) != len(had):
+                return f"the model has {counted(len(has), side)}, not {len(had)}"
         return None
 
     def load(self, model: Any) -> Callable[[Values], Values]:
@@ -116,7 +121,7 @@ class FxHarness(Harness):
                 names_of(node)[0],
                 source_of(node),
                 [each.name for each in node.all_input_nodes if each.op in CALLS],
-                [each.name for each in _with_unpackers(node)],
+                [each.name for each in with_unpackers(node)],
             )
             for node in calls
         ]
@@ -124,7 +129,7 @@ class FxHarness(Harness):
     def cut(self, model: Any, nodes: Collection[str], values: Values) -> tuple[Any, Values]:
         """The cut is exported, as that is what a `.pt2` file holds. Sizes and other scalars are baked in."""
         program, graph = program_of(model), Graph()
-        kept = {each for node in program.graph.nodes if node.name in nodes for each in _with_unpackers(node)}
+        kept = {each for node in program.graph.nodes if node.name in nodes for each in with_unpackers(node)}
         inside = [node for node in program.graph.nodes if node in kept]
         known = dict(zip(program.inputs(), self._inputs.arguments(values)))
         root = {
@@ -149,8 +154,11 @@ class FxHarness(Harness):
             copies[node].target = f"{node.name}_module" if node.op == "call_module" else node.target
         graph.output(tuple(copies[node] for node in inside if not kept.issuperset(node.users)))
         module = program_of(GraphModule(root, graph)).clone()
-        with warnings.catch_warnings(action="ignore"):
-            exported = torch.export.export(module, tuple(each.clone() for each in feed.values()))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                exported = torch.export.export(module, tuple(each.clone() for each in feed.values()))
+        except Exception as error:
+            raise InputError(f"these nodes can't be exported on their own: {first_line(error)}") from error
         return exported, dict(zip(Inputs(program_of(exported)).nodes, map(to_numpy, feed.values())))
 
     @property
@@ -208,10 +216,6 @@ def _interpret(program: Program, arguments: list[Any], observe: Observer) -> lis
         for node, at in written_back.items():
             live[node].copy_(live[program.graph.output_node().args[0][at]])  # type: ignore[index]
     return _results(program, live.__getitem__)
-
-
-def _with_unpackers(node: Node) -> list[Node]:
-    return [node, *(each for user in node.users if unpacks(user) for each in _with_unpackers(user))]
 
 
 def _restored(node: Node, value: Any) -> Any:

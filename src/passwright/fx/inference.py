@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 import logging
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
@@ -123,10 +124,14 @@ class Inference:
         """Infer these nodes again, and each later one that a change reaches."""
         if self.mode is None:
             return
-        waiting = set(stale)
-        for node in effects.program.graph.nodes:
-            if node in waiting and self._can_run(node, effects) and self.infer(node):
-                waiting.update(node.users)
+        queued = set(stale)
+        waiting = sorted(queued)
+        while waiting:
+            node = heapq.heappop(waiting)
+            if not node._erased and self._can_run(node, effects) and self.infer(node):
+                for user in node.users.keys() - queued:
+                    heapq.heappush(waiting, user)
+                queued.update(node.users)
 
     def _run(self, node: Node, arguments: tuple[Any, Any]) -> Any:
         with self.faking():

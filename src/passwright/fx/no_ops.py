@@ -7,9 +7,8 @@ import math
 import torch
 from torch.fx import Node
 
-from passwright.fx import rule
 from passwright.fx.behaviour import behaviour_of
-from passwright.fx.builder import Builder
+from passwright.fx.builder import Builder, rule
 from passwright.fx.nodes import argument, is_specialised, layout, names_of, value_of
 
 _RESHAPES = ("_unsafe_view", "alias", "expand", "expand_as", "flatten", "repeat", "reshape", "slice", "view")
@@ -79,7 +78,7 @@ def no_op_dropout(node: Node, op: Builder) -> Node | None:
 def proven_assertion(node: Node, op: Builder) -> tuple[()] | None:
     """Export checks a dtype before each cast. Only a check of an input can fail; the others follow from it."""
     source = node.args[0]
-    if not isinstance(source, Node) or (source.op == "placeholder" and op.value(source) is None):
+    if not isinstance(source, Node) or (source.op == "placeholder" and op.tensor(source) is None):
         return None
     value = value_of(source)
     if not isinstance(value, torch.Tensor) or argument(node, "size") or argument(node, "stride"):

@@ -45,6 +45,13 @@ def value_of(node: Node) -> Any:
     return node.meta.get("example_value") if value is None else value
 
 
+def description_of(node: Node) -> Any:
+    """The best that is known of the node's result: a fake, a weight, ShapeProp's record of it, or None."""
+    if (value := value_of(node)) is not None:
+        return value
+    return attribute_of(node) if node.op == "get_attr" else node.meta.get("tensor_meta", node.meta.get("type"))
+
+
 def is_specialised(node: Node) -> bool:
     """Whether recorded shapes hold on every run. In a symbolically traced graph they are only examples."""
     return isinstance(node.target, OpOverload) or "example_value" in node.meta
@@ -86,7 +93,8 @@ def source_of(node: Node) -> str | None:
 
 def names_of(node: Node) -> tuple[str, tuple[str, ...]]:
     """The type of a call, and the lower-case names that mean it, the most exact first."""
-    return _names(type(attribute_of(node)) if node.op == "call_module" else node.target)
+    target: Any = type(attribute_of(node)) if node.op == "call_module" else node.target
+    return _names(target)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -207,6 +215,10 @@ def unpacks(node: Node) -> bool:
         return False
     whole, key = node.args[:2]
     return isinstance(whole, Node) and whole.op in CALLS and isinstance(key, int | str) and _has_several_results(whole)
+
+
+def with_unpackers(node: Node) -> list[Node]:
+    return [node, *(each for user in node.users if unpacks(user) for each in with_unpackers(user))]
 
 
 def _has_several_results(node: Node) -> bool:

@@ -104,7 +104,7 @@ class Program:
         """Bring what describes the graph in step with it."""
 
     def check(self) -> None:
-        self.graph.lint()  # type: ignore[no-untyped-call]
+        self.graph.lint()
 
     def _has(self, name: str) -> bool:
         return hasattr(self.module, name)

@@ -30,7 +30,7 @@ class DeadCode(Pass):
 
 
 @dataclass(frozen=True)
-class CommonSubexpressions(Pass):
+class ShareSubexpression(Pass):
     """Replace a call by an equal earlier one, where neither draws, and no write or mode switch tells them apart."""
 
     _atomic = False
@@ -48,7 +48,10 @@ class CommonSubexpressions(Pass):
                 twin, draft = seen.setdefault(call_key(node), node), Draft(rewriter, node)
                 if twin is node:
                     continue
-                if twin._erased or not rewriter.is_safe(draft, [(node, twin)]):
+                span = effects.position[twin], effects.position[node]
+                read = (twin, *node.all_input_nodes) if effects.has_writes else ()
+                stale = twin._erased or any(effects.memory(each).written(*span) for each in read)
+                if stale or not rewriter.is_safe(draft, [(node, twin)], local=True):
                     seen[call_key(node)] = node
                 else:
                     rewriter.commit(self, draft, [(node, twin)])

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from passwright.fx.behaviour import FRESH
 from passwright.fx.builder import Builder, Draft
 from passwright.fx.copying import rename
 from passwright.fx.effects import Effects, behaviour_with_bodies
 from passwright.fx.inference import Inference
-from passwright.fx.nodes import CALLS, VALUE_KEYS, layout, nodes_in, source_of, unpacks, value_of
+from passwright.fx.nodes import CALLS, VALUE_KEYS, layout, source_of, unpacks, value_of, with_unpackers
 from passwright.fx.program import program_of
 from passwright.fx.view import FxOp, FxView, Scope
 from passwright.passes.base import Pass, Rule
@@ -62,7 +61,7 @@ class Rewriter:
 
     def hold(self, state: torch.Tensor | torch.nn.Module, name: str) -> str:
         """Put a new weight or submodule on the module, and return its name."""
-        name = self.program.free_name(f"{name}_const" if isinstance(state, torch.Tensor) else f"{name}_module")
+        name = self.program.free_name(f"{name}_{type(state).__name__.lower()}")
         if isinstance(state, torch.Tensor):
             self.program.module.register_buffer(name, state)
         else:
@@ -73,6 +72,8 @@ class Rewriter:
 
     def draft(self, rule: Rule, node: Node, *, local: bool = False) -> tuple[Draft, Pairs] | None:
         """Ask a rule. A `local` one looks at nothing but the node's own call."""
+        if self.context.stopped or self.context.bars(rule, node.name):
+            return None
         draft = Draft(self, node)
         try:
             replacement = rule.apply(node, Builder(draft))
@@ -89,18 +90,24 @@ class Rewriter:
         return None
 
     def is_safe(self, draft: Draft, pairs: Pairs, *, local: bool = False) -> bool:
-        node, made = draft.node, set(draft.nodes())
+        node = anchor = draft.node
+        while anchor not in self.effects.position:  # a draft within a draft is judged by the node that both replace
+            anchor = anchor.next
         if not pairs:
             return True
-        if not self.effects.in_plain_mode(node):
+        if not self.effects.in_plain_mode(anchor):
             return False
-        if not all(self.inference.tolerates(old, new, self.effects) for old, new in pairs):
-            return False
-        if not self.effects.behaviours.get(node, FRESH).pure:
+        for old, new in pairs:
+            same = layout(value_of(old)) == layout(value_of(new))
+            if not same and not (node is anchor and self.inference.tolerates(old, new, self.effects)):
+                return False
+        behaviour = behaviour_with_bodies(node)
+        if not behaviour.pure:
             return True  # a rule that takes on a call with effects answers for them
-        if not local and not self._saw_current_values(node, made, pairs):
+        if not local and not self._saw_current_values(draft, pairs):
             return False
-        return all(self._may_share(node, old, _origins(new, made), made) for old, new in pairs)
+        shared = [(old if node is anchor else anchor, self._origins(new)) for old, new in pairs]
+        return all(self._may_share(anchor, old, origins) for old, origins in shared if origins or behaviour.views)
 
     def commit(self, rule: Pass, draft: Draft, pairs: Pairs) -> bool:
         """Make the rewrite, unless an instrument vetoes it."""
@@ -137,27 +144,22 @@ class Rewriter:
         node = draft.node
         if isinstance(replacement, torch.Tensor):
             replacement = Builder(draft).constant(replacement)
-        if isinstance(replacement, tuple | list):
-            if not all(unpacks(user) and isinstance(user.args[1], int) for user in node.users):
-                return None
-            pairs = [(user, replacement[user.args[1]]) for user in node.users]  # type: ignore[call-overload]
-        else:
-            pairs = [(node, replacement)]
-        if strangers := [new for _, new in pairs if not isinstance(new, Node)]:
-            raise TypeError(f"it returned a {type(strangers[0]).__name__}, not a node, a tuple of nodes or None")
+        if (pairs := _matched(node, replacement)) is None:
+            return None
         for used in (*(new for _, new in pairs), *(each for made in draft.nodes() for each in made.all_input_nodes)):
             if used.graph is not node.graph or used._erased or not used < node:
                 raise ValueError(f"its replacement uses '{used.name}', which is not computed before that node")
         return pairs
 
-    def _saw_current_values(self, node: Node, made: Collection[Node], pairs: Pairs) -> bool:
+    def _saw_current_values(self, draft: Draft, pairs: Pairs) -> bool:
         """Whether the values that the rule reasoned about still hold what their producers put there."""
-        effects, at = self.effects, self.effects.position[node]
+        effects, node, made = self.effects, draft.node, draft.nodes()
         if not effects.has_writes and not effects.switches_modes:
             return True
         used = {each for new in made for each in new.all_input_nodes} | {new for _, new in pairs}
-        frontier = {each for each in used if each not in made}
-        inner, layer = set(), {node}
+        frontier, at = used.difference(made), effects.position[node]
+        inner: set[Node] = set()
+        layer = {node}
         for _ in range(_PATTERN_DEPTH):
             layer = {each for user in layer for each in user.all_input_nodes} - frontier - inner
             inner |= layer
@@ -165,12 +167,17 @@ class Rewriter:
             return False
         return not any(effects.memory(each).written(effects.position[each], at) for each in frontier | inner)
 
-    def _may_share(self, node: Node, old: Node, origins: Sequence[Node], made: Collection[Node]) -> bool:
+    def _origins(self, node: Node) -> list[Node]:
+        """The old nodes and new constants whose memory a value of a draft may share."""
+        if node in self.effects.position or node.op not in CALLS:
+            return [node]
+        viewed = (each for each in behaviour_with_bodies(node).views if each is not node)
+        return [origin for each in viewed for origin in self._origins(each)]
+
+    def _may_share(self, node: Node, old: Node, origins: Sequence[Node]) -> bool:
         """Whether `old` may now share memory with `origins`, and stop sharing with what it did."""
-        if not origins and not self.effects.behaviours.get(node, FRESH).views:
-            return True
         own = self.effects.memory(old)
-        others = [self.effects.memory(each) for each in origins if each not in made]
+        others = [self.effects.memory(each) for each in origins if each in self.effects.position]
         if any(memory.written(after=self.effects.position[node]) for memory in (own, *others)):
             return False
         # The caller may write to a result, and must not thereby change an input, a weight or another result.
@@ -194,11 +201,12 @@ class Rewriter:
                 rename(new, old.name)
                 outdated = (*VALUE_KEYS, "tensor_meta") if differs and value_of(new) is not None else ()
                 new.meta |= {key: value for key, value in old.meta.items() if key not in outdated}
-        self._remove([node, *node.users], self.touched.append)
+        self._remove(with_unpackers(node))
+        self._remove(list(dict.fromkeys(new for old, new in pairs if old is not node and self.is_dead(new))))
         if stale:
             self.inference.propagate(self.effects, stale)
 
-    def _remove(self, doomed: list[Node], survived: Callable[[Node], None]) -> None:
+    def _remove(self, doomed: list[Node]) -> None:
         """Erase the nodes, last first, and whatever only they used."""
         while doomed:
             node = doomed.pop()
@@ -208,12 +216,19 @@ class Rewriter:
                 if self.is_dead(each) and each not in doomed:
                     doomed.append(each)
                 elif len(each.users) == 1:
-                    survived(next(iter(each.users)))
+                    self.touched += each.users
 
 
-def _origins(node: Node, made: Collection[Node]) -> list[Node]:
-    """The old nodes and new constants whose memory a value of a draft may share."""
-    if node not in made or node.op not in CALLS:
-        return [node]
-    viewed = nodes_in(behaviour_with_bodies(node).views)
-    return [origin for each in viewed if each is not node for origin in _origins(each, made)]
+def _matched(node: Node, replacement: Any) -> Pairs | None:
+    """None where a tuple of results is used whole, so that no single nodes can stand for it."""
+    if isinstance(replacement, Node):
+        return [(node, replacement)]
+    if not isinstance(replacement, tuple | list):
+        raise TypeError(f"it returned a {type(replacement).__name__}, not a node, a tuple of nodes or None")
+    pairs: Pairs = []
+    for user in node.users:
+        key = user.args[1] if unpacks(user) else None
+        if not isinstance(key, int) or (found := _matched(user, replacement[key])) is None:
+            return None
+        pairs += found
+    return pairs

@@ -17,14 +17,14 @@ from passwright.fx.behaviour import checks_inputs
 from passwright.fx.effects import Effects
 from passwright.fx.nodes import (
     CALLS,
+    SYMBOLS,
     argument,
-    attribute_of,
     bodies_of,
+    description_of,
     names_of,
     nodes_in,
     source_of,
     unpacks,
-    value_of,
 )
 from passwright.fx.program import Exported, Program, program_of
 from passwright.planning.support import op_key
@@ -106,8 +106,9 @@ class FxOp(Op):
 
     def _barred(self) -> str | None:
         if self._scope.exported:
-            if any(each.op not in CALLS or isinstance(each.target, OpOverload) for each in scalars_behind(self.node)):
-                return "an exported program can't pass a float or a bool that it read from a tensor to a submodule"
+            reads_flag = type(self.node.meta.get("val")) is torch.SymBool and not is_arithmetic(self.node)
+            if reads_flag or not all(map(is_arithmetic, scalars_behind(self.node))):
+                return "a float or a bool that is read from a tensor can't cross a submodule of an exported program"
         elif checks_inputs(self.node):
             return "it checks the inputs of the whole program"
         return None
@@ -117,22 +118,27 @@ class FxOp(Op):
 
     def _tensors(self, node: Node) -> list[Any]:
         """None stands for a value of which nothing is known."""
-        described = _description(node)
+        described = description_of(node)
         if described is None:
             described = self._scope.program.state_behind(node)
         return [None] if described is None and "val" not in node.meta else list(_tensors_in(described))
 
 
-def scalars_behind(node: Node) -> list[Node]:
-    """The nodes that compute its symbolic floats and bools, in order.
+def is_scalar(node: Node) -> bool:
+    """Whether the node gives a symbolic float or bool, which a saved program can't pass to a submodule."""
+    return type(node.meta.get("val")) in (torch.SymBool, torch.SymFloat)
 
-    A saved program can't pass such values to a submodule, so each partition computes its own.
-    """
-    found: dict[Node, None] = {}
-    for each in node.all_input_nodes:
-        if type(each.meta.get("val")) in (torch.SymBool, torch.SymFloat):
-            found |= dict.fromkeys([*scalars_behind(each), each])
-    return list(found)
+
+def is_arithmetic(node: Node) -> bool:
+    """Whether the node computes on numbers alone, so that it can be repeated anywhere."""
+    numbers = (isinstance(each.meta.get("val"), (*SYMBOLS, int, float)) for each in node.all_input_nodes)
+    return node.op == "call_function" and all(numbers)
+
+
+def scalars_behind(node: Node) -> list[Node]:
+    """The nodes that compute its symbolic floats and bools, in order. Its partition will repeat them."""
+    scalars = filter(is_scalar, node.all_input_nodes)
+    return list(dict.fromkeys(each for scalar in scalars for each in (*scalars_behind(scalar), scalar)))
 
 
 class FxView(GraphView):
@@ -175,7 +181,7 @@ class FxView(GraphView):
         return flows
 
     def nbytes(self, value: Node) -> int:
-        if (described := _description(value)) is None:
+        if (described := description_of(value)) is None:
             return 4 * NOMINAL_SIZE
         return sum(_elements(tensor.shape) * tensor.dtype.itemsize for tensor in _tensors_in(described)) or 8
 
@@ -185,7 +191,7 @@ class FxView(GraphView):
         shapes = [each.shape for each in op.inputs if each and each.shape]
         weight = argument(op.node, "weight")
         if isinstance(weight, Node):
-            weight = _description(weight)
+            weight = description_of(weight)
         if hasattr(weight, "shape") and op.aliases[-1].startswith(("conv", "linear")):
             return 2 * made * _elements(weight.shape[1:])
         if op.aliases[-1] in _CONTRACTIONS and len(shapes) >= 2:
@@ -214,13 +220,6 @@ def _ops_inside(node: Node) -> Iterator[Op]:
             if inner.op in CALLS and not unpacks(inner):
                 yield FxOp(inner, scope)
                 yield from _ops_inside(inner)
-
-
-def _description(node: Node) -> Any:
-    value = value_of(node)
-    if value is None and node.op == "get_attr":
-        return attribute_of(node)
-    return node.meta.get("tensor_meta", node.meta.get("type")) if value is None else value
 
 
 def _tensors_in(described: Any) -> Iterator[Any]:

@@ -1,0 +1,39 @@
+"""torch's ordering constraints: `constraint(a, b)` says whether `a` may run before `b`."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from passwright.passes.errors import OrderError
+from passwright.passes.ordering import stable_order
+
+AnyPass = Callable[..., Any]
+Constraint = Callable[[AnyPass, AnyPass], bool]
+
+
+def name_of(pass_: object) -> str:
+    return getattr(pass_, "__name__", type(pass_).__name__)
+
+
+def this_before_that_pass_constraint(this: AnyPass, that: AnyPass) -> Constraint:
+    """`this` must run before `that`."""
+    return lambda a, b: (a, b) != (that, this)
+
+
+def validate(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> None:
+    for (first, a), (then, b) in itertools.combinations(enumerate(passes), 2):
+        if not all(allows(a, b) for allows in constraints):
+            raise RuntimeError(f"'{name_of(b)}' (at {then}) must run before '{name_of(a)}' (at {first})")
+
+
+def solve(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> list[AnyPass]:
+    """Positions are ordered, not passes, so a pass may appear twice."""
+    edges = [
+        (other, at)
+        for (at, a), (other, b) in itertools.permutations(enumerate(passes), 2)
+        if a != b and not all(allows(a, b) for allows in constraints)
+    ]
+    try:
+        return [passes[at] for at in stable_order([name_of(each) for each in passes], edges)]
+    except OrderError as error:
+        raise RuntimeError(str(error)) from None

@@ -1,0 +1,160 @@
+"""In place of `torch.fx.passes.infra.partitioner`, on passwright's planner."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.fx.node import _get_qualified_name
+
+from passwright.compat.fuser_utils import fuse_by_partitions
+from passwright.fx.view import FxView
+from passwright.planning import schedule
+from passwright.planning.assign import Target, assign
+from passwright.planning.groups import DisjointSets
+from passwright.planning.schedule import FALLBACK, Edges
+from passwright.planning.support import predicate
+
+__all__ = ["CapabilityBasedPartitioner", "Partition"]
+
+_NEVER_COMPUTE = ("torch.ops.aten.view", "_operator.getitem")
+
+
+class Partition:
+    """`nodes` maps each node to its distance from the end of the graph, or to None."""
+
+    def __init__(
+        self, id: int | None = None, nodes: Iterable[Node] | None = None, node_orders: Iterable[int] | None = None
+    ) -> None:
+        members = list(nodes or ())
+        orders = [None] * len(members) if nodes is None or node_orders is None else list(node_orders)
+        if len(orders) != len(members):
+            raise AssertionError(f"{len(orders)} node orders were given for {len(members)} nodes")
+        self.id = id
+        self.nodes: dict[Node, int | None] = dict(zip(members, orders))
+
+    def __repr__(self) -> str:
+        return repr(self.nodes)
+
+    def add_node(self, node: Node, node_order: int | None = None) -> None:
+        self.nodes[node] = node_order
+
+    def remove_node(self, node: Node) -> None:
+        self.nodes.pop(node)
+
+    def size(self) -> int:
+        return len(self.nodes)
+
+
+class _Dependencies:
+    def downstreams_of(self, node: Node) -> set[Node]:
+        """Found on request, as holding them for every node takes quadratic memory."""
+        found: set[Node] = set()
+        waiting = [node]
+        while waiting:
+            waiting += (new := waiting.pop().users.keys() - found)
+            found |= new
+        return found
+
+
+class CapabilityBasedPartitioner:
+    """Groups the supported nodes into the fewest partitions, with each node as late as it can run."""
+
+    def __init__(
+        self,
+        graph_module: GraphModule,
+        operator_support: Any,
+        allows_single_node_partition: bool = False,
+        non_compute_ops: Sequence[str] | None = None,
+        allowed_single_node_partition_ops: Sequence[str] | None = None,
+        skip_horizontal_fusion: bool = False,
+    ) -> None:
+        self.graph_module, self.operator_support = graph_module, operator_support
+        self.allows_single_node_partition = allows_single_node_partition
+        self.non_compute_ops = [] if non_compute_ops is None else non_compute_ops
+        self.allowed_single_node_partition_ops = allowed_single_node_partition_ops or []
+        self.skip_horizontal_fusion = skip_horizontal_fusion
+        self.dependency_viewer = _Dependencies()
+
+    def propose_partitions(self) -> list[Partition]:
+        """The partitions, from the last to run to the first."""
+        vars(self).pop("_submodules", None)
+        view = FxView(self.graph_module)
+        lanes = assign(view, Target([predicate(self._is_node_supported)])).lanes
+        slots = schedule.latest(view.predecessors, lanes, schedule.earliest(view.predecessors, lanes).partitions)
+        places = _connected(view.predecessors, lanes, slots) if self.skip_horizontal_fusion else [(s, 0) for s in slots]
+
+        members: dict[tuple[int, int], dict[Node, int | None]] = {}
+        nodes = self.graph_module.graph.nodes
+        for order, node in zip(reversed(range(len(nodes))), nodes):
+            number = view.index.get(node)
+            if node.op == "get_attr" and self._is_node_supported(node):  # a weight joins the first of its users
+                users = (view.index[user] for user in node.users if user in view.index)
+                number = min(users, key=places.__getitem__, default=None)
+            if number is not None and lanes[number] != FALLBACK:
+                members.setdefault(places[number], {})[node] = order
+        kept = [members[place] for place in sorted(members, reverse=True) if self._is_worthwhile(members[place])]
+        return [Partition(number, each, each.values()) for number, each in enumerate(kept)]  # type: ignore[arg-type]
+
+    def fuse_partitions(self, partitions: list[Partition], prefix: str = "fused_") -> GraphModule:
+        """Fuse in place, and return the module."""
+        return fuse_by_partitions(self.graph_module, [partition.nodes for partition in partitions], prefix)
+
+    def partition_and_fuse(self, prefix: str = "fused_") -> GraphModule:
+        return self.fuse_partitions(self.propose_partitions(), prefix=prefix)
+
+    def remove_bookend_non_compute_ops(self, partitions: list[Partition]) -> None:
+        """Take out the `non_compute_ops` that have no computing node of their partition before them, or none after."""
+        for partition in partitions:
+            idle = sorted(node for node in partition.nodes if _function_name(node) in self.non_compute_ops)
+            leading, trailing = set(), set()
+            for node in idle:
+                if all(each in leading or each not in partition.nodes for each in node.all_input_nodes):
+                    leading.add(node)
+            for node in reversed(idle):
+                if all(each in trailing or each not in partition.nodes for each in node.users):
+                    trailing.add(node)
+            for node in leading | trailing:
+                partition.remove_node(node)
+
+    def _is_node_supported(self, node: Node) -> bool:
+        return bool(self.operator_support.is_node_supported(self._submodules, node))
+
+    @functools.cached_property
+    def _submodules(self) -> dict[str, Any]:
+        return dict(self.graph_module.named_modules(remove_duplicate=False))
+
+    def _is_worthwhile(self, nodes: Iterable[Node]) -> bool:
+        if self.allows_single_node_partition:
+            return True
+        names = [name for name in map(_function_name, nodes) if name]
+        computing = sum(name not in _NEVER_COMPUTE and name not in self.non_compute_ops for name in names)
+        return computing + sum(name in self.allowed_single_node_partition_ops for name in names) > 1
+
+
+def _function_name(node: Node) -> str | None:
+    return _qualified_name(node.target) if node.op == "call_function" else None
+
+
+_qualified_name = functools.lru_cache(maxsize=4096)(_get_qualified_name)
+
+
+def _connected(predecessors: Edges, lanes: Sequence[int], slots: Sequence[int]) -> list[tuple[int, int]]:
+    """Split each partition into its connected parts. A part that can run with its producers then joins them."""
+    parts = DisjointSets()
+
+    def join_neighbours(slot_of: Sequence[int]) -> None:
+        for node, before in enumerate(predecessors):
+            if lanes[node] != FALLBACK:
+                parts.join([node, *(other for other in before if slot_of[other] == slot_of[node])])
+
+    join_neighbours(slots)
+    roots = sorted({parts.find(node) for node in range(len(lanes))}, key=lambda root: (slots[root], root))
+    numbers = {root: number for number, root in enumerate(roots)}
+    part_of = [numbers[parts.find(node)] for node in range(len(lanes))]
+    needs: list[list[int]] = [[] for _ in roots]
+    for node, before in enumerate(predecessors):
+        needs[part_of[node]] += [part_of[other] for other in before if part_of[other] != part_of[node]]
+    early = schedule.earliest(needs, [lanes[root] for root in roots]).slots
+    join_neighbours(moved := [early[part] for part in part_of])
+    return [(slot, parts.find(node)) for node, slot in enumerate(moved)]
