@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from passwright.api import fuse, load, load_plan, partition, save, verify
+from passwright.backends.base import Backend
 from passwright.errors import InputError, PasswrightError
 from passwright.optimizer import Optimized, optimize
 from passwright.passes.base import Pass, make_pass
@@ -17,6 +18,9 @@ from passwright.planning.table_files import table
 from passwright.planning.view import Op
 
 if TYPE_CHECKING:
+    from passwright.running.faults import Fault
+    from passwright.running.runner import Runner
+    from passwright.running.splitting import split
     from passwright.verification.blame import Culprit, MismatchError
     from passwright.verification.compare import Tolerance
     from passwright.verification.verifier import Verification
@@ -25,8 +29,10 @@ if TYPE_CHECKING:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
+    "Backend",
     "CoverageError",
     "Culprit",
+    "Fault",
     "InputError",
     "MismatchError",
     "Op",
@@ -41,6 +47,7 @@ __all__ = [
     "Repeat",
     "RepeatWhile",
     "Result",
+    "Runner",
     "Support",
     "Tolerance",
     "UnstableError",
@@ -59,6 +66,7 @@ __all__ = [
     "partition",
     "predicate",
     "save",
+    "split",
     "table",
     "verify",
 ]
@@ -66,9 +74,12 @@ __all__ = [
 # These need NumPy, which `import passwright` does not load.
 _LATE = {
     "Culprit": "verification.blame",
+    "Fault": "running.faults",
     "MismatchError": "verification.blame",
+    "Runner": "running.runner",
     "Tolerance": "verification.compare",
     "Verification": "verification.verifier",
+    "split": "running.splitting",
 }
 
 if not TYPE_CHECKING:

@@ -58,7 +58,7 @@ def shape_option(flag: str, name: str, explanation: str) -> Decorator:
 
 
 def backend_option(*, required: bool) -> Decorator:
-    explanation = "A built-in name or a table file. Repeat it, in order of priority."
+    explanation = "A runtime, a table or TABLE@RUNTIME. Repeat it, in order of priority."
     return click.option("--backend", "-b", multiple=True, required=required, metavar="B", help=explanation)
 
 

@@ -1,0 +1,7 @@
+"""Runtimes: what each takes, and how it compiles a piece of a model."""
+
+from passwright.backends.base import Backend, Piece
+from passwright.backends.onnxruntime import OnnxRuntime
+from passwright.backends.openvino import OpenVino
+
+__all__ = ["Backend", "OnnxRuntime", "OpenVino", "Piece"]

@@ -1,0 +1,66 @@
+"""Runtimes by name: `RUNTIME`, or `RUNTIME:option=value,...`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from passwright.backends.base import Backend
+from passwright.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
+from passwright.backends.openvino import OpenVino
+from passwright.errors import InputError
+from passwright.text import first_line
+
+ENTRY_POINTS = "passwright.backends"
+_BUILT_IN: dict[str, Callable[..., Backend]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVino}
+
+
+def runtime_names() -> list[str]:
+    return [*_BUILT_IN, *_installed()]
+
+
+def runtime_named(text: str) -> Backend | None:
+    """None if the text names no runtime."""
+    name, _, options = text.partition(":")
+    make = _factory(name.strip().lower())
+    if make is None:
+        return None
+    words = [word.partition("=") for word in options.split(",") if word.strip()]
+    positional = [key.strip() for key, equals, _ in words if not equals]
+    keywords = {key.strip(): _value(value.strip()) for key, equals, value in words if equals}
+    try:
+        backend = make(*positional, **keywords)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot make the backend '{text}': {first_line(error)}") from error
+    if not isinstance(backend, Backend):
+        raise InputError(f"the installed backend '{name}' gives a {type(backend).__name__}, not a Backend")
+    return backend.named(name) if backend.name == Backend.name else backend
+
+
+def _factory(name: str) -> Callable[..., Backend] | None:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    if name.endswith(PROVIDER_SUFFIX.lower()):
+        return functools.partial(OnnxRuntime, name)
+    if (point := _installed().get(name)) is None:
+        return None
+    try:
+        factory: Callable[..., Backend] = point.load()
+    except Exception as error:
+        raise InputError(f"the installed backend '{name}' does not load: {first_line(error)}") from error
+    return factory
+
+
+def _installed() -> dict[str, Any]:
+    from importlib.metadata import entry_points
+
+    return {point.name.lower(): point for point in entry_points(group=ENTRY_POINTS)}
+
+
+def _value(text: str) -> object:
+    if text.isascii() and text.isdigit():
+        return int(text)
+    return {"true": True, "false": False}.get(text.lower(), text)

@@ -1,0 +1,91 @@
+"""onnxruntime, with any of its execution providers. On the CPU it is also the fallback for ONNX models."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from passwright.backends.base import Backend, Compiled, Piece
+from passwright.errors import InputError
+from passwright.text import suggestion
+
+PROVIDER_SUFFIX = "ExecutionProvider"
+_CPU = "CPUExecutionProvider"
+
+
+class OnnxRuntime(Backend):
+    """`provider` is a name such as "CUDA", and `options` are that provider's own."""
+
+    reentrant = True
+
+    def __init__(self, provider: str = "CPU", *, optimize: bool = True, **options: object) -> None:
+        installed = {_short(name): name for name in _runtime().get_available_providers()}
+        if _short(provider) not in installed:
+            hint = suggestion(_short(provider), installed) or f"; it has {', '.join(installed.values())}"
+            raise InputError(f"this onnxruntime has no provider '{provider}'{hint}")
+        self.provider, self.optimize, self.options = installed[_short(provider)], optimize, options
+        if options and self.provider == _CPU:
+            raise InputError(f"onnxruntime's CPU provider has no option '{next(iter(options))}'")
+        self.name = "onnxruntime" if self.provider == _CPU else _short(provider)
+        self.version = _runtime().__version__
+
+    def compile(self, piece: Piece) -> Compiled:
+        settings = self._settings(optimize=self.optimize)
+        settings.intra_op_num_threads = piece.threads or 0
+        # Each piece has its own threads, which would otherwise spin on while the next piece needs the cores.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        _share_arena()
+        settings.add_session_config_entry("session.use_env_allocators", "1")
+        return functools.partial(self._session(piece, settings).run, list(piece.outputs))
+
+    def refusals(self, piece: Piece) -> Mapping[str, str]:
+        """The kernel registry leaves out ops that do run, so this builds a session and sees where nodes went."""
+        settings = self._settings(optimize=False)
+        settings.add_session_config_entry("session.disable_prepacking", "1")
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        parts = self._session(piece, settings).get_provider_graph_assignment_info()
+        left = {node.name for part in parts if part.ep_name != self.provider for node in part.get_nodes()}
+        if not left:
+            return {}
+        import onnx
+
+        nodes = onnx.load(piece.path, load_external_data=False).graph.node
+        return {node.output[0]: f"{self.provider} leaves it to the CPU" for node in nodes if node.name in left}
+
+    def _settings(self, *, optimize: bool) -> Any:
+        settings = _runtime().SessionOptions()
+        settings.log_severity_level = 4
+        if not optimize:
+            settings.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+        return settings
+
+    def _session(self, piece: Piece, settings: Any) -> Any:
+        providers = [(self.provider, self.options), *([] if self.provider == _CPU else [_CPU])]
+        session = _runtime().InferenceSession(piece.path, settings, providers=providers, enable_fallback=False)
+        if self.provider not in session.get_providers():
+            raise RuntimeError(f"{self.provider} is installed, but does not start")
+        return session
+
+
+def _short(provider: str) -> str:
+    return provider.lower().removesuffix(PROVIDER_SUFFIX.lower())
+
+
+def _runtime() -> Any:
+    """Importing passwright has turned its telemetry off."""
+    import onnxruntime
+
+    return onnxruntime
+
+
+@functools.cache
+def _share_arena() -> None:
+    """With one arena for all pieces, each works in the memory that the last one left warm."""
+    runtime = _runtime()
+    memory = runtime.OrtMemoryInfo("Cpu", runtime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, runtime.OrtMemType.DEFAULT)
+    try:
+        runtime.create_and_register_allocator(memory, runtime.OrtArenaCfg({}))
+    except RuntimeError as error:
+        if "already" not in str(error):  # the application's own arena serves as well
+            raise

@@ -1,0 +1,177 @@
+"""`passwright run` and `passwright bench`."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import numpy as np
+
+from passwright.cli import options, terminal
+from passwright.errors import InputError
+from passwright.files import atomic_write
+from passwright.planning import explain
+from passwright.planning.assign import Target
+from passwright.running import timing
+from passwright.running.engine import Engine
+from passwright.running.manifest import manifest_path
+from passwright.running.runner import Runner
+from passwright.running.schedule import LOG, Schedule
+from passwright.targets import runtime_of
+from passwright.text import counted
+from passwright.verification.feeds import write_npz
+
+_running_options = options.together(
+    options.model_argument,
+    options.backend_option(required=False),
+    click.option("--inputs", required=True, metavar="FEED.npz", help="An array for each input, under its name."),
+    click.option("--threads", type=click.IntRange(1), metavar="N", help="How many threads each runtime may use."),
+    click.option("--tune", is_flag=True, help="Keep a partition only where it is measured to win."),
+    click.option("--no-check", is_flag=True, help="Trust the backends, and run them in this process at once."),
+    click.option("--recheck", is_flag=True, help="Check and tune again, whatever the cache holds."),
+    click.option("--rtol", type=float, help="Relative tolerance of the check. By default it follows the dtype."),
+    click.option("--atol", type=float, help="Absolute tolerance. By default it follows each tensor's scale."),
+    options.planning_options,
+    options.json_option,
+)
+
+
+@click.command("run")
+@click.option("--output", "-o", required=True, metavar="OUT.npz", help="Where to write the outputs, by name.")
+@_running_options
+def run_command(**given: Any) -> None:
+    """Run each partition on its backend, and the rest on the fallback.
+
+    IN is a model, or the manifest that `split` wrote. The default backend is onnxruntime.
+    """
+    options.check_outputs(given["model"], None, given["output"], given["save_plan"])
+    is_split = manifest_path(given["model"]) is not None
+    if is_split and given["save_plan"]:
+        raise InputError("a split model has no one plan to save")
+    with _notes() as notes, terminal.progress() as show:
+        show(f"reading {given['model']}")
+        runner = _runner(given)
+        show("checking and running")
+        arrays = dict(pair for name, value in runner(given["inputs"]).items() for pair in _arrays(name, value))
+        with atomic_write(given["output"]) as file:
+            write_npz(file, arrays)
+        if given["save_plan"]:
+            runner.plan.save(given["save_plan"])
+    if given["as_json"]:
+        outputs = {name: {"dtype": str(array.dtype), "shape": array.shape} for name, array in arrays.items()}
+        document = {"input": given["model"], "output": given["output"], "outputs": outputs}
+        terminal.print_json(document | ({} if is_split else _placement(runner)) | _findings(runner, notes))
+        return
+    if not is_split:
+        terminal.say(explain.headline(runner.plan))
+    for name, array in arrays.items():
+        terminal.say(f"  {name}: {array.dtype}{list(array.shape)}")
+    terminal.say(f"wrote {given['output']}")
+
+
+@click.command("bench")
+@_running_options
+@click.option("--runs", type=click.IntRange(1), metavar="N", help="How often to time each. By default, a few seconds.")
+def bench_command(**given: Any) -> None:
+    """Time the plan beside each runtime alone, and each partition beside the fallback."""
+    options.check_outputs(given["model"], None, given["save_plan"])
+    with _notes() as notes, terminal.progress() as show:
+        show("checking")
+        runner = _runner(given)
+        if not isinstance(engine := runner._engine, Engine):
+            raise InputError("bench times one model; give it a stage, or the model before it was split")
+        feed = engine.host.feed(given["inputs"])
+        schedule = engine.schedule(feed)
+        alone = _alone(engine, feed)
+        show("timing")
+        plan, *others = timing.race([functools.partial(s, feed) for s in (schedule, *alone.values())], given["runs"])
+        steps = timing.step_times(schedule, feed, given["runs"])
+        if given["save_plan"]:
+            runner.plan.save(given["save_plan"])
+    if given["as_json"]:
+        rows = [
+            {"backend": step.stage.backend, "nodes": len(step.stage.members), "seconds": own, "on_fallback": other}
+            for step, own, other in steps
+        ]
+        document = {"input": given["model"], "seconds": plan, "alone": dict(zip(alone, others)), "steps": rows}
+        terminal.print_json(document | _placement(runner) | _findings(runner, notes))
+        return
+    terminal.say(explain.headline(runner.plan))
+    totals = [("the plan", plan), *((_title(name, each), took) for (name, each), took in zip(alone.items(), others))]
+    terminal.say()
+    terminal.print_table(("", "ms", "ratio"), [(name, _ms(took), f"{took / plan:.2f}") for name, took in totals])
+    terminal.say()
+    terminal.print_table(
+        ("step", "nodes", "ms", "ms on the fallback"),
+        [(step.stage.backend or "fallback", len(step.stage.members), _ms(a), _ms(b)) for step, a, b in steps],
+    )
+
+
+def _runner(given: dict[str, Any]) -> Runner:
+    return Runner(
+        given["model"],
+        given["backend"] or "onnxruntime",
+        check=not given["no_check"],
+        tolerance=options.tolerance(given["rtol"], given["atol"]),
+        resident=False,
+        **{key: given[key] for key in (*options.PLANNING, "threads", "recheck", "tune")},
+    )
+
+
+def _alone(engine: Engine, feed: dict[str, Any]) -> dict[str, Schedule]:
+    """Each runtime with all that it gets right, and the fallback with everything."""
+    checker, host = engine.checker(feed), engine.host
+    runtimes = [*map(runtime_of, checker.settings.target.backends), *filter(None, [host.fallback])]
+    schedules = {name: checker.schedule([feed], Target([each])) for name, each in {r.name: r for r in runtimes}.items()}
+    if host.fallback is None:
+        everything = {runtimes[0].name: dict.fromkeys(range(len(host.view.ops)), "")}
+        schedules["eager"] = checker.schedule([feed], Target(runtimes[:1]), everything)
+    return schedules
+
+
+def _title(name: str, schedule: Schedule) -> str:
+    left = len(schedule.plan.fallback) if schedule.plan.partitions else 0
+    return f"{name}, but for {counted(left, 'node')}" if left else f"{name} alone"
+
+
+def _ms(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1000:,.3f}"
+
+
+def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """An `.npz` file holds only arrays, so the items of a sequence or a map go under `name.key`."""
+    if isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _arrays(f"{name}.{key}", item)
+    elif value is not None:
+        yield name, np.asarray(value)
+
+
+def _placement(runner: Runner) -> dict[str, Any]:
+    from passwright.report.summary import _plan_json
+
+    return _plan_json(runner.plan)
+
+
+def _findings(runner: Runner, notes: list[str]) -> dict[str, Any]:
+    return {"faults": [dataclasses.asdict(fault) for fault in runner.faults], "notes": notes}
+
+
+@contextlib.contextmanager
+def _notes() -> Iterator[list[str]]:
+    """Print the runner's warnings as they come, and keep them."""
+    notes: list[str] = []
+
+    class Keeper(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            notes.append(record.getMessage())
+            terminal.warn(notes[-1])
+
+    LOG.addHandler(keeper := Keeper())
+    try:
+        yield notes
+    finally:
+        LOG.removeHandler(keeper)

@@ -1,0 +1,87 @@
+"""The manifest of a split model: which files to run, in what order."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from passwright.errors import InputError
+from passwright.files import StrPath, read_text, write_text
+
+FORMAT, VERSION = "passwright-split", 1
+FILE_NAME = "manifest.json"
+
+
+@dataclass(frozen=True)
+class StageFile:
+    file: str
+    """Beside the manifest."""
+    inputs: list[str]
+    outputs: list[str]
+    bytes: int
+    """On disk, with any external data."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    inputs: list[str]
+    outputs: list[str]
+    stages: list[StageFile]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / FILE_NAME, json.dumps(self.as_json(), indent=1) + "\n")
+
+
+def manifest_path(source: object) -> Path | None:
+    """The manifest that the user means, given it or its folder. None for a model."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(source)
+    if (path / FILE_NAME).is_file():
+        return path / FILE_NAME
+    return path if path.suffix.lower() == ".json" else None
+
+
+def read_manifest(path: StrPath) -> Manifest:
+    text = read_text(path)
+    try:
+        document = json.loads(text)
+        if document["format"] != FORMAT:
+            raise ValueError(f"its format is not {FORMAT}")
+        if document["version"] > VERSION:
+            raise ValueError(f"it has format version {document['version']}; this passwright reads up to {VERSION}")
+        stages = [
+            StageFile(each["file"], _names(each["inputs"]), _names(each["outputs"]), each["bytes"])
+            for each in document["stages"]
+        ]
+        manifest = Manifest(_names(document["inputs"]), _names(document["outputs"]), stages)
+        _check_wiring(manifest, Path(path).parent)
+    except (ValueError, LookupError, TypeError, OSError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is not a whole manifest of a split model: {cause}") from error
+    return manifest
+
+
+def _names(given: object) -> list[str]:
+    if not isinstance(given, list) or not all(isinstance(each, str) for each in given):
+        raise ValueError(f"{given!r:.60} is no list of names")
+    return given
+
+
+def _check_wiring(manifest: Manifest, folder: Path) -> None:
+    known = set(manifest.inputs)
+    for stage in manifest.stages:
+        if Path(stage.file).name != stage.file or not (folder / stage.file).is_file():
+            raise ValueError(f"there is no stage '{stage.file}' beside it")
+        if missing := [name for name in stage.inputs if name not in known]:
+            raise ValueError(f"nothing before '{stage.file}' gives '{missing[0]}'")
+        known.update(stage.outputs)
+    if missing := [name for name in manifest.outputs if name not in known]:
+        raise ValueError(f"no stage gives the output '{missing[0]}'")

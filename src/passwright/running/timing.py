@@ -1,0 +1,95 @@
+"""Timing schedules against each other, and keeping partitions only where they win."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from passwright.backends import cache
+from passwright.running.checking import Bars, Checker
+from passwright.running.schedule import Schedule, Step
+from passwright.targets import runtime_of
+from passwright.verification.harness import Values
+
+_SECONDS = 3.0
+"""What one comparison may take, unless that would mean too few rounds."""
+_FEWEST_ROUNDS, _MOST_ROUNDS = 9, 101
+_SLOWER = "the plan was measured to be faster without it"
+
+
+class StepTime(NamedTuple):
+    step: Step
+    seconds: float
+    on_fallback: float | None
+    """What a partition would take there. None for the fallback's own steps."""
+
+
+def race(
+    contenders: Sequence[Callable[[], object]], rounds: int | None = None, seconds: float = _SECONDS
+) -> list[float]:
+    """The median seconds of each. They take turns, so that a busy machine slows all alike."""
+    for contender in contenders:  # the first call compiles
+        contender()
+    times: list[list[float]] = [[] for _ in contenders]
+    deadline = time.perf_counter() + seconds
+    for done in range(rounds or _MOST_ROUNDS):
+        if rounds is None and done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for at in range(len(contenders))[:: -1 if done % 2 else 1]:
+            start = time.perf_counter()
+            contenders[at]()
+            times[at].append(time.perf_counter() - start)
+    return [statistics.median(each) for each in times]
+
+
+def step_times(schedule: Schedule, feed: Values, rounds: int | None = None) -> list[StepTime]:
+    times = []
+
+    def measure(step: Step, inputs: Values) -> None:
+        ways = [functools.partial(way, inputs) for way in ([step, step.on_fallback] if step.stage.backend else [step])]
+        own, *other = race(ways, rounds, _SECONDS / len(schedule.steps))
+        times.append(StepTime(step, own, next(iter(other), None)))
+
+    schedule(feed, measure)
+    return times
+
+
+def tuned(checker: Checker, whole: Schedule, feeds: Sequence[Values]) -> Schedule:
+    """The fastest of the plan, the plan less its losing partitions, each backend alone, and the fallback alone.
+
+    They are timed whole, as a cut also costs the fusions across it, which no partition's own time shows.
+    """
+    host, target = checker.host, checker.settings.target
+    runtimes = [runtime_of(backend) for backend in target.backends]
+    shapes = {name: np.shape(value) for name, value in host.arrays(feeds[0]).items()}
+    identities = [runtime._identity() for runtime in runtimes]
+    key = cache.key("tuning", host.digest, identities, whole.plan._stages, shapes, checker.settings.threads)
+    cached = all(runtime.version is not None for runtime in runtimes)
+
+    def without(nodes: dict[str, list[int]]) -> Schedule:
+        bars: Bars = {backend: dict.fromkeys(barred, _SLOWER) for backend, barred in nodes.items()}
+        return checker.schedule(feeds, target, bars) if nodes else whole
+
+    if cached and not checker.settings.recheck and (choice := cache.load(key)) is not None:
+        return without(choice)
+    names, everything = [backend.name for backend in target.backends], list(range(len(host.view.ops)))
+    losing: dict[str, list[int]] = {}
+    for step, seconds, on_fallback in step_times(whole, feeds[0]) if len(whole.steps) > 1 else ():
+        if step.stage.backend and on_fallback is not None and on_fallback <= seconds:
+            losing.setdefault(step.stage.backend, []).extend(step.stage.members)
+    sole = [{other: everything for other in names if other != kept} for kept in (None, *names)]
+    candidates: dict[str, tuple[dict[str, list[int]], Schedule]] = {}
+    for choice in ({}, losing, *sole):
+        schedule = without(choice)
+        candidates.setdefault(repr(schedule.plan._stages), (choice, schedule))
+    entries = list(candidates.values())
+    times = race([functools.partial(schedule, feeds[0]) for _, schedule in entries])
+    choice, schedule = entries[times.index(min(times))]
+    if cached:
+        cache.store(key, choice)
+    return schedule
