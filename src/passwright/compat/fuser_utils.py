@@ -100,7 +100,7 @@ def fuse_by_partitions(
     program = program_of(gm)
     names = dict(zip(range(len(partitions)), fusion.unused_names(program, prefix)))
     stages = [fusion.Stage(names.get(number), members) for number, members in _running_order(gm.graph, partitions)]
-    fusion.fuse_stages(program, stages, always_tuple=always_return_tuple)
+    fusion.fuse_stages(gm.graph, stages, program, always_tuple=always_return_tuple)
     return gm
 
 

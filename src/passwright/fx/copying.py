@@ -13,7 +13,8 @@ Memo = dict[int, Any]
 """As for `copy.deepcopy`, so that tied weights stay tied."""
 
 
-def copy_module(module: GraphModule, memo: Memo) -> GraphModule:
+def copy_module(module: GraphModule, memo: Memo, graph: Graph | None = None) -> GraphModule:
+    """With a `graph`, the copy takes that in place of a copy of its own."""
     if id(module) in memo:
         twin: GraphModule = memo[id(module)]
         return twin
@@ -31,7 +32,7 @@ def copy_module(module: GraphModule, memo: Memo) -> GraphModule:
         elif isinstance(value, dict | list | set):
             value = copy.copy(value)
         vars(twin)[name] = value
-    twin.graph = copy_graph(module.graph)
+    twin.graph = copy_graph(module.graph) if graph is None else graph
     return twin
 
 
@@ -43,9 +44,14 @@ def copy_state(value: Any, memo: Memo) -> Any:
     return copy.deepcopy(value, memo)
 
 
-def copy_graph(graph: Graph) -> Graph:
+def empty_like(graph: Graph) -> Graph:
     twin = Graph(tracer_cls=graph._tracer_cls, tracer_extras=graph._tracer_extras)
     twin._codegen = copy.copy(graph._codegen)
+    return twin
+
+
+def copy_graph(graph: Graph) -> Graph:
+    twin = empty_like(graph)
     copies: dict[Node, Node] = {}
     for node in graph.nodes:
         copies[node] = copy_node(node, twin, copies.__getitem__)

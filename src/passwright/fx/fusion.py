@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
 
-from passwright.fx.copying import rename
+from passwright.fx.copying import copy_node, empty_like
 from passwright.fx.nodes import VALUE_KEYS, attribute_of, fetch
 from passwright.fx.program import Exported, Program, program_of
 from passwright.fx.view import FxView, is_arithmetic, is_scalar, scalars_behind
@@ -37,100 +36,71 @@ class Stage(NamedTuple):
 
 
 def fuse(model: Any, plan: Plan) -> Any:
-    plan._check_fits(FxView(model))
-    program = program_of(program_of(model).clone())
-    view, twins = plan._view, {node.name: node for node in program.graph.nodes}
-    names = {backend: unused_names(program, f"fused_{backend}_") for backend in plan._backends}
-    stages = []
-    for stage in plan._stages:
-        nodes = [twins[node.name] for member in stage.members for node in view.nodes(member)]
-        stages.append(Stage(stage.backend and next(names[stage.backend]), nodes))
-    fuse_stages(program, _with_own_scalars(program.graph, stages) if isinstance(program, Exported) else stages)
-    for fused, stage in zip(stages, plan._stages):
-        if fused.name and hasattr(program.module, fused.name):
-            fetch(program.module, fused.name).meta["backend"] = stage.backend
-    return program.model
-
-
-def _with_own_scalars(graph: Graph, stages: list[Stage]) -> list[Stage]:
-    """Have each stage compute the symbolic floats and bools that it uses: a saved program can't pass them on."""
-    output, rebuilt = graph.output_node(), []
-    originals = list(filter(_is_movable, graph.nodes))
-    for name, nodes in (*stages, Stage(None, [output])):
-        copies: dict[Node, Node] = {}
-        members = []
-        for node in (each for each in nodes if not _is_movable(each)):
-            for scalar in filter(_is_movable, scalars_behind(node)):
-                if scalar not in copies:
-                    with graph.inserting_before(node):
-                        copies[scalar] = graph.node_copy(scalar, lambda each: copies.get(each, each))  # noqa: B023
-                    members.append(copies[scalar])
-                node.replace_input_with(scalar, copies[scalar])
-            members += [] if node is output else [node]
-        rebuilt.append(Stage(name, members))
-    for node in reversed(originals):
-        graph.erase_node(node)
-    return [stage for stage in rebuilt if stage.nodes]
-
-
-def _is_movable(node: Node) -> bool:
-    return is_scalar(node) and is_arithmetic(node)
+    view = FxView(model)
+    plan._check_fits(view)
+    names = {backend: unused_names(view.program, f"fused_{backend}_") for backend in dict.fromkeys(plan._backends)}
+    stages = [
+        Stage(backend and next(names[backend]), [node for member in members for node in view.nodes(member)])
+        for backend, members in plan._stages
+    ]
+    twin = program_of(view.program.clone(graph=Graph()))
+    pieces = fuse_stages(view.program.graph, stages, twin)
+    for (name, _), (backend, _) in zip(stages, plan._stages):
+        if name in pieces:
+            pieces[name].meta["backend"] = backend
+    return twin.model
 
 
 def unused_names(program: Program, prefix: str) -> Iterator[str]:
+    taken = {node.name.removesuffix("_call") for node in program.graph.nodes}
     names = (re.sub(r"\W", "_", f"{prefix}{number}") for number in itertools.count())
-    return (name for name in names if program.free_name(name) == name)
+    return (name for name in names if name not in taken and program.free_name(name) == name)
 
 
-def fuse_stages(program: Program, stages: Iterable[Stage], *, always_tuple: bool = False) -> None:
-    """Rebuild the graph in place to run the stages in order. Between them they must hold every call."""
-    graph, exported = program.graph, isinstance(program, Exported)
-    output = graph.output_node()
-    moved: list[Node] = []
-    stand_ins: dict[Node, Node] = {}
+def fuse_stages(
+    old: Graph, stages: Iterable[Stage], program: Program, *, always_tuple: bool = False
+) -> dict[str, GraphModule]:
+    """Give the program a new graph that runs the stages in order. Between them they must hold every old call."""
+    graph, exported = empty_like(old), isinstance(program, Exported)
+    copies: dict[Node, Node] = {}
+    pieces: dict[str, GraphModule] = {}
 
-    def current(node: Node) -> Node:
-        return stand_ins.get(node, node)
+    def copied(node: Node) -> Node:
+        if node not in copies:
+            copies[node] = copy_node(node, graph, copied)
+        return copies[node]
 
-    def reconnect(node: Node) -> None:
-        if any(each in stand_ins for each in node.all_input_nodes):
-            node._update_args_kwargs(map_arg(node.args, current), map_arg(node.kwargs, current))
-
-    # Pieces are cut before anything is reconnected, while each node's users still tell what leaves a piece.
-    cut = [
-        (stage, stage.name and extract(program, stage.nodes, stage.name, always_tuple=always_tuple or exported))
-        for stage in stages
-    ]
-    for stage, piece in cut:
-        if piece:
-            program.module.add_module(str(stage.name), piece.module)
-            with graph.inserting_before(output):
-                results = call(graph, str(stage.name), piece, tuple(map(current, piece.inputs)), exported=exported)
-            stand_ins.update(zip(piece.outputs, results))
-            moved += stage.nodes
-        else:
-            for node in stage.nodes:
-                output.prepend(node)
-                reconnect(node)
-    reconnect(output)
-    bodies = [each for node in moved for each in node.all_input_nodes if _is_body(each)]
-    for node in reversed(moved):
-        graph.erase_node(node)
-    for node in dict.fromkeys(bodies):
-        if not node.users and not node._erased:
-            graph.erase_node(node)
-    for old, new in stand_ins.items():
-        if new.op != "call_module":
-            rename(new, old.name)
-    program.forget({str(node.target) for node in bodies})
+    for node in old.nodes:
+        if node.op == "placeholder":
+            copied(node)
+    for name, members in stages:
+        nodes = [node for node in members if not (exported and _is_repeatable(node))]
+        if name is None:
+            for node in nodes:
+                if node.op != "get_attr":  # these are copied where they are first used
+                    copied(node)
+        elif nodes:
+            piece = extract(program, nodes, name, always_tuple=always_tuple or exported)
+            results = call(graph, name, piece, tuple(map(copied, piece.inputs)), exported=exported)
+            copies.update(zip(piece.outputs, results))
+            pieces[name] = piece.module
+    copied(old.output_node())
+    bodies = {str(node.target) for node in old.find_nodes(op="get_attr") if _is_body(node)}
+    program.module.graph = graph
+    for name, module in pieces.items():  # only now, or compiling the parent would compile each of them again
+        program.module.add_module(name, module)
+    program.forget(bodies)
     program.update_signature()
-    program.module.recompile()
+    return pieces
 
 
 def extract(program: Program, nodes: Collection[Node], name: str, *, always_tuple: bool = False) -> Piece:
-    """Copy nodes, given in running order, into a new module. Their own graph stays as it is."""
-    inside = dict.fromkeys(nodes)
-    own = dict.fromkeys(each for node in inside for each in (*filter(_is_body, node.all_input_nodes), node))
+    """Copy nodes, given in running order, into a new module that shares the program's weights."""
+    inside, exported = dict.fromkeys(nodes), isinstance(program, Exported)
+    own: dict[Node, None] = {}
+    for node in inside:
+        scalars = filter(_is_repeatable, scalars_behind(node)) if exported else ()
+        own |= dict.fromkeys([*scalars, *filter(_is_body, node.all_input_nodes), node])
     inputs = tuple(dict.fromkeys(each for node in own for each in node.all_input_nodes if each not in own))
     outputs = tuple(node for node in inside if any(user not in inside for user in node.users))
 
@@ -156,19 +126,27 @@ def extract(program: Program, nodes: Collection[Node], name: str, *, always_tupl
 def call(graph: Graph, name: str, piece: Piece, arguments: tuple[Node, ...], *, exported: bool = False) -> list[Node]:
     """Call the piece at the graph's insertion point, and return a node for each of its outputs."""
     if exported:  # where call_module is not allowed
-        node = graph.call_function(torch.ops.higher_order.wrap, (graph.get_attr(name), *arguments), name=f"{name}_call")
+        arguments = (graph.create_node("get_attr", name, name=name), *arguments)
+        node = graph.call_function(torch.ops.higher_order.wrap, arguments, name=f"{name}_call")
         node.meta["val"] = ()
     else:
-        node = graph.call_module(name, arguments)
+        node = graph.create_node("call_module", name, arguments, name=name)
     results = [node]
     if isinstance(piece.module.graph.output_node().args[0], tuple):
-        results = [graph.call_function(operator.getitem, (node, at)) for at in range(len(piece.outputs))]
+        results = [
+            graph.call_function(operator.getitem, (node, at), name=old.name) for at, old in enumerate(piece.outputs)
+        ]
         for key in VALUE_KEYS:
             if any(key in each.meta for each in piece.outputs):
                 node.meta[key] = tuple(each.meta.get(key) for each in piece.outputs)
     for result, old in zip(results, piece.outputs):
         result.meta = dict(old.meta)
     return results
+
+
+def _is_repeatable(node: Node) -> bool:
+    """A saved program can't pass a symbolic float or bool between graphs, so each computes its own."""
+    return is_scalar(node) and is_arithmetic(node)
 
 
 def _is_body(node: Node) -> bool:

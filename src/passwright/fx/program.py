@@ -51,8 +51,9 @@ class Program:
         """Whether its parameters are still to change. The module of an export is always flagged as training."""
         return self.module.training and not hasattr(self.module, "range_constraints")
 
-    def clone(self) -> Any:
-        return copy_module(self.module, {})
+    def clone(self, graph: Graph | None = None) -> Any:
+        """A copy with its own weights, around a copy of the graph or the one given."""
+        return copy_module(self.module, {}, graph)
 
     def inputs(self) -> list[Node]:
         """The placeholders that the caller fills."""
@@ -93,6 +94,8 @@ class Program:
 
     def forget(self, paths: set[str]) -> None:
         """Delete those of these attributes that the graph no longer reaches."""
+        if not paths:
+            return
         used = {str(node.target) for node in self.graph.nodes if node.op in ("get_attr", "call_module")}
         holders = {holder for path in used for holder in _prefixes(path)}
         for path in sorted(paths - holders, reverse=True):
@@ -121,9 +124,9 @@ class Exported(Program):
     def trains(self) -> bool:
         return False
 
-    def clone(self) -> Any:
+    def clone(self, graph: Graph | None = None) -> Any:
         memo: Memo = {}
-        twin = self.with_module(copy_module(self.module, memo))
+        twin = self.with_module(copy_module(self.module, memo, graph))
         twin._state_dict = {path: copy_state(value, memo) for path, value in twin.state_dict.items()}
         twin._constants = {path: copy_state(value, memo) for path, value in twin.constants.items()}
         return twin

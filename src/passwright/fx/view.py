@@ -125,7 +125,7 @@ class FxOp(Op):
 
 
 def is_scalar(node: Node) -> bool:
-    """Whether the node gives a symbolic float or bool, which a saved program can't pass to a submodule."""
+    """Whether the node gives a symbolic float or bool."""
     return type(node.meta.get("val")) in (torch.SymBool, torch.SymFloat)
 
 
