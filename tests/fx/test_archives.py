@@ -1,8 +1,10 @@
+import subprocess
+import sys
 import zipfile
 
 import pytest
 import torch
-from fx.programs import export
+from fx.programs import export, real_model
 
 import passwright as pw
 
@@ -44,6 +46,13 @@ def test_another_kind_of_archive_is_refused_quietly(tmp_path, capfd):
         with pytest.raises(pw.InputError, match="as an exported program"):
             pw.load(tmp_path / name)
     assert capfd.readouterr().err == ""
+
+
+def test_the_library_that_defines_the_result_is_imported(tmp_path):
+    pw.save(real_model("resnet"), tmp_path / "model.pt2")
+    code = "import sys, passwright; print(passwright.load(sys.argv[1]).call_spec.out_spec.type.__module__)"
+    done = subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt2"], capture_output=True, text=True)
+    assert done.stdout == "transformers.modeling_outputs\n", done.stderr
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):

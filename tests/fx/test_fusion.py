@@ -167,6 +167,27 @@ def test_a_fused_export_keeps_its_mutations_and_can_be_decomposed(tmp_path):
         assert pw.verify(model, fused.run_decompositions())
 
 
+def test_effect_tokens_stay_at_the_top_level(capfd):
+    model = export(lambda x: (torch.ops.aten._print("seen"), x.sin())[1], X).run_decompositions()
+    fused = pw.fuse(model, pw.partition(model, ~pw.ops("tan")))
+    torch.testing.assert_close(fused.module()(X), X.sin())
+    assert "seen" in capfd.readouterr().out
+
+
+def test_a_torch_compile_backend_keeps_gradients_and_running_statistics():
+    def backend(module, examples):
+        result = pw.optimize(module, inputs=tuple(examples))
+        assert result.verification
+        return pw.fuse(result.model, pw.partition(result.model, ~pw.ops("batch_norm")))
+
+    eager = network().block.train()
+    compiled = copy.deepcopy(eager)
+    for module in (eager, torch.compile(compiled, backend=backend, fullgraph=True)):
+        module(X).square().sum().backward()
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict())
+    torch.testing.assert_close(compiled[0].weight.grad, eager[0].weight.grad)
+
+
 def test_a_long_chain_needs_no_recursion():
     graph = torch.fx.Graph()
     value = graph.placeholder("x")

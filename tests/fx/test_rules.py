@@ -46,6 +46,7 @@ def optimized(model, **options):
         pytest.param(lambda x: F.dropout(x, 0.5, False).sin(), "sin", id="eval dropout"),
         pytest.param(lambda x: F.dropout(x, 0.5, True).sin(), "dropout sin", id="training dropout"),
         pytest.param(lambda x: x + torch.arange(8.0).sqrt().split(4)[1], "add", id="folded"),
+        pytest.param(lambda x: x + torch.tensor([1.0, 2, 3, 4]).exp(), "add", id="literal"),
         pytest.param(lambda x: x.sum() + torch.ones(300, 300), "sum ones add", id="too large to fold"),
         pytest.param(lambda x: (x.sin(), torch.ones(2)), "sin ones", id="a result is not a weight"),
         pytest.param(lambda x: torch.zeros(3, 4).add_(x).sin(), "zeros add_ sin", id="written constant"),
@@ -184,6 +185,8 @@ PATTERNS = [
     lambda x: x.reshape(x.shape).to(x.dtype).clone(),
     lambda x: x.unsqueeze(0).expand(3, *x.shape),
     lambda x: x[:1].expand(x.shape).transpose(0, -1).contiguous().flatten(),
+    lambda x: x.unsqueeze(1).expand(-1, 3, *x.shape[1:]).abs(),
+    lambda x: x.transpose(0, -1).contiguous().reshape(-1),
     lambda x: F.dropout(x, 0.3, False),
 ]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 1e-3, 1e4, math.inf, -math.inf, math.nan]

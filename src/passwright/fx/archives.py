@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
+import re
 import warnings
 import zipfile
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
@@ -20,16 +22,30 @@ def load(path: StrPath) -> ExportedProgram:
     with open_binary(path) as file:
         if not zipfile.is_zipfile(file):
             raise InputError(f"{path} is truncated, or is not a .pt2 file; write one with torch.export.save")
-        file.seek(0)
         try:
-            # torch.export.load would log the cause of a failure and raise another error in its place.
-            with warnings.catch_warnings(action="ignore"):
-                programs = load_pt2(file).exported_programs
+            programs = _read(file)
         except Exception as error:
             raise InputError(f"cannot read {path} as an exported program: {first_line(_root(error))}") from error
     if len(programs) != 1:
         raise InputError(f"{path} holds {len(programs)} exported programs, not one")
     return next(iter(programs.values()))
+
+
+def _read(file: BinaryIO) -> dict[str, ExportedProgram]:
+    """A program that returns a library's own class, as those of transformers do, needs that library imported."""
+    imported = set()
+    while True:
+        file.seek(0)
+        try:
+            # torch.export.load would log the cause of a failure, and raise another error in its place.
+            with warnings.catch_warnings(action="ignore"):
+                return load_pt2(file).exported_programs
+        except Exception as error:
+            unknown = re.match(r"Deserializing (\w[\w.]*)\.\w+ in pytree is not registered", str(_root(error)))
+            if not unknown or unknown[1] in imported or unknown[1].endswith("__main__"):
+                raise
+            imported.add(unknown[1])
+        importlib.import_module(unknown[1])
 
 
 def save(model: Any, path: StrPath) -> None:
@@ -39,7 +55,9 @@ def save(model: Any, path: StrPath) -> None:
         )
     with atomic_write(path) as file:
         try:
-            torch.export.save(model, file)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "No complete tensor found")  # said of any transposed weight
+                torch.export.save(model, file)
         except OSError:
             raise
         except Exception as error:

@@ -142,6 +142,8 @@ def _of_op(node: Node, schema: _Schema) -> Behaviour:
     if schema.fixed is not None:
         return schema.fixed
     writes = _given(node, schema.written)
+    if node.target is torch.ops.aten.detach_.default and _is_literal(writes[0]):
+        return Behaviour(views=writes)  # export follows each torch.tensor(...) with this, and it does nothing there
     if schema.keeps_statistics and _updates_statistics(node):
         writes += nodes_in([argument(node, "running_mean"), argument(node, "running_var")])
     draws = schema.random and _may_draw(node)
@@ -149,6 +151,12 @@ def _of_op(node: Node, schema: _Schema) -> Behaviour:
         writes += nodes_in(node.kwargs.get("generator"))
     views = tuple(node.all_input_nodes) if schema.viewed is None else _given(node, schema.viewed)
     return Behaviour(views, writes, draws=draws)
+
+
+def _is_literal(node: Node) -> bool:
+    if node.op == "get_attr":
+        return not attribute_of(node).requires_grad
+    return node.target is torch.ops.aten.lift_fresh_copy.default
 
 
 def _given(node: Node, parameters: tuple[tuple[int, str], ...]) -> tuple[Node, ...]:

@@ -12,6 +12,8 @@ from passwright.fx.behaviour import behaviour_of
 from passwright.fx.builder import Builder, rule
 from passwright.fx.nodes import CALLS, argument, layout, value_of
 
+_MOST_COPIES = 16
+
 
 def _kept_dtype(node: Node) -> torch.dtype | None:
     """The dtype that a call shares with all its tensor arguments, unless it is bool or complex."""
@@ -175,19 +177,46 @@ def view_as_reshape(node: Node, op: Builder) -> Any:
 
 @rule("aten.unsqueeze.default", "aten.squeeze.dim", "aten.squeeze.dims", "aten.flatten.using_ints")
 def squeeze_as_reshape(node: Node, op: Builder) -> Any:
-    """Adding, dropping or merging axes is a reshape, to a shape with one dynamic size at most."""
+    """Adding, dropping or merging axes is a reshape, where the graph holds all dynamic sizes but one."""
     if not isinstance(value := value_of(node), torch.Tensor):
         return None
-    shape = [size if isinstance(size, int) else -1 for size in value.shape]
+    known = op._rewriter.inference.node_for_size
+    shape = [size if isinstance(size, int) else known(size, node) or -1 for size in value.shape]
     return op.reshape(node.args[0], shape) if shape.count(-1) <= 1 and 0 not in shape else None
+
+
+@rule("aten.contiguous.default", "aten.clone.default")
+def copy_before_reshape(node: Node, op: Builder) -> Any:
+    """A reshape makes its own copy if it needs one."""
+    users = {user.target for user in node.users}
+    return node.args[0] if users == {torch.ops.aten.reshape.default} else None
+
+
+def _repeats(node: Node) -> list[Any] | None:
+    """For each axis of an expand's result, how often it repeats the input."""
+    sizes, value = argument(node, "size"), value_of(node.all_input_nodes[0])
+    if value is None:
+        return None
+    old = [1] * (len(sizes) - value.dim()) + list(value.shape)
+    return [size if isinstance(had, int) and had == 1 and size != -1 else 1 for had, size in zip(old, sizes)]
 
 
 @rule("aten.expand.default")
 def expand_as_repeat(node: Node, op: Builder) -> Any:
     """Broadcasting an axis of size 1 repeats it."""
-    x, sizes = node.args[0], argument(node, "size")
-    if not isinstance(x, Node) or (value := value_of(x)) is None:
+    counts = _repeats(node)
+    return None if counts is None else op.repeat(node.args[0], counts)
+
+
+@rule("aten.expand.default")
+def expand_as_cat(node: Node, op: Builder) -> Any:
+    """A few repeats along an axis are as many copies, concatenated."""
+    result: Any = node.args[0]
+    counts = _repeats(node)
+    if counts is None or len(counts) != value_of(result).dim():
         return None
-    old = [1] * (len(sizes) - value.dim()) + list(value.shape)
-    counts = [size if isinstance(had, int) and had == 1 and size != -1 else 1 for had, size in zip(old, sizes)]
-    return op.repeat(x, counts)
+    if not all(isinstance(count, int) and 1 <= count <= _MOST_COPIES for count in counts):
+        return None
+    for axis, count in enumerate(counts):
+        result = op.cat([result] * count, axis) if count > 1 else result
+    return result

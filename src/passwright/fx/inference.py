@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils import _pytree as pytree
@@ -34,6 +36,7 @@ class Inference:
         self.traces: dict[Hashable, Graph | None] = {}
         """Decompositions that were traced in this mode, by call and argument layout."""
         self._graph = graph
+        self._results: dict[Hashable, Any] = {}
 
     @contextlib.contextmanager
     def faking(self, *, general: bool = False) -> Iterator[None]:
@@ -134,9 +137,20 @@ class Inference:
                 queued.update(node.users)
 
     def _run(self, node: Node, arguments: tuple[Any, Any]) -> Any:
+        """With symbolic sizes a call takes milliseconds, and layers repeat, so results are remembered."""
+        args, kwargs = arguments
+        if not isinstance(node.target, OpOverload) or node.target._schema.is_mutable:
+            with self.faking():  # an in-place op may reshape its argument, which is another node's record
+                return run_call(node, *pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
+        offsets = [each.storage_offset() for each in args[:1] if getattr(each, "layout", None) == torch.strided]
+        key = node.target, tuple(kwargs), layout([args, list(kwargs.values()), offsets])
+        if key in self._results:
+            return self._results[key]
         with self.faking():
-            # An in-place op may reshape its argument, which is another node's record.
-            return run_call(node, *pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
+            result = run_call(node, args, kwargs)
+        if not has_free_unbacked_symbols(result):
+            self._results[key] = result
+        return result
 
     def _can_run(self, node: Node, effects: Effects) -> bool:
         if node.op not in CALLS:

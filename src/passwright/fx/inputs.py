@@ -142,7 +142,14 @@ class Inputs:
                 return dict(zip(self.nodes, _leaves(structure, args, kwargs)))
             if not kwargs and len(args) == len(self._tensors) < len(self.nodes) and not self._has_unknowns:
                 return dict(zip(self._tensors, args))  # torch.compile's sizes follow from the tensors
-            return dict(inspect.signature(self._program.module.forward).bind(*args, **kwargs).arguments)
+            kinds = (
+                inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                inspect.Parameter.VAR_POSITIONAL,
+                inspect.Parameter.VAR_KEYWORD,
+            )
+            parameters = [inspect.Parameter(name, kinds[str(n.target).count("*")]) for name, n in self.nodes.items()]
+            signature = inspect.Signature(sorted(parameters, key=lambda each: each.kind))
+            return dict(signature.bind_partial(*args, **kwargs).arguments)
         except (TypeError, ValueError, KeyError) as error:
             raise InputError(f"the inputs don't fit the model's {list(self.nodes)}: {first_line(error)}") from error
 

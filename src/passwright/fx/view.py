@@ -106,6 +106,8 @@ class FxOp(Op):
 
     def _barred(self) -> str | None:
         if self._scope.exported:
+            if self.node.target is torch.ops.higher_order.with_effects:
+                return "an exported program keeps its effect tokens at the top level"
             reads_flag = type(self.node.meta.get("val")) is torch.SymBool and not is_arithmetic(self.node)
             if reads_flag or not all(map(is_arithmetic, scalars_behind(self.node))):
                 return "a float or a bool that is read from a tensor can't cross a submodule of an exported program"
