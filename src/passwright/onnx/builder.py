@@ -14,10 +14,9 @@ from passwright.errors import InputError
 from passwright.onnx import weights
 from passwright.onnx.facts import Facts
 from passwright.onnx.graphs import detach, schema
-from passwright.onnx.operators import MOVED_TO_INPUT, Unknown
+from passwright.onnx.operators import MOVED_TO_INPUT
 from passwright.onnx.sizes import Dim
 from passwright.passes.base import FunctionRule, Rule
-from passwright.text import suggestion
 
 Replacement = Any
 """A value, or one for each output of the node, or None."""
@@ -96,11 +95,6 @@ class Builder:
 
     def _build(self, op_type: str, /, *given: Any, domain: str = "", outputs: int = 1, **attributes: Any) -> Any:
         found = schema(op_type, domain, self._facts.opsets.get(domain, 1))
-        if found is None and not domain:
-            if onnx.defs.has(op_type):
-                raise Unknown  # the model's opset is too old for it
-            known = {each.name for each in onnx.defs.get_all_schemas()}
-            raise InputError(f"ONNX has no operator '{op_type}'{suggestion(op_type, known)}")
         inputs = list(given)
         for name, (position, since) in MOVED_TO_INPUT.get(op_type, {}).items() if not domain else ():
             if self.opset >= since and attributes.get(name) is not None:

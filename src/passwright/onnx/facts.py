@@ -60,7 +60,7 @@ class Facts:
                 node = top.producer()
                 if top in known:
                     pending.pop()
-                elif node is None or node.op_type == "Constant" and not node.domain:
+                elif node is None or (node.op_type == "Constant" and not node.domain):
                     self._record(top, self._given(top))
                 elif node not in entered and (missing := [each for each in prerequisites(node) if each not in known]):
                     entered.add(node)

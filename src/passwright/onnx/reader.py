@@ -57,14 +57,12 @@ def from_proto(proto: onnx.ModelProto, adopt: Callable[[ir.TensorProtocol], ir.T
         with _quiet():
             model = ir.serde.deserialize_model(proto)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise InputError(f"the model is malformed: {first_line(cause)}") from error
+        raise malformed(error) from error
     for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
         if "ai.onnx" in imports:
             imports.setdefault("", imports.pop("ai.onnx"))
     for graph in all_graphs(model):
+        _check_names(graph)
         for value in graph.initializers.values():
             value.const_value = adopt(value.const_value) if value.const_value is not None else None
         for node in graph:
@@ -73,6 +71,25 @@ def from_proto(proto: onnx.ModelProto, adopt: Callable[[ir.TensorProtocol], ir.T
                     node.attributes[name] = ir.AttrTensor(name, adopt(attribute.value), attribute.doc_string)
     put_in_order(model)
     return model
+
+
+def malformed(error: BaseException) -> InputError:
+    """onnx_ir wraps the cause once for each level of the model."""
+    while error.__cause__:
+        error = error.__cause__
+    return error if isinstance(error, InputError) else InputError(f"the model is malformed: {first_line(error)}")
+
+
+def _check_names(graph: ir.Graph) -> None:
+    """Protobuf hands over text that is not UTF-8 as bytes."""
+    names: list[object] = [*graph.opset_imports]
+    for value in (*graph.inputs, *graph.initializers.values(), *graph.outputs):
+        names += (value.name, *(dim.value for dim in value.shape or () if isinstance(dim, ir.SymbolicDim)))
+    for node in graph:
+        names += (node.name, node.domain, node.op_type, *node.attributes.data)
+        names += [value.name for value in (*node.inputs, *node.outputs) if value is not None]
+    if bytes in map(type, names):
+        raise InputError("it has a name that is not UTF-8, so it is damaged")
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from passwright.errors import InputError
 from passwright.files import StrPath, atomic_write, check_writable, scratch_name
 from passwright.onnx import weights, wire
 from passwright.onnx.graphs import nested_graphs
-from passwright.onnx.reader import DATA_FILES
+from passwright.onnx.reader import DATA_FILES, malformed
 
 _EMBEDDED_LIMIT = 2**31 - 2**26
 """Protobuf's 2 GiB, less room for the graph."""
@@ -24,8 +24,14 @@ _ALIGNMENT = 4096
 
 def write(model: ir.Model, path: StrPath) -> None:
     """Weights go to `<name>.data` if they came from external data, or are too many for one file."""
-    path = Path(path)
     check_writable(path)
+    try:
+        _write(model, Path(path))
+    except ir.serde.SerdeError as error:
+        raise malformed(error) from error
+
+
+def _write(model: ir.Model, path: Path) -> None:
     large = large_weights(model)
     was_external = model.meta.get(DATA_FILES) or any(isinstance(each, ir.ExternalTensor) for each in large.values())
     if path.suffix.lower() == ".onnxtxt":

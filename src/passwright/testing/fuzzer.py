@@ -24,7 +24,9 @@ from passwright.verification.verifier import Verifier
 _MOST_REWRITES = 8
 
 
-def fuzz(rule: Rule, examples: str | ir.Model | Iterable[str | ir.Model] = (), *, rounds: int = 200, seed: int = 0) -> int:
+def fuzz(
+    rule: Rule, examples: str | ir.Model | Iterable[str | ir.Model] = (), *, rounds: int = 200, seed: int = 0
+) -> int:
     """Apply a rule to mutations of the examples, compare each result on onnxruntime, and return how often it fired.
 
     The mutations change shapes, ranks, broadcasts, dtypes, opsets, attributes and constants, and add second
@@ -66,7 +68,7 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
     """Whether the rule fired on a valid model, or what went wrong."""
     try:  # onnxruntime can abort on a model that breaks the standard, so it must never see one
         onnx.shape_inference.infer_shapes(ir.to_proto(model), check_type=True, strict_mode=True, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return False
     crash = None
     try:

@@ -11,6 +11,7 @@ from passwright.onnx.annotation import InferShapes
 from passwright.onnx.graphs import schema
 
 _OPSET, _SIDE = 18, 3
+_CONSTANT_SHAPES = ((), (), (_SIDE,), (_SIDE, _SIDE), (1, 1, 1), (2, 1, _SIDE))
 _COMMON = ("Abs", "Add", "Cast", "Div", "Exp", "MatMul", "Mul", "Neg", "Relu", "Reshape", "Sqrt", "Sub", "Transpose")
 _INTEGER_INPUTS: dict[str, list[list[Any]]] = {
     "Expand": [[[2, _SIDE, _SIDE], [1, 1]]],
@@ -25,7 +26,7 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {"Cast": {"to": 1}, "Concat": {"axis": 
 
 
 def graph_around(op_type: str, rng: random.Random) -> ir.Model:
-    """Each operand is an input, a constant, or the result of the same op or a common one. All are square."""
+    """Each operand is an input, a constant, or the result of the same op or a common one."""
     inputs = [ir.val(name, ir.DataType.FLOAT, [_SIDE, _SIDE]) for name in "xv"]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": _OPSET}, name="example")
 
@@ -37,7 +38,7 @@ def graph_around(op_type: str, rng: random.Random) -> ir.Model:
     def operand(position: int, depth: int) -> ir.Value:
         draw = rng.random()
         if position and draw < 0.5:
-            return constant(np.full(rng.choice([(), (), (_SIDE,), (_SIDE, _SIDE)]), rng.choice([0, 1, -1, 2, 0.5]), "f"))
+            return constant(np.full(rng.choice(_CONSTANT_SHAPES), rng.choice([0, 1, -1, 2, 0.5]), "f"))
         if depth and rng.random() < 0.6:
             return result_of(op_type if rng.random() < 0.5 else rng.choice(_COMMON), depth - 1)
         return rng.choice(inputs)

@@ -28,7 +28,9 @@ def parse_model(text: str, *, opset: int = 18) -> ir.Model:
     return model
 
 
-def assert_rewrites(passes: Any, before: str | ir.Model, after: str | ir.Model | Sequence[str], *, opset: int = 18) -> None:
+def assert_rewrites(
+    passes: Any, before: str | ir.Model, after: str | ir.Model | Sequence[str], *, opset: int = 18
+) -> None:
     """Check that the passes turn one model into another, and that onnxruntime finds the results unchanged.
 
     The names of intermediate values don't matter. `after` may also be just the op types that are left, in order.
@@ -37,7 +39,10 @@ def assert_rewrites(passes: Any, before: str | ir.Model, after: str | ir.Model |
     if isinstance(after, str | ir.Model):
         expected, actual = list(_listing(_model(after, opset).graph, {})), list(_listing(result.model.graph, {}))
     else:
-        expected, actual = list(after), [op_name(node) for node in result.model.graph if not is_standard(node, "Constant")]
+        expected, actual = (
+            list(after),
+            [op_name(node) for node in result.model.graph if not is_standard(node, "Constant")],
+        )
     if expected != actual:
         raise AssertionError("\n".join(difflib.unified_diff(expected, actual, "expected", "actual", n=99, lineterm="")))
     if not result.verification:
@@ -74,7 +79,11 @@ def _listing(graph: ir.Graph, numbers: dict[ir.Value, str]) -> Iterator[str]:
     yield f"({', '.join(map(shown, graph.inputs))})"
     for node in graph:
         if not is_standard(node, "Constant"):
-            plain = sorted((each.name, str(each.value)) for each in node.attributes.values() if not isinstance(each.value, ir.Graph))
+            plain = sorted(
+                (each.name, str(each.value))
+                for each in node.attributes.values()
+                if not isinstance(each.value, ir.Graph)
+            )
             arguments = [*map(shown, node.inputs), *(f"{name}={value}" for name, value in plain)]
             yield f"{', '.join(map(shown, node.outputs))} = {op_name(node)}({', '.join(arguments)})"
             yield from (f"  {line}" for body in subgraphs(node) for line in _listing(body, numbers))

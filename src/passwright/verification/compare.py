@@ -123,5 +123,5 @@ def _scale(magnitude: np.ndarray) -> float:
     if not ordinary.size:
         return 0.0
     lowest = np.quantile(ordinary[:: 1 + ordinary.size // 1000], 0.1)
-    filled = ordinary >= max(1e4, 1e4 * float(lowest))
+    filled = ordinary / 1e4 >= max(1, lowest)
     return float(ordinary[~filled].mean(dtype=np.float64)) if not filled.all() else float(lowest)

@@ -20,6 +20,8 @@ from passwright.verification.harness import Harness, Values
 
 _NUDGES = (8, 64)
 """In units in the last place: about what a short and a long sum lose when they are reordered."""
+_LARGEST_SETTING = 8
+"""A constant this small may be a setting, such as a Resize's scales, which decides a shape."""
 _SLACK = 8
 """How many times further than the nudged original a model may land, and still owe it to rounding."""
 
@@ -207,8 +209,12 @@ class Verifier:
 
     def _measure_noise(self, steps: int) -> list[dict[str, float]]:
         nudge = functools.partial(nudged, steps=steps, rng=np.random.default_rng(steps))
+
+        def nudge_weight(array: np.ndarray) -> np.ndarray:
+            return array if array.size <= _LARGEST_SETTING else nudge(array)
+
         try:
-            run = self._load(self.harness.nudged(self.harness.original, nudge))
+            run = self._load(self.harness.nudged(self.harness.original, nudge_weight))
             results = [run({name: nudge(array) for name, array in feed.items()}) for feed in self.feeds]
         except Exception:
             return [{} for _ in self.feeds]  # a nudge that breaks the model excuses nothing

@@ -6,79 +6,79 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.lowering.conditions import FLOATS, INTEGERS, NUMBERS, operands, require_non_negative
+from passwright.onnx.builder import Builder, Replacement
+from passwright.onnx.lowering.conditions import FLOATS, INTEGERS, NUMBERS, lowering, operands, require_non_negative
 from passwright.onnx.operators import attribute, optional_input
 from passwright.onnx.rules.matching import require_smooth_users, scalar
 
 
-@rule("Neg")
+@lowering("Neg")
 def neg_as_mul(node: ir.Node, op: Builder) -> Replacement:
     """-x = x * -1."""
     return op.Mul(operands(node, op, NUMBERS)[0], -1)
 
 
-@rule("Neg")
+@lowering("Neg")
 def neg_as_sub(node: ir.Node, op: Builder) -> Replacement:
     """-x = -0 - x."""
     return op.Sub(-0.0, operands(node, op, NUMBERS)[0])
 
 
-@rule("Neg")
+@lowering("Neg")
 def neg_as_div(node: ir.Node, op: Builder) -> Replacement:
     """-x = x / -1, for floats."""
     return op.Div(operands(node, op)[0], -1)
 
 
-@rule("Add", "Sub")
+@lowering("Add", "Sub")
 def add_the_opposite(node: ir.Node, op: Builder) -> Replacement:
     """a - b = a + -b, and a + b = a - -b."""
     a, b = operands(node, op, NUMBERS)
     return (op.Add if node.op_type == "Sub" else op.Sub)(a, op.Neg(b))
 
 
-@rule("Add")
+@lowering("Add")
 def add_as_sum(node: ir.Node, op: Builder) -> Replacement:
     """a + b = Sum(a, b), from opset 8."""
     return op.Sum(*operands(node, op)) if op.opset >= 8 else None
 
 
-@rule("Mean", "Sum")
+@lowering("Mean", "Sum")
 def sum_as_adds(node: ir.Node, op: Builder) -> Replacement:
     """Sum(a, b, ...) = a + b + ..., and Mean is that over their number."""
     total = functools.reduce(op.Add, operands(node, op))
     return total if node.op_type == "Sum" else op.Div(total, len(node.inputs))
 
 
-@rule("Reciprocal")
+@lowering("Reciprocal")
 def reciprocal_as_div(node: ir.Node, op: Builder) -> Replacement:
     """Reciprocal(x) = 1 / x."""
     return op.Div(1, *operands(node, op))
 
 
-@rule("Reciprocal")
+@lowering("Reciprocal")
 def reciprocal_as_pow(node: ir.Node, op: Builder) -> Replacement:
     """Reciprocal(x) = x ** -1."""
     (x,) = operands(node, op)
     return op.Pow(x, op.constant(-1, op.dtype(x)))
 
 
-@rule("Div")
+@lowering("Div")
 def div_as_mul(node: ir.Node, op: Builder) -> Replacement:
     """a / b = a * Reciprocal(b), for float32, unless a step function would show the second rounding."""
     a, b = operands(node, op, (ir.DataType.FLOAT,))
-    require_smooth_users(node)
+    require_smooth_users(node, op)
     return op.Mul(a, op.Reciprocal(b))
 
 
-@rule("Mul")
+@lowering("Mul")
 def square_as_pow(node: ir.Node, op: Builder) -> Replacement:
     """x * x = x ** 2."""
     a, b = operands(node, op)
     return op.Pow(a, op.constant(2, op.dtype(a))) if a is b else None
 
 
-@rule("Pow")
+@lowering("Pow")
 def pow_as_product(node: ir.Node, op: Builder) -> Replacement:
     """x ** n is a product for n = 2, 3 or 4, and its reciprocal for n = -1 or -2."""
     x, power = operands(node, op)
@@ -88,7 +88,7 @@ def pow_as_product(node: ir.Node, op: Builder) -> Replacement:
     return product if exponent > 0 else op.Reciprocal(product)
 
 
-@rule("Pow")
+@lowering("Pow")
 def pow_as_sqrt(node: ir.Node, op: Builder) -> Replacement:
     """x ** 0.5 = Sqrt(x) and x ** -0.5 is its reciprocal, where x is never negative: they differ at -inf."""
     x, power = operands(node, op)
@@ -98,7 +98,7 @@ def pow_as_sqrt(node: ir.Node, op: Builder) -> Replacement:
     return op.Sqrt(x) if exponent == 0.5 else op.Reciprocal(op.Sqrt(x))
 
 
-@rule("Sqrt")
+@lowering("Sqrt")
 def sqrt_as_pow(node: ir.Node, op: Builder) -> Replacement:
     """Sqrt(x) = x ** 0.5, where x is never negative."""
     (x,) = operands(node, op)
@@ -106,7 +106,7 @@ def sqrt_as_pow(node: ir.Node, op: Builder) -> Replacement:
     return op.Pow(x, op.constant(0.5, op.dtype(x)))
 
 
-@rule("Mod")
+@lowering("Mod")
 def mod_as_div(node: ir.Node, op: Builder) -> Replacement:
     """For integers, fmod(a, b) = a - a / b * b. For a constant b > 0, a mod b = fmod(fmod(a, b) + b, b)."""
     a, b = operands(node, op, INTEGERS)
@@ -119,21 +119,21 @@ def mod_as_div(node: ir.Node, op: Builder) -> Replacement:
     return remainder(op.Add(remainder(a), b)) if ((op.array(b) > 0) & (op.array(b) < 2**30)).all() else None
 
 
-@rule("Abs")
+@lowering("Abs")
 def abs_as_max(node: ir.Node, op: Builder) -> Replacement:
     """|x| = Max(x, -x)."""
     (x,) = operands(node, op, NUMBERS)
     return op.Max(x, op.Neg(x))
 
 
-@rule("Abs")
+@lowering("Abs")
 def abs_as_relus(node: ir.Node, op: Builder) -> Replacement:
     """|x| = Relu(x) + Relu(-x)."""
     (x,) = operands(node, op)
     return op.Add(op.Relu(x), op.Relu(op.Neg(x)))
 
 
-@rule("Ceil", "Floor", "Max", "Min")
+@lowering("Ceil", "Floor", "Max", "Min")
 def mirror(node: ir.Node, op: Builder) -> Replacement:
     """Min(a, b) = -Max(-a, -b) and Floor(x) = -Ceil(-x), and the other way round. Integers mirror as -1 - x."""
     other = {"Ceil": "Floor", "Floor": "Ceil", "Max": "Min", "Min": "Max"}[node.op_type]
@@ -141,7 +141,7 @@ def mirror(node: ir.Node, op: Builder) -> Replacement:
     return flip(op._build(other, *map(flip, operands(node, op, NUMBERS))))
 
 
-@rule("Max", "Min")
+@lowering("Max", "Min")
 def extreme_as_clip(node: ir.Node, op: Builder) -> Replacement:
     """Max(x, c) and Min(x, c), for a number c, are a Clip."""
     given = operands(node, op)
@@ -152,7 +152,7 @@ def extreme_as_clip(node: ir.Node, op: Builder) -> Replacement:
     return None
 
 
-@rule("Max")
+@lowering("Max")
 def max_as_relu(node: ir.Node, op: Builder) -> Replacement:
     """Max(x, 0) = Relu(x)."""
     given = operands(node, op)
@@ -160,31 +160,33 @@ def max_as_relu(node: ir.Node, op: Builder) -> Replacement:
     return op.Relu(zeros[0]) if zeros else None
 
 
-@rule("Relu")
+@lowering("Relu")
 def relu_as_max(node: ir.Node, op: Builder) -> Replacement:
     """Relu(x) = Max(x, 0), from opset 8."""
     return op.Max(*operands(node, op, NUMBERS), 0) if op.opset >= 8 else None
 
 
-@rule("Clip")
+@lowering("Clip")
 def clip_as_extremes(node: ir.Node, op: Builder) -> Replacement:
     """Clip(x, low, high) = Min(Max(x, low), high), from opset 8. A missing bound is the dtype's own."""
     x = operands(node, op, NUMBERS)[0]
     for position, name, extreme, limit in ((1, "min", op.Max, -1), (2, "max", op.Min, 1)):
         bound = optional_input(node, position) or attribute(node, name)
+        if isinstance(bound, ir.Value) and op.dims(bound):
+            return None
         if bound is None and op.dtype(x) == ir.DataType.FLOAT:
             bound = limit * ir.DataType.FLOAT.max
         x = x if bound is None else extreme(x, bound)
     return x if op.opset >= 8 else None
 
 
-@rule("LeakyRelu")
+@lowering("LeakyRelu")
 def leaky_relu_as_prelu(node: ir.Node, op: Builder) -> Replacement:
     """LeakyRelu(x) = PRelu(x, alpha)."""
     return op.PRelu(*operands(node, op), attribute(node, "alpha", 0.01))
 
 
-@rule("LeakyRelu", "PRelu")
+@lowering("LeakyRelu", "PRelu")
 def leaky_relu_as_relus(node: ir.Node, op: Builder) -> Replacement:
     """LeakyRelu(x) = Relu(x) - alpha * Relu(-x), and PRelu likewise."""
     x, *slope = operands(node, op)
@@ -193,7 +195,7 @@ def leaky_relu_as_relus(node: ir.Node, op: Builder) -> Replacement:
     return op.Sub(op.Relu(x), op.Mul(op.Relu(op.Neg(x)), slope[0] if slope else attribute(node, "alpha", 0.01)))
 
 
-@rule("Elu")
+@lowering("Elu")
 def elu_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Elu(x) = Relu(x) + alpha * (Exp(-Relu(-x)) - 1)."""
     (x,) = operands(node, op)
@@ -201,48 +203,48 @@ def elu_as_exp(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(op.Relu(x), op.Mul(below, attribute(node, "alpha", 1.0)))
 
 
-@rule("HardSigmoid")
+@lowering("HardSigmoid")
 def hard_sigmoid_as_clip(node: ir.Node, op: Builder) -> Replacement:
     """HardSigmoid(x) = Clip(alpha * x + beta, 0, 1)."""
     line = op.Add(op.Mul(*operands(node, op), attribute(node, "alpha", 0.2)), attribute(node, "beta", 0.5))
     return op.Clip(line, min=0.0, max=1.0)
 
 
-@rule("HardSwish")
+@lowering("HardSwish")
 def hard_swish_as_gate(node: ir.Node, op: Builder) -> Replacement:
     """HardSwish(x) = x * HardSigmoid(x) with alpha 1/6."""
     (x,) = operands(node, op)
     return op.Mul(x, op.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 
 
-@rule("Sigmoid")
+@lowering("Sigmoid")
 def sigmoid_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Sigmoid(x) = 1 / (1 + Exp(-x))."""
     return op.Reciprocal(op.Add(op.Exp(op.Neg(*operands(node, op))), 1))
 
 
-@rule("Softplus")
+@lowering("Softplus")
 def softplus_as_log(node: ir.Node, op: Builder) -> Replacement:
     """Softplus(x) = Relu(x) + Log(1 + Exp(-|x|)), which never overflows."""
     (x,) = operands(node, op)
     return op.Add(op.Relu(x), op.Log(op.Add(op.Exp(op.Neg(op.Abs(x))), 1)))
 
 
-@rule("Cos")
+@lowering("Cos")
 def cos_as_sin(node: ir.Node, op: Builder) -> Replacement:
     """Cos(x) = 1 - 2 Sin(x / 2)². Adding π/2 to a large angle would lose its low bits."""
     half = op.Sin(op.Mul(*operands(node, op, (ir.DataType.FLOAT,)), 0.5))
     return op.Add(op.Mul(op.Mul(half, half), -2), 1)
 
 
-@rule("Tan")
+@lowering("Tan")
 def tan_as_ratio(node: ir.Node, op: Builder) -> Replacement:
     """Tan(x) = Sin(x) / Cos(x)."""
     (x,) = operands(node, op)
     return op.Div(op.Sin(x), op.Cos(x))
 
 
-@rule("Gelu")
+@lowering("Gelu")
 def gelu_as_formula(node: ir.Node, op: Builder) -> Replacement:
     """Gelu(x) is its definition, with Erf or with Tanh."""
     (x,) = operands(node, op)

@@ -1,18 +1,58 @@
 """Conditions that lowerings share. Each gives the lowering up where it does not hold."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder
+from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.graphs import schema, subgraphs
 from passwright.onnx.operators import Unknown
 from passwright.onnx.rules.matching import made_by, uniform
+from passwright.passes.base import Rule
 
 # onnxruntime, which verifies the result, has kernels for few ops in other dtypes.
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 NUMBERS = (*FLOATS, *INTEGERS)
+
+
+Lowering = Callable[[ir.Node, Builder], Replacement]
+
+
+def lowering(*op_types: str) -> Callable[[Lowering], Rule]:
+    """Like `rule`, but it holds back where the model's opset lacks an op that it builds, or that op's dtype."""
+
+    def decorate(function: Lowering) -> Rule:
+        @functools.wraps(function)
+        def checked(node: ir.Node, op: Builder) -> Replacement:
+            mark = len(op._built)
+            replacement = function(node, op)
+            return replacement if all(_is_in_opset(new, op) for new in op._built[mark:]) else None
+
+        return rule(*op_types)(checked)
+
+    return decorate
+
+
+def _is_in_opset(node: ir.Node, op: Builder) -> bool:
+    found = schema(node.op_type, node.domain, op.opset)
+    if found is None or subgraphs(node):
+        return False
+    allowed = _allowed_types(found)
+    return all(
+        f"tensor({dtype.name.lower()})" in allowed[min(at, len(allowed) - 1)]
+        for at, value in enumerate(node.inputs)
+        if value is not None and (dtype := op._facts[value].dtype)
+    )
+
+
+@functools.cache
+def _allowed_types(found: onnx.defs.OpSchema) -> list[set[str]]:
+    return [set(each.types) for each in found.inputs]
 
 
 def operands(node: ir.Node, op: Builder, dtypes: tuple[ir.DataType, ...] = FLOATS) -> Any:

@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx import sizes
-from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.builder import Builder, Replacement
 from passwright.onnx.facts import axes_in, static
 from passwright.onnx.inference import slices, static_slice
-from passwright.onnx.lowering.conditions import INTEGERS, NUMBERS, operands
+from passwright.onnx.lowering.conditions import INTEGERS, NUMBERS, lowering, operands
 from passwright.onnx.lowering.movement import reshape_to, size_vector
 from passwright.onnx.operators import INT64_MAX, attribute
 from passwright.onnx.rules.matching import inputs
@@ -24,7 +24,7 @@ def _axis(node: ir.Node, op: Builder) -> int:
     return axes_in([attribute(node, "axis", 0)], len(op.dims(node.inputs[0])))[0]
 
 
-@rule("Gather")
+@lowering("Gather")
 def gather_as_slices(node: ir.Node, op: Builder) -> Replacement:
     """A Gather at constant indices is a Slice for each run of them, joined by a Concat."""
     (x, indices), axis = inputs(node), _axis(node, op)
@@ -41,7 +41,7 @@ def gather_as_slices(node: ir.Node, op: Builder) -> Replacement:
     return joined if op.dims(indices) else op.Squeeze(joined, axes=[axis])
 
 
-@rule("Gather")
+@lowering("Gather")
 def gather_as_gather_nd(node: ir.Node, op: Builder) -> Replacement:
     """Gather(x, i) = GatherND(x, i[..., None]), with the axis moved to the front and back again."""
     (x, indices), axis = inputs(node), _axis(node, op)
@@ -53,7 +53,7 @@ def gather_as_gather_nd(node: ir.Node, op: Builder) -> Replacement:
     )
 
 
-@rule("GatherND")
+@lowering("GatherND")
 def gather_nd_as_gather(node: ir.Node, op: Builder) -> Replacement:
     """GatherND is a Gather at flat offsets, from the input with its indexed axes merged."""
     x, indices = inputs(node)
@@ -73,7 +73,7 @@ def gather_nd_as_gather(node: ir.Node, op: Builder) -> Replacement:
     return op.Gather(reshape_to(x, [sizes.product(dims[:depth]), *dims[depth:]], node, op), offset)
 
 
-@rule("Split")
+@lowering("Split")
 def split_as_slices(node: ir.Node, op: Builder) -> Replacement:
     """Each output of a Split is a Slice."""
     x, axis = inputs(node)[0], _axis(node, op)
@@ -89,7 +89,7 @@ def _kept(node: ir.Node, op: Builder) -> dict[int, range]:
     return {axis: static_slice(*static([*cut, dims[axis]])) for axis, cut in slices(node, op._facts).items()}
 
 
-@rule("Slice")
+@lowering("Slice")
 def slice_as_split(node: ir.Node, op: Builder) -> Replacement:
     """A Slice of fixed axes with step 1 is one output of a Split along each."""
     x = inputs(node)[0]
@@ -102,7 +102,7 @@ def slice_as_split(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@rule("Slice")
+@lowering("Slice")
 def slice_as_gather(node: ir.Node, op: Builder) -> Replacement:
     """A Slice of fixed axes is a Gather along each."""
     x = inputs(node)[0]
@@ -113,7 +113,7 @@ def slice_as_gather(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@rule("CumSum")
+@lowering("CumSum")
 def cumsum_as_shifts(node: ir.Node, op: Builder) -> Replacement:
     """A CumSum along a fixed axis of n takes log2(n) additions, each of the running total shifted twice as far."""
     x = operands(node, op, (ir.DataType.FLOAT, *INTEGERS))[0]
@@ -127,7 +127,7 @@ def cumsum_as_shifts(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@rule("Range")
+@lowering("Range")
 def range_as_cumsum(node: ir.Node, op: Builder) -> Replacement:
     """An integer Range is its start plus the running total of its step."""
     start, _, step = operands(node, op, INTEGERS)
@@ -135,7 +135,7 @@ def range_as_cumsum(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(op.CumSum(steps, op.constant(0), exclusive=1), start)
 
 
-@rule("Trilu")
+@lowering("Trilu")
 def trilu_as_where(node: ir.Node, op: Builder) -> Replacement:
     """Trilu of small fixed matrices = Where(mask, x, 0)."""
     x, *diagonal = operands(node, op, NUMBERS)

@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx import sizes
-from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.builder import Builder, Replacement
 from passwright.onnx.facts import axes_in, static
 from passwright.onnx.graphs import use_count
 from passwright.onnx.inference import reduced_axes
-from passwright.onnx.lowering.conditions import operands
+from passwright.onnx.lowering.conditions import lowering, operands
 from passwright.onnx.lowering.movement import reshape_to, size_vector
 from passwright.onnx.operators import attribute, optional_input
 
@@ -32,7 +32,7 @@ def _per_channel(value: ir.Value, rank: int, op: Builder) -> Any:
     return op.Reshape(value, [-1] + [1] * (rank - 2))
 
 
-@rule("LayerNormalization", "RMSNormalization")
+@lowering("LayerNormalization", "RMSNormalization")
 def layer_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     """LayerNormalization and RMSNormalization are their definitions, with the mean taken out before squaring."""
     x, scale, *_ = operands(node, op)
@@ -44,16 +44,18 @@ def layer_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     return scaled if bias is None else op.Add(scaled, bias)
 
 
-@rule("InstanceNormalization")
+@lowering("InstanceNormalization")
 def instance_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     """InstanceNormalization is its definition."""
     x, scale, bias = operands(node, op)
     rank = len(op.dims(x))
+    if not np.isfinite(op.array(scale)).all():
+        return None
     scaled = op.Mul(_normalised(x, range(2, rank), node, op), _per_channel(scale, rank, op))
     return op.Add(scaled, _per_channel(bias, rank, op))
 
 
-@rule("GroupNormalization")
+@lowering("GroupNormalization")
 def group_norm_as_instance_norm(node: ir.Node, op: Builder) -> Replacement:
     """GroupNormalization is InstanceNormalization with each group as one channel, from opset 21."""
     x, scale, bias = operands(node, op)
@@ -66,7 +68,7 @@ def group_norm_as_instance_norm(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(scaled, _per_channel(bias, len(dims), op))
 
 
-@rule("BatchNormalization")
+@lowering("BatchNormalization")
 def batch_norm_as_affine(node: ir.Node, op: Builder) -> Replacement:
     """BatchNormalization in inference = x * scale + shift."""
     x, gamma, beta, mean, variance = operands(node, op, _FLOAT32)
@@ -79,7 +81,7 @@ def batch_norm_as_affine(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(op.Mul(x, _per_channel(scale, rank, op)), _per_channel(op.Sub(beta, op.Mul(mean, scale)), rank, op))
 
 
-@rule("LogSoftmax", "Softmax")
+@lowering("LogSoftmax", "Softmax")
 def softmax_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Softmax(x) = e / sum(e) with e = Exp(x - max(x)), over every axis from `axis` on before opset 13."""
     (x,) = operands(node, op, _FLOAT32)
@@ -96,7 +98,7 @@ def _reduced(op_type: str, x: ir.Value, node: ir.Node, op: Builder) -> Any:
     return op._build(op_type, x, axes=axes, keepdims=attribute(node, "keepdims", 1)) if axes else x
 
 
-@rule("ReduceMean", "ReduceSum")
+@lowering("ReduceMean", "ReduceSum")
 def mean_as_sum(node: ir.Node, op: Builder) -> Replacement:
     """A mean is a sum over the count, and a sum over fixed axes is a mean times the count."""
     x = operands(node, op, _FLOAT32)[0]
@@ -109,7 +111,7 @@ def mean_as_sum(node: ir.Node, op: Builder) -> Replacement:
     return op.Div(_reduced("ReduceSum", x, node, op), divisor)
 
 
-@rule("ReduceMean", "ReduceSum")
+@lowering("ReduceMean", "ReduceSum")
 def sum_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """A sum or a mean over the last axis is a MatMul with a constant column."""
     x = operands(node, op, _FLOAT32)[0]
@@ -120,14 +122,14 @@ def sum_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     return total if attribute(node, "keepdims", 1) else op.Squeeze(total, axes=[last])
 
 
-@rule("ReduceMax", "ReduceMin")
+@lowering("ReduceMax", "ReduceMin")
 def mirror_reduction(node: ir.Node, op: Builder) -> Replacement:
     """ReduceMin(x) = -ReduceMax(-x), and the other way round."""
     other = "ReduceMax" if node.op_type == "ReduceMin" else "ReduceMin"
     return op.Neg(_reduced(other, op.Neg(operands(node, op)[0]), node, op))
 
 
-@rule("ReduceL1", "ReduceL2", "ReduceSumSquare")
+@lowering("ReduceL1", "ReduceL2", "ReduceSumSquare")
 def norm_as_sum(node: ir.Node, op: Builder) -> Replacement:
     """ReduceL1, ReduceL2 and ReduceSumSquare are their definitions."""
     x = operands(node, op, _FLOAT32)[0]
@@ -135,7 +137,7 @@ def norm_as_sum(node: ir.Node, op: Builder) -> Replacement:
     return op.Sqrt(total) if node.op_type == "ReduceL2" else total
 
 
-@rule("GlobalAveragePool", "GlobalMaxPool")
+@lowering("GlobalAveragePool", "GlobalMaxPool")
 def pool_as_reduction(node: ir.Node, op: Builder) -> Replacement:
     """A global pool is a reduction over the spatial axes."""
     (x,) = operands(node, op)
@@ -143,14 +145,14 @@ def pool_as_reduction(node: ir.Node, op: Builder) -> Replacement:
     return reduce(x, axes=list(range(2, len(op.dims(x)))))
 
 
-@rule("GlobalAveragePool", "GlobalMaxPool")
+@lowering("GlobalAveragePool", "GlobalMaxPool")
 def global_pool_as_window(node: ir.Node, op: Builder) -> Replacement:
     """A global pool over fixed axes is a pool with one window."""
     (x,) = operands(node, op)
     return op._build(node.op_type.removeprefix("Global"), x, kernel_shape=static(op.dims(x)[2:]))
 
 
-@rule("ReduceMax", "ReduceMean")
+@lowering("ReduceMax", "ReduceMean")
 def reduction_as_pool(node: ir.Node, op: Builder) -> Replacement:
     """A reduction over all axes after the second is a global pool."""
     x = operands(node, op)[0]
@@ -161,7 +163,7 @@ def reduction_as_pool(node: ir.Node, op: Builder) -> Replacement:
     return pooled if attribute(node, "keepdims", 1) else op.Squeeze(pooled, axes=axes)
 
 
-@rule("Gemm")
+@lowering("Gemm")
 def gemm_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """Gemm(a, b, c) = alpha * MatMul(a, b) + beta * c."""
     sides = zip(operands(node, op), ("transA", "transB"))
@@ -171,7 +173,7 @@ def gemm_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(product, op.Mul(c, beta)) if c is not None and beta else product
 
 
-@rule("MatMul")
+@lowering("MatMul")
 def matmul_as_gemm(node: ir.Node, op: Builder) -> Replacement:
     """A MatMul by a matrix is a Gemm of the flattened batch."""
     a, b = operands(node, op)
@@ -181,7 +183,7 @@ def matmul_as_gemm(node: ir.Node, op: Builder) -> Replacement:
     return reshape_to(op.Gemm(rows, b, 0 if op.opset < 11 else None), op.dims(node.outputs[0]), node, op)
 
 
-@rule("AveragePool", "Conv", "ConvTranspose", "MaxPool")
+@lowering("AveragePool", "Conv", "ConvTranspose", "MaxPool")
 def line_as_image(node: ir.Node, op: Builder) -> Replacement:
     """A one-dimensional convolution or pool is a two-dimensional one, on an image one pixel high."""
     given = operands(node, op)
@@ -195,7 +197,7 @@ def line_as_image(node: ir.Node, op: Builder) -> Replacement:
     return op.Squeeze(op.copy(node, *tall, *given[2:], **widened), axes=[2])
 
 
-@rule("Conv")
+@lowering("Conv")
 def pointwise_conv_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """A Conv with a 1x1 kernel and no stride, pads or groups is a MatMul over the channels."""
     x, weight, *_ = operands(node, op)

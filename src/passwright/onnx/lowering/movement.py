@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from passwright.onnx import sizes
 from passwright.onnx.arrangement import Arrangement
-from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.builder import Builder, Replacement
 from passwright.onnx.elements import OPS
 from passwright.onnx.facts import static
 from passwright.onnx.inference import pad_amounts, permutation
-from passwright.onnx.lowering.conditions import NUMBERS, operands
+from passwright.onnx.lowering.conditions import NUMBERS, lowering, operands
 from passwright.onnx.operators import INT64_MAX, RESHAPES, Unknown, attribute, optional_input
 from passwright.onnx.rules.layout import reshaped
 from passwright.onnx.rules.matching import inputs, made_by
@@ -24,7 +24,7 @@ _MOST_COPIES = 64
 _MOST_ONES = 4096
 
 
-@rule(*OPS)
+@lowering(*OPS)
 def size_from_inputs(node: ir.Node, op: Builder) -> Replacement:
     """Shape arithmetic is computed from the shapes of the graph's inputs, once and up front."""
     dtype, dims, elements = op._facts[node.outputs[0]]
@@ -49,7 +49,7 @@ def reshape_to(x: ir.Value, wanted: Sequence[Dim], node: ir.Node, op: Builder) -
     return op.Reshape(x, size_vector(node, wanted, op), allowzero=1 if op.opset >= 14 else None)
 
 
-@rule("Flatten", "Identity", "Squeeze", "Transpose", "Unsqueeze")
+@lowering("Flatten", "Identity", "Squeeze", "Transpose", "Unsqueeze")
 def move_as_reshape(node: ir.Node, op: Builder) -> Replacement:
     """Flatten, Identity, Squeeze, Unsqueeze, and a Transpose that moves only axes of 1, are a Reshape."""
     x = inputs(node)[0]
@@ -61,7 +61,7 @@ def move_as_reshape(node: ir.Node, op: Builder) -> Replacement:
     return reshape_to(x, op.dims(node.outputs[0]), node, op)
 
 
-@rule(*RESHAPES)
+@lowering(*RESHAPES)
 def reshape_as_squeeze_or_flatten(node: ir.Node, op: Builder) -> Replacement:
     """A reshape that makes a matrix is a Flatten, and one that adds or drops axes of 1 an Unsqueeze or a Squeeze."""
     x = inputs(node)[0]
@@ -84,14 +84,14 @@ def _repeats(node: ir.Node, op: Builder) -> tuple[ir.Value, list[Dim]]:
     return x, [1 if have == want else want for have, want in zip(source, wanted)]
 
 
-@rule("Expand")
+@lowering("Expand")
 def expand_as_tile(node: ir.Node, op: Builder) -> Replacement:
     """An Expand is a Tile of the axes that grow."""
     x, repeats = _repeats(node, op)
     return op.Tile(x, size_vector(node, repeats, op))
 
 
-@rule("Expand")
+@lowering("Expand")
 def expand_as_mul(node: ir.Node, op: Builder) -> Replacement:
     """Expand(x, shape) = x * ones, with ones along the axes that grow."""
     x, shape = inputs(node)
@@ -107,7 +107,7 @@ def _ones(node: ir.Node, shape: ir.Value, dtype: ir.DataType, op: Builder) -> An
     return op.ConstantOfShape(shape, value=np.ones(1, dtype.numpy()))
 
 
-@rule("Tile")
+@lowering("Tile")
 def tile_as_concat(node: ir.Node, op: Builder) -> Replacement:
     """A Tile by fixed numbers is a Concat of copies along each axis."""
     x, repeats = inputs(node)[0], op._facts.ints(node.inputs[1])
@@ -118,7 +118,7 @@ def tile_as_concat(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@rule("Tile")
+@lowering("Tile")
 def tile_as_gather(node: ir.Node, op: Builder) -> Replacement:
     """A Tile of fixed axes by fixed numbers is a Gather along each."""
     x = inputs(node)[0]
@@ -136,19 +136,19 @@ def _fill(node: ir.Node, op: Builder, size: int) -> tuple[np.ndarray, int]:
     return np.full([size] * rank, np.float32(0) if held is None else held.numpy().flat[0]), rank
 
 
-@rule("ConstantOfShape")
+@lowering("ConstantOfShape")
 def fill_as_expand(node: ir.Node, op: Builder) -> Replacement:
     """ConstantOfShape(shape) = Expand(value, shape)."""
     return op.Expand(_fill(node, op, 1)[0], node.inputs[0])
 
 
-@rule("ConstantOfShape")
+@lowering("ConstantOfShape")
 def fill_as_tile(node: ir.Node, op: Builder) -> Replacement:
     """ConstantOfShape(shape) = Tile(value, shape)."""
     return op.Tile(_fill(node, op, 1)[0], node.inputs[0])
 
 
-@rule("ConstantOfShape")
+@lowering("ConstantOfShape")
 def fill_as_pad(node: ir.Node, op: Builder) -> Replacement:
     """ConstantOfShape(shape) is an empty tensor, padded by the shape, from opset 11."""
     (empty, rank), value = _fill(node, op, 0), _fill(node, op, 1)[0]
@@ -157,7 +157,7 @@ def fill_as_pad(node: ir.Node, op: Builder) -> Replacement:
     return op.Pad(empty, op.Concat(np.zeros(rank, np.int64), node.inputs[0], axis=0), value.reshape(()))
 
 
-@rule("Pad")
+@lowering("Pad")
 def pad_as_concat(node: ir.Node, op: Builder) -> Replacement:
     """A Pad by a constant is a Concat with filled blocks, and a Pad by a negative amount is a Slice."""
     if attribute(node, "mode", "constant") != "constant":
@@ -181,7 +181,7 @@ def pad_as_concat(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@rule("Pad")
+@lowering("Pad")
 def mirror_pad_as_slices(node: ir.Node, op: Builder) -> Replacement:
     """A Pad by reflection, or by repeating the edge, is a Concat with Slices of the input."""
     x, mode = inputs(node)[0], attribute(node, "mode")
@@ -201,7 +201,7 @@ def mirror_pad_as_slices(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@rule("DepthToSpace", "SpaceToDepth")
+@lowering("DepthToSpace", "SpaceToDepth")
 def shuffle_as_transpose(node: ir.Node, op: Builder) -> Replacement:
     """DepthToSpace and SpaceToDepth are a Transpose between two Reshapes."""
     x, block = inputs(node)[0], attribute(node, "blocksize")

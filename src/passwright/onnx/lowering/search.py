@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import onnx
 import onnx_ir as ir
 from onnx_ir import Node
 
 from passwright.onnx import weights
 from passwright.onnx.builder import Builder, Replacement
 from passwright.onnx.fingerprint import attribute_key
-from passwright.onnx.graphs import is_standard, label, outer_reads, schema, subgraphs
+from passwright.onnx.graphs import is_standard, label, outer_reads, subgraphs
 from passwright.onnx.lowering import approximations, arithmetic, indexing, layers, logic, movement, standard
 from passwright.onnx.operators import Unknown
 from passwright.onnx.rules import algebra, folding, no_ops, rules_in, shapes
@@ -92,8 +90,6 @@ class Search:
             mark = len(self._op._built)
             if simpler := next(filter(None, (self._applied(each, new) for each in self._simplifiers)), None):
                 pending += self._op._built[mark:]
-            elif not _is_well_typed(new, self._op):
-                return None
             elif self._takes(new, lane) or _is_up_front(new):
                 continue
             elif found := self._first_that_works(new, lane, (*within, node.op_type)):
@@ -152,20 +148,3 @@ class Search:
 def _is_up_front(node: ir.Node) -> bool:
     """Reading the size of an input cuts nothing: it runs before the first partition."""
     return node.op_type == "Shape" and all(value is not None and value.is_graph_input() for value in node.inputs)
-
-
-def _is_well_typed(node: ir.Node, op: Builder) -> bool:
-    """Whether the op takes these dtypes in this opset."""
-    found = schema(node.op_type, node.domain, op.opset)
-    if found is None or subgraphs(node):
-        return False
-    allowed = _allowed_dtypes(found)
-    dtypes = ((at, op._facts[value].dtype) for at, value in enumerate(node.inputs) if value is not None)
-    return all(
-        dtype is None or f"tensor({dtype.name.lower()})" in allowed[min(at, len(allowed) - 1)] for at, dtype in dtypes
-    )
-
-
-@functools.cache
-def _allowed_dtypes(found: onnx.defs.OpSchema) -> list[set[str]]:
-    return [set(each.types) for each in found.inputs]

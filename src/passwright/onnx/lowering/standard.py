@@ -5,15 +5,16 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement, rule
+from passwright.onnx.builder import Builder, Replacement
 from passwright.onnx.graphs import RANDOM_OPS, schema
+from passwright.onnx.lowering.conditions import lowering
 from passwright.onnx.rules.control import expand
 
 _UNSTABLE = ("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization", "ReduceLogSumExp", "Softplus")
 """Their bodies overflow, or take a variance as E[x²] - E[x]², where a runtime's own kernel does not."""
 
 
-@rule()
+@lowering()
 def standard_function_body(node: ir.Node, op: Builder) -> Replacement:
     """An op that the standard defines as a function is that function's body."""
     found = schema(node.op_type, node.domain, op.opset)

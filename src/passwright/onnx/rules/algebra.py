@@ -40,7 +40,7 @@ def divide_instead_of_reciprocal(node: ir.Node, op: Builder) -> Replacement:
         if (inverse := private_to(other, "Div", "Reciprocal")) and op.dtype(x) in WIDE_FLOATS:
             y = inverse.inputs[-1]
             if y is not None and (inverse.op_type == "Reciprocal" or scalar(inverse.inputs[0], op, beside=y) == 1):
-                require_smooth_users(node)
+                require_smooth_users(node, op)
                 return op.Div(x, y)
     return None
 
@@ -78,7 +78,7 @@ def swap_negated_where(node: ir.Node, op: Builder) -> Replacement:
 def invert_integer_comparison(node: ir.Node, op: Builder) -> Replacement:
     """Not(a < b) = a >= b and the like, for integers, which are never NaN."""
     comparison = private_to(node.inputs[0], *_OPPOSITE)
-    if not comparison or op.dtype(comparison.inputs[0]) not in (_KIND.INT32, _KIND.INT64):
+    if op.opset < 12 or not comparison or op.dtype(comparison.inputs[0]) not in (_KIND.INT32, _KIND.INT64):
         return None
     return op._build(_OPPOSITE[comparison.op_type], *comparison.inputs)
 

@@ -10,7 +10,15 @@ from passwright.onnx.facts import static
 from passwright.onnx.graphs import use_count
 from passwright.onnx.inference import permutation, reduced_axes
 from passwright.onnx.operators import Unknown, attribute, optional_input
-from passwright.onnx.rules.matching import WIDE_FLOATS, both_ways, inputs, made_by, private_to, scalar
+from passwright.onnx.rules.matching import (
+    WIDE_FLOATS,
+    both_ways,
+    inputs,
+    made_by,
+    private_to,
+    require_smooth_users,
+    scalar,
+)
 
 _FUSED_DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 """The fused ops compute in float32, which would lose the precision of a double."""
@@ -78,6 +86,7 @@ def fuse_gelu(node: ir.Node, op: Builder) -> Replacement:
     curved, one = _plus(gate, op)
     if one != 1 or not (curve := private_to(curved, "Erf", "Tanh")):
         return None
+    require_smooth_users(node, op)
     slope, argument = _product_of(curve.inputs[0], op)
     if curve.op_type == "Erf":
         return op.Gelu(x) if argument == [x] and _is(slope, math.sqrt(0.5), dtype) else None
@@ -106,7 +115,7 @@ def _is_cubic(factors: list[ir.Value], x: ir.Value, op: Builder) -> bool:
 @rule("Mul")
 def fuse_hard_swish(node: ir.Node, op: Builder) -> Replacement:
     """x * HardSigmoid(x) with alpha 1/6 and beta 1/2 = HardSwish(x), from opset 14."""
-    for x, other in both_ways(node):
+    for x, other in both_ways(node) if op.opset >= 14 else ():
         if (gate := private_to(other, "HardSigmoid")) and gate.inputs[0] is x and op.dtype(x) in _FUSED_DTYPES:
             if _is(attribute(gate, "alpha", 0.2), 1 / 6, ir.DataType.FLOAT) and attribute(gate, "beta", 0.5) == 0.5:
                 return op.HardSwish(x)
@@ -126,6 +135,7 @@ def fuse_normalization(node: ir.Node, op: Builder) -> Replacement:
     mean = private_to(variance, "ReduceMean")
     if not mean or _product_of(mean.inputs[0], op) != (1, [x, x]):
         return None
+    require_smooth_users(node, op)
     axis = _first_of_last_axes(mean, op)
     ones = np.ones(static(op.dims(x)[axis:]), op.dtype(x).numpy())
     if ones.size > 2**16:
@@ -134,7 +144,7 @@ def fuse_normalization(node: ir.Node, op: Builder) -> Replacement:
         alone = len(x.consumers()) == 2 and not x.is_graph_output()
         if alone and centre.inputs[0] is centring.inputs[0] and _first_of_last_axes(centre, op) == axis:
             return op.LayerNormalization(centring.inputs[0], ones, axis=axis, epsilon=epsilon)
-    return op.RMSNormalization(x, ones, axis=axis, epsilon=epsilon)
+    return op.RMSNormalization(x, ones, axis=axis, epsilon=epsilon) if op.opset >= 23 else None
 
 
 def _first_of_last_axes(mean: ir.Node, op: Builder) -> int:
@@ -156,6 +166,7 @@ def fuse_softmax(node: ir.Node, op: Builder) -> Replacement:
     axes, x = reduced_axes(total, op._facts), shift.inputs[0]
     if len(axes) != 1 or reduced_axes(peak, op._facts) != axes or (op.opset < 13 and axes != [len(op.dims(x)) - 1]):
         return None
+    require_smooth_users(node, op)
     return op.Softmax(x, axis=axes[0]) if all(attribute(each, "keepdims", 1) for each in (total, peak)) else None
 
 

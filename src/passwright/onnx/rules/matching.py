@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.builder import Builder
-from passwright.onnx.graphs import is_standard, use_count
+from passwright.onnx.graphs import all_graphs, is_standard, use_count
 from passwright.onnx.operators import Unknown, attribute
 
 WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -98,13 +98,21 @@ _STEPS: Collection[str] = (
 )
 
 
-def require_smooth_users(node: ir.Node) -> None:
-    """Give up a rewrite that rounds differently, where a step function would turn that into a whole unit."""
+def require_smooth_users(node: ir.Node, op: Builder) -> None:
+    """Give up a rewrite that rounds differently, where a step function would turn that into a whole unit.
+
+    A model that quantises activations has such steps everywhere, so it gets bit-exact rewrites only.
+    """
+    memo = op._memo(require_smooth_users)
+    if not memo:
+        nodes = (each for graph in all_graphs(op._facts.model) for each in graph)
+        quantisers = (each for each in nodes if is_standard(each, "DynamicQuantizeLinear", "QuantizeLinear"))
+        memo["quantises"] = not all(op.is_constant(each.inputs[0]) for each in quantisers)
 
     def is_step(user: ir.Node, _: int) -> bool:
         if is_standard(user, "Cast"):
             return not ir.DataType(attribute(user, "to")).is_floating_point()
         return is_standard(user, *_STEPS)
 
-    if feeds(node, is_step):
+    if memo["quantises"] or feeds(node, is_step):
         raise Unknown

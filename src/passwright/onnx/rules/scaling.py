@@ -74,7 +74,7 @@ def _absorbed(layer: ir.Node, change: _Affine, node: ir.Node, op: Builder) -> An
     dtype, kind = op.dtype(layer.inputs[1]), layer.op_type
     if not _can_absorb(layer, change, op):
         raise Unknown
-    require_smooth_users(node)
+    require_smooth_users(node, op)
     x, weight, bias, *rest = [*layer.inputs, None][: max(3, len(layer.inputs))]
     total = None if bias is None else _small(bias, op).astype(np.float64) * attribute(layer, "beta", 1.0)
     if change.scale is not None:
@@ -146,7 +146,8 @@ def fold_factor(node: ir.Node, op: Builder) -> Replacement:
             return None
         factor = factor.reshape(()) if factor.size == 1 else factor
         scaled = _scaled(x, factor if node.op_type == "Mul" else 1 / factor, node, op, _FURTHEST)
-        require_smooth_users(node)
+        if (np.abs(np.frexp(factor)[0]) != 0.5).any():  # a power of two changes no digit
+            require_smooth_users(node, op)
         return scaled
     return None
 
@@ -199,5 +200,5 @@ def merge_factors_of_product(node: ir.Node, op: Builder) -> Replacement:
     (a, s), (b, t) = map(factor_of, inputs(node))
     if op.dtype(a) not in WIDE_FLOATS or not _is_moderate(np.array([s, t])):
         return None
-    require_smooth_users(node)
+    require_smooth_users(node, op)
     return op.copy(node, op.Mul(a, s * t), b)

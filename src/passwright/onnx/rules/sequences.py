@@ -19,8 +19,9 @@ def index_split(node: ir.Node, op: Builder) -> Replacement:
     (axis,) = axes_in([attribute(split, "axis", 0)], len(op.dims(x)))
     parts = _part_sizes(split, axis, op)
     (index,) = axes_in([index], len(parts))
-    if optional_input(split, 1) is None and not attribute(split, "keepdims", 1):
-        return op.Gather(x, op.constant(index), axis=axis)
+    if not attribute(split, "keepdims", 1):
+        # With sizes given, the standard ignores keepdims and onnxruntime does not.
+        return op.Gather(x, op.constant(index), axis=axis) if optional_input(split, 1) is None else None
     return op.Split(x, split=parts, axis=axis, outputs=len(parts))[index] if len(parts) > 1 else x
 
 
