@@ -50,19 +50,21 @@ class Asked(Support):
         if self._answers and len({kind for kind, _ in ops} - self._answers.keys()) <= _FEW:
             return
         key = cache.key("answers", self._backend._identity(), model_digest(view.model, with_weights=False))
-        if (answers := self._backend.version and cache.load(key)) is None:
-            try:
-                refused = self._ask(view.model)
-                suspects = {
-                    kind: (op, why) for kind, op in ops for v in op.node.outputs if (why := refused.get(v.name))
-                }
-            except Failure:
-                suspects = {kind: (op, None) for kind, op in ops}
+        cached = self._backend.version is not None
+        if (answers := cache.load(key) if cached else None) is None:
             answers = dict.fromkeys(kind for kind, _ in ops)
-            answers |= {kind: self._refusal_alone(op, why) for kind, (op, why) in suspects.items()}
-            if self._backend.version:
+            answers |= {kind: self._refusal_alone(op, why) for kind, (op, why) in self._suspects(view, ops).items()}
+            if cached:
                 cache.store(key, answers)
         self._answers.update(answers)
+
+    def _suspects(self, view: OnnxView, ops: list[tuple[str, OnnxOp]]) -> dict[str, tuple[OnnxOp, str | None]]:
+        """One node of each kind that the runtime does not take within the whole model, with its reason."""
+        try:
+            refused = self._ask(view.model)
+        except Failure:
+            return {kind: (op, None) for kind, op in ops}
+        return {kind: (op, refused[v.name]) for kind, op in ops for v in op.node.outputs if v.name in refused}
 
     def _refusal_alone(self, op: OnnxOp, otherwise: str | None) -> str | None:
         """`otherwise` is the answer for a node of which too little is known to make a model of it."""

@@ -8,6 +8,7 @@ import importlib.util
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 import onnx_ir as ir
@@ -67,17 +68,13 @@ class Exportable(Support):
 
 def export(module: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node]) -> ir.Model:
     """The module as ONNX, with the nodes' names at its edges. Sizes cross as scalars. Raises a `Failure`."""
-    described = [value_of(node) for node in inputs]
     try:
-        with _quietly(), torch.no_grad():
-            dynamic = tuple(map(_dynamic, described))
-            # Each example is a tensor of its own, as one that is passed twice would merge the two inputs.
-            program = torch.export.export(module, tuple(map(_example, described)), dynamic_shapes=dynamic)
-            exported = torch.onnx.export(program, opset_version=_OPSET, optimize=False, verbose=False)
+        # A new thread is in none of the caller's modes, such as those of torch.compile, which break tracing.
+        with ThreadPoolExecutor(1) as fresh:
+            model = fresh.submit(_traced, module, [value_of(node) for node in inputs]).result()
     except Exception as error:
         raise Failure("refused", f"PyTorch can't export it: {first_line(_root(error))}") from error
-    assert exported is not None
-    model, graph = exported.model, exported.model.graph
+    graph = model.graph
     if (len(graph.inputs), len(graph.outputs)) != (len(inputs), len(outputs)):
         raise Failure("refused", "PyTorch exports it with other inputs or outputs")
 
@@ -94,6 +91,16 @@ def export(module: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node])
     for step in graph:
         step.metadata_props.clear()  # stack traces, which would differ between equal models
     return model
+
+
+def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
+    with _quietly(), torch.no_grad():
+        # Each example is a tensor of its own, as one that is passed twice would merge the two inputs.
+        examples, dynamic = tuple(map(_example, inputs)), tuple(map(_dynamic, inputs))
+        program = torch.export.export(module, examples, dynamic_shapes=dynamic)
+        exported = torch.onnx.export(program, opset_version=_OPSET, optimize=False, verbose=False)
+    assert exported is not None
+    return exported.model
 
 
 def _example(value: Any) -> Any:
@@ -115,7 +122,7 @@ def _translates(target: Any) -> bool:
     if not isinstance(target, OpOverload):
         return False
     composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    return composite or target in torch._decomp.decomposition_table or "_assert" in target.name()
+    return composite or target in torch._decomp.decomposition_table or "_assert" in str(target)
 
 
 @functools.cache

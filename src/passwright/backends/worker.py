@@ -29,9 +29,10 @@ def serve() -> None:
     def reply(**content: object) -> None:
         print(json.dumps(content), file=replies, flush=True)
 
-    while sys.stdin.buffer.peek():
+    requests = os.fdopen(0, "rb")  # from the process that started this one
+    while requests.peek():
         try:
-            sys.path[:], request = pickle.load(sys.stdin.buffer)  # from the process that started this one
+            sys.path[:], request = pickle.load(requests)
             job, backend, arguments = pickle.loads(request)
             reply(result=None)
             reply(result=job(backend, *arguments))

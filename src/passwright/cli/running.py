@@ -48,6 +48,7 @@ def run_command(**given: Any) -> None:
     IN is a model, or the manifest that `split` wrote. The default backend is onnxruntime.
     """
     options.check_outputs(given["model"], None, given["output"], given["save_plan"])
+    options.check_outputs(given["inputs"], None, given["output"], given["save_plan"])
     is_split = manifest_path(given["model"]) is not None
     if is_split and given["save_plan"]:
         raise InputError("a split model has no one plan to save")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx import GraphModule
 
 from passwright.errors import InputError
@@ -50,7 +50,7 @@ def compile_graph(
     settings = Settings(target, threads=threads, tune=given["tune"], tolerance=given["tolerance"])
 
     def eager(graph: GraphModule, _: object) -> Any:
-        return make_boxed_func(graph.forward)  # type: ignore[no-untyped-call]
+        return make_boxed_func(graph.forward)
 
     def partitioned(graph: GraphModule, _: object) -> Any:
         return eager(graph, _) if Effects(program_of(graph)).has_writes else _Graph(graph, settings, given["on_plan"])

@@ -24,6 +24,8 @@ class Host(ABC):
     specs: Sequence[InputSpec] = ()
     results: Sequence[str]
     """The values that must last until `outputs` is called."""
+    trials = 1000
+    """How many trials narrowing may spend on one partition. What still fails then goes to the fallback whole."""
     fallback: Backend | None = None
     """The runtime that `on_fallback` uses, where that needs checking too."""
 

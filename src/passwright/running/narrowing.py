@@ -61,17 +61,18 @@ class Examiner:
     def examine(self, units: Units, runtime: Backend, tolerance: Tolerance) -> list[Conviction]:
         """The culprits in a partition; none if it can be trusted."""
 
+        trials = itertools.count()
+
         def narrow(units: Units, failure: Failure) -> list[Conviction]:
-            # A cut can bring a failure of its own, such as a rank that is no longer known. That is of another kind.
-            found = [
-                conviction
-                for half in _halves(units)
-                if (inner := attempt(half)) is not None and inner.kind == failure.kind
-                for conviction in narrow(half, inner)
-            ]
+            found: list[Conviction] = []
+            spent = next(trials) * 2 > self._host.trials
+            for half in () if spent else _halves(units):
+                # A cut can bring a failure of its own, as when a rank is no longer known. That is of another kind.
+                if (inner := attempt(half)) is not None and inner.kind == failure.kind:
+                    found += narrow(half, inner)
             if found or self._is_rounding(_flat(units), failure, tolerance):
                 return found
-            return [smallest(units, failure)]
+            return [Conviction(_flat(units), _flat(units), failure) if spent else smallest(units, failure)]
 
         def smallest(units: Units, failure: Failure) -> Conviction:
             """Where neither half fails alone, nodes on both sides of the middle are needed."""

@@ -140,7 +140,7 @@ class _Splitter:
 
     def _stored_size(self, value: ir.Value) -> int:
         dims = self._view.facts[value].dims or ()
-        declared = (
+        declared: int = (
             ir.serde.serialize_value(value).ByteSize() + 16 + sum(6 + len(str(getattr(d, "text", d))) for d in dims)
         )
         tensor = value.const_value if value.is_initializer() else self._cutter.constant(value)

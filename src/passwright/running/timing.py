@@ -51,8 +51,8 @@ def step_times(schedule: Schedule, feed: Values, rounds: int | None = None) -> l
     times = []
 
     def measure(step: Step, inputs: Values) -> None:
-        ways = [functools.partial(way, inputs) for way in ([step, step.on_fallback] if step.stage.backend else [step])]
-        own, *other = race(ways, rounds, _SECONDS / len(schedule.steps))
+        ways = [functools.partial(step, inputs), functools.partial(step.on_fallback, inputs)]
+        own, *other = race(ways if step.stage.backend else ways[:1], rounds, _SECONDS / len(schedule.steps))
         times.append(StepTime(step, own, next(iter(other), None)))
 
     schedule(feed, measure)

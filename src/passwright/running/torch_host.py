@@ -43,6 +43,7 @@ class TorchHost(Host):
     """A graph of ATen ops that writes to nothing. It is fed, and gives, values by the names of nodes."""
 
     view: FxView
+    trials = 48  # each takes an export
 
     def __init__(self, model: Any, baked: Mapping[Node, Any], exports: Exports | None = None) -> None:
         """`baked` holds the placeholders whose values go into the pieces as weights."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ import torch
 from passwright.fx.dialect import _digest
 
 _SAMPLES = 64
-_is_marked = torch._C._is_cow_tensor
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _markings: weakref.WeakKeyDictionary[torch.UntypedStorage, list[int]] = weakref.WeakKeyDictionary()
 """How often each storage was marked, so that one watch can't hide a write from another by marking it again."""
 
@@ -50,7 +51,7 @@ class Watch:
         self._stamped = self._stamp()
 
     def _stamp(self) -> Hashable:
-        tensor = self.tensor
+        tensor: Any = self.tensor
         if self._sample is None:
             return tensor.const_data_ptr(), _is_marked(tensor), self._markings[0]
         return tensor.const_data_ptr(), tensor.is_inference() or tensor._version, self._sample.tobytes()

@@ -1,0 +1,122 @@
+"""What running a plan costs beside the bare runtimes, on one thread.
+
+    python benchmarks/runtimes.py FOLDER [NAME ...]
+
+FOLDER holds NAME.onnx and NAME.0.npz. All that is compared takes turns in one run, and each figure is the median
+of the ratios of CPU time within a round, so that a busy machine moves it little.
+"""
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import passwright as pw
+from passwright.backends import openvino
+from passwright.verification.compare import largest_error
+
+PIECES = 15
+
+
+def rounds_of(contenders: dict[str, Callable[[], object]], seconds: float) -> dict[str, np.ndarray]:
+    """CPU seconds by round. The order is shuffled, as whatever runs after another inherits its caches."""
+    rng, times = np.random.default_rng(0), {name: [] for name in contenders}
+    for contender in [*contenders.values()] * 3:
+        contender()
+    deadline = time.process_time() + seconds
+    while time.process_time() < deadline or len(next(iter(times.values()))) < 15:
+        for name in rng.permutation(list(contenders)):
+            start = time.process_time()
+            contenders[name]()
+            times[name].append(time.process_time() - start)
+    return {name: np.array(each) for name, each in times.items()}
+
+
+def bare_onnxruntime(path: Path, feed: dict) -> Callable[[], list]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return functools.partial(onnxruntime.InferenceSession(path, options).run, None, feed)
+
+
+def bare_openvino(path: Path, feed: dict) -> Callable[[], object]:
+    config = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    request = openvino._core().compile_model(path, "CPU", config).create_infer_request()  # with telemetry off
+    return functools.partial(request.infer, feed, share_inputs=True)
+
+
+def called(model: object, backend: object, feed: dict, **options: object) -> functools.partial:
+    runner = pw.Runner(model, backend, threads=1, **options)
+    runner(feed)
+    return functools.partial(runner, feed)
+
+
+def pieces(call: functools.partial) -> int:
+    return len(call.func._engine._latest.steps)
+
+
+def whole(path: Path, feed: dict, seconds: float) -> list[str]:
+    """One partition, and a tuned plan, beside the runtimes alone."""
+    contenders = {
+        "onnxruntime": bare_onnxruntime(path, feed),
+        "openvino": bare_openvino(path, feed),
+        "on onnxruntime": called(path, "onnxruntime", feed),
+        "on openvino": called(path, "openvino", feed),
+        "tuned": called(path, "openvino", feed, tune=True, recheck=True),
+    }
+    actual = contenders["on openvino"]()
+    error = largest_error(dict(zip(actual, contenders["onnxruntime"]())), actual)
+    times = rounds_of(contenders, seconds)
+    best = min(("onnxruntime", "openvino"), key=lambda name: statistics.median(times[name]))
+    pairs = ("on onnxruntime", "onnxruntime"), ("on openvino", "openvino"), ("tuned", best)
+    return [
+        *(f"{statistics.median(times[name]) * 1000:.1f}" for name in ("onnxruntime", "openvino")),
+        *(f"{statistics.median(times[ours] / times[bare]):.3f}" for ours, bare in pairs),
+        str(len(contenders["on openvino"].func.plan.partitions)),
+        f"{error:.1e}",
+    ]
+
+
+def cut_up(path: Path, feed: dict, seconds: float) -> list[str]:
+    """The model in pieces on onnxruntime, beside the whole: where real tables cut it, and in equal runs of nodes."""
+    nodes = [node for partition in pw.partition(path, "onnxruntime").partitions for node in partition.nodes]
+    runs = np.array_split(np.array([node.name for node in nodes], object), PIECES)
+    contenders = {
+        "nnapi": called(path, "nnapi", feed),
+        "coreml": called(path, "coreml", feed),
+        "compiled": called(pw.optimize(path, backend="nnapi", verify=False).model, "nnapi", feed),
+        "equal": called(path, {f"run{at}": pw.names(*run) for at, run in enumerate(runs)}, feed),
+    }
+    times = rounds_of({"whole": bare_onnxruntime(path, feed), **contenders}, seconds)
+    return [f"{statistics.median(times[k] / times['whole']):.3f} ({pieces(call)})" for k, call in contenders.items()]
+
+
+TABLES = {
+    whole: "onnxruntime ms | OpenVINO ms | plan / onnxruntime | plan / OpenVINO | tuned / best | partitions | error",
+    cut_up: f"nnapi (pieces) | coreml | nnapi, optimised for it | {PIECES} equal runs",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--seconds", type=float, default=10, help="CPU time for each comparison")
+    parser.add_argument("--only", choices=[table.__name__ for table in TABLES])
+    arguments = parser.parse_args()
+    paths = [path for path in sorted(arguments.folder.glob("*.onnx")) if path.stem in (arguments.names or [path.stem])]
+    for table, heading in TABLES.items():
+        if arguments.only in (None, table.__name__):
+            print(f"\n| model | {heading} |\n{'|---' * (heading.count('|') + 2)}|")
+            for path in paths:
+                feed = dict(np.load(path.with_suffix(".0.npz")))
+                print(f"| {path.stem} | {' | '.join(table(path, feed, arguments.seconds))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
