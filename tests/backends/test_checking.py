@@ -85,3 +85,15 @@ def test_tuning_drops_a_partition_that_loses():
     assert_right(runner, proto, {"v0": X})
     assert "n2" in [each.name for each in runner.plan.fallback]
     assert "faster without" in runner.plan.explain()
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", pw.ops("Erf")])
+def test_the_fallback_loses_an_optimisation_that_changes_results(backend):
+    proto = model(
+        "g(float[N,4] x) => (float[N,4] y) <float s = {0.5}, float t = {0.02}, uint8 z = {128}> {"
+        "a = QuantizeLinear(x, s, z) b = DequantizeLinear(a, s, z) "
+        "c = QuantizeLinear(b, t, z) y = DequantizeLinear(c, t, z) }"
+    )
+    runner = pw.Runner(proto, backend)
+    assert_right(runner, proto, {"x": X})
+    assert [fault.kind for fault in runner.faults] == ["miscomputed"]

@@ -20,8 +20,7 @@ from passwright.onnx import rule
 DET = model("g(float[N,2,2] x) => (float[N] y) { a = Relu(x) [det] d = Det(a) y = Neg(d) }")
 BIG = model("g(int64[2] x) => (int64[2] y, float[2] f) { [add] y = Add(x, x) c = Cast<to=1>(y) f = Relu(c) }")
 PAD = model(
-    """g(float[N,3,6,6] x) => (float[N,1,?,?] y) <int64[8] p = {0,0,-1,-1,0,0,-1,-1}, float[1,3,1,1] w = {1,2,3}>
-    { a = Relu(x) [pad] b = Pad(a, p) y = Conv(b, w) }"""
+    "g(float[3,4] x) => (float[3,1] y) <int64[4] p = {-1,2,1,-5}> { a = Relu(x) [pad] b = Pad(a, p) y = Neg(b) }"
 )
 
 
@@ -57,11 +56,10 @@ def test_an_overflow_inside_a_partition_is_narrowed_and_reproduced():
     assert pw.Runner(small, "openvino", check=False)(feed)["y"][0] != 2**40
 
 
-def test_a_negative_pad_gives_the_right_result():
-    feed = {"x": np.random.default_rng(0).standard_normal((2, 3, 6, 6), np.float32)}
+def test_a_pad_that_aborts_openvino_does_not_take_this_process():
     runner = pw.Runner(PAD, "openvino")
-    assert_right(runner, PAD, feed)
-    assert runner.plan.partitions
+    assert_right(runner, PAD, {"x": X})
+    assert [each.name for each in runner.plan.fallback] == ["pad"]
 
 
 @pytest.mark.parametrize("runtime", [OnnxRuntime, OpenVino, Faulty])

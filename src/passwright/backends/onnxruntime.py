@@ -35,9 +35,15 @@ class OnnxRuntime(Backend):
         settings.intra_op_num_threads = piece.threads or 0
         # Each piece has its own threads, which would otherwise spin on while the next piece needs the cores.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
+        if self.provider == _CPU:
+            # Its fused CPU kernel takes several times as long as the Add and LayerNormalization that it replaces.
+            settings.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
         _share_arena()
         settings.add_session_config_entry("session.use_env_allocators", "1")
-        return functools.partial(self._session(piece, settings).run, list(piece.outputs))
+        settings.enable_mem_pattern = False  # one block for each piece would undo that
+        # The public `run` first checks in Python what the runner has ensured, which costs more than a small piece.
+        run, outputs = self._session(piece, settings)._sess.run, list(piece.outputs)
+        return lambda feed: run(outputs, feed, None)
 
     def refusals(self, piece: Piece) -> Mapping[str, str]:
         """The kernel registry leaves out ops that do run, so this builds a session and sees where nodes went."""

@@ -106,10 +106,12 @@ class TorchHost(Host):
         return {name: _array(value) if _is_plain(value) else to_numpy(value) for name, value in values.items()}
 
     def adapted(self, members: Members, compiled: Compiled) -> Compiled:
-        restorers = [_restorer(value_of(node)) for node in self._edges(members)[1]]
+        inputs, outputs = self._edges(members)
+        readers = {node.name: torch.Tensor.numpy if self._is_private(node) else _array for node in inputs}
+        restorers = [_restorer(value_of(node)) for node in outputs]
 
         def call(feed: Values) -> Sequence[Any]:
-            results = compiled({name: _array(value) for name, value in feed.items()})
+            results = compiled({name: read(feed[name]) for name, read in readers.items()})
             return [restore(result) for restore, result in zip(restorers, results)]
 
         return call
@@ -126,6 +128,11 @@ class TorchHost(Host):
                 return [dict(zip(names, run(feed))) for feed in feeds]
         except Exception as error:
             raise self.refusal(error) from error.__cause__
+
+    def _is_private(self, node: Node) -> bool:
+        """Whether it is a tensor whose memory the caller never sees."""
+        memory = self.view.effects.memory(node)
+        return isinstance(value_of(node), torch.Tensor) and not (memory.is_input or memory.is_state or memory.is_output)
 
     def _value(self, node: Node, values: Values) -> Any:
         return self._baked[node] if node in self._baked else values[node.name]
@@ -185,7 +192,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _array(value: Any) -> np.ndarray:
-    """Without a copy. Unlike `Tensor.numpy`, this leaves the caller's tensor resizable."""
+    """Without a copy. `Tensor.numpy` is quicker, but this leaves the caller's tensor resizable."""
     return np.from_dlpack(value.detach()) if isinstance(value, torch.Tensor) else np.asarray(value)
 
 

@@ -30,11 +30,12 @@ class Watch:
         self._arm()
 
     def still_holds(self, tensor: torch.Tensor) -> bool:
-        if tensor is self.tensor and self._stamp() == self._stamped:
-            return True
-        if tensor is not self.tensor or _digest(tensor) != self._content:
+        if tensor is not self.tensor:
             return False
-        self._arm()  # something only asked for its address
+        if self._stamp() != self._stamped:
+            if _digest(tensor) != self._content:
+                return False
+            self._arm()  # something only asked for its address
         return True
 
     def _arm(self) -> None:
