@@ -68,7 +68,7 @@ def optimize(
     `opset`, `freeze_inputs`, `fix_shapes` and `outputs` prepare an ONNX model first.
     `inputs`, `shapes` and `tolerance` are as for `verify`. A mismatch raises a `MismatchError` or, with
     `on_mismatch="skip"`, leaves out the guilty steps; either way `reproducer` names a folder to write.
-    `in_place` spares a copy: the model given is then used up, and only the result's is of use.
+    With `in_place` the model given becomes the result, which spares a copy.
     """
     if on_mismatch not in ("fail", "skip"):
         raise InputError(f"on_mismatch must be 'fail' or 'skip', not {on_mismatch!r}")
@@ -104,7 +104,7 @@ def optimize(
         done = job.approximated(done, parse("lower(approximate=True)", catalog), verifier)
     return dataclasses.replace(
         done,
-        model=frontend.close(done.model, model),
+        model=frontend.close(done.model, model, in_place=in_place),
         changed=start.changed or done.changed,
         trace=start.trace + done.trace,
         notes=notes + start.notes + done.notes,

@@ -61,6 +61,13 @@ def test_in_place_work_is_on_request():
     assert op_types(model) == op_types(proto) == ["Relu", "Neg", "Identity", "Tanh"]
 
 
+@pytest.mark.parametrize("verify", [True, False])
+def test_optimize_in_place(verify):
+    model = parse_model(CHAIN)
+    assert pw.optimize(model, verify=verify, in_place=True).model is model
+    assert op_types(model) == ["Relu", "Tanh"]
+
+
 def test_a_model_comes_back_as_the_kind_that_went_in(tmp_path):
     proto = as_proto(parse_model(CHAIN))
     onnx.save(proto, tmp_path / "m.onnx")

@@ -1,7 +1,9 @@
 import contextlib
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -91,6 +93,13 @@ def test_quantise_nodes_stay_with_their_op(tmp_path):
 def test_files_as_people_save_them(tmp_path, name, content):
     backend = table(tmp_path, content, name)
     assert (backend.name, refusals(backend).keys()) == ("npu", {"reshape", "gelu"})
+
+
+def test_the_tables_that_onnxruntime_ships():
+    files = sorted(Path(onnxruntime.__file__).parent.glob("tools/mobile_helpers/*_ops.md"))
+    assert files
+    for file in files:
+        assert {"plain", "reshape", "gelu"} & refusals(file).keys() == {"gelu"}
 
 
 def test_built_in_tables():

@@ -212,3 +212,16 @@ def test_fixing_shapes_and_keeping_outputs():
     for wrong, message in (({"fix_shapes": {"x": [4, 5]}}, "does not fit"), ({"outputs": ["zz"]}, "did you mean 'z'")):
         with pytest.raises(pw.PassError, match=message):
             pw.optimize(model, **wrong)
+
+
+@pytest.mark.parametrize(
+    ("declared", "node"),
+    [
+        ("float[1,1,5]", 'AveragePool<kernel_shape=[2], dilations=[3], auto_pad="SAME_UPPER">(x)'),
+        ("float[1,1,2]", "MaxPool<kernel_shape=[1], strides=[2], ceil_mode=1>(x)"),
+        ("float[B,S,D]", "Attention<q_num_heads=1, kv_num_heads=1>(x, x, x)"),
+    ],
+)
+def test_no_shape_is_folded_on_which_onnx_and_onnxruntime_differ(declared, node):
+    model = parse_model(f"({declared} x) => (y) {{ a = {node} y = Shape(a) }}", opset=23 if "Att" in node else 19)
+    assert pw.optimize(model).verification

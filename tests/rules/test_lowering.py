@@ -93,3 +93,10 @@ def test_approximations_are_opt_in_and_measured(node, listed, bound):
     assert count(result.model, backend) == 1
     assert (1e-5 if "Erf" in node else 0) <= result.approximation_error <= bound
     assert "approximations were made" in result.notes[0]
+
+
+def test_the_standards_own_body_lowers_attention():
+    text = "(float[B,2,S,4] x) => (y) { q = Tanh(x) a = Attention<is_causal=1>(q, x, x) y = Tanh(a) }"
+    result = pw.optimize(parse_model(text, opset=23), backend=~pw.ops("Attention"))
+    assert "Attention" not in op_types(result.model)
+    assert result.verification

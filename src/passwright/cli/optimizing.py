@@ -119,7 +119,7 @@ def _optimized(given: dict[str, Any], summary: Summary, show: Callable[[str], No
     try:
         result = passwright.optimize(
             model,
-            in_place=True,
+            in_place=given["no_verify"],  # verification needs the original
             passes=read_text(given["passes"][1:]) if given["passes"].startswith("@") else given["passes"],
             outputs=given["outputs"] or None,
             verify=not given["no_verify"],

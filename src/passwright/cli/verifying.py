@@ -37,12 +37,15 @@ def replay_command(folder: str, plugins: tuple[str, ...], as_json: bool) -> int:
     with terminal.progress():
         result = passwright.optimize(saved.model, passes=saved.pipeline, plugins=plugins, verify=False)
         verification = passwright.verify(saved.model, result.model, inputs=saved.inputs, tolerance=saved.tolerance)
-    return _conclude(verification, as_json)
+    return _conclude(verification, as_json, saved.pipeline.strip())
 
 
-def _conclude(verification: passwright.Verification, as_json: bool) -> int:
+def _conclude(verification: passwright.Verification, as_json: bool, step: str | None = None) -> int:
     if as_json:
-        terminal.print_json(verification_json(verification))
+        culprit = (
+            {"culprit": {"step": step, "node": verification.first_node}} if verification.outcome == "different" else {}
+        )
+        terminal.print_json(verification_json(verification) | culprit)
     else:
         terminal.say(str(verification))
     return _STATUS[verification.outcome]

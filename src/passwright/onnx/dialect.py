@@ -45,6 +45,10 @@ class OnnxDialect(Frontend):
             return model
 
     def close(self, model: ir.Model, source: Any, *, in_place: bool = False) -> Any:
+        if in_place and isinstance(source, ir.Model) and source is not model:
+            for part in ir.Model.__slots__:
+                setattr(source, part, getattr(model, part))
+            return source
         if not isinstance(source, onnx.ModelProto):
             return model
         proto = ir.serde.serialize_model(model)

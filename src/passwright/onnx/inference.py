@@ -400,13 +400,18 @@ def _ask_onnx(found: onnx.defs.OpSchema, node: ir.Node, facts: Facts) -> list[Fa
             return None
         kind = result.tensor_type
         dims: Any = tuple(d.dim_value if d.HasField("dim_value") else symbols.get(d.dim_param) for d in kind.shape.dim)
-        if _runtimes_disagree(node):
-            dims = (*dims[:2], *[None] * len(dims[2:]))
+        sure = _reliable_axes(node, len(dims), is_dynamic=bool(symbols))
+        dims = (*dims[:sure], *[None] * len(dims[sure:]))
         return Fact(ir.DataType(kind.elem_type), dims if kind.HasField("shape") else None)
 
     return [as_fact(results.get(name)) for name in proto.output]
 
 
-def _runtimes_disagree(node: ir.Node) -> bool:
-    """Before opset 22 the standard let a last window start in the padding, and onnxruntime never did."""
-    return is_standard(node, "AveragePool", "LpPool", "MaxPool") and bool(attribute(node, "ceil_mode", 0))
+def _reliable_axes(node: ir.Node, rank: int, *, is_dynamic: bool) -> int:
+    """How many leading dimensions of ONNX's answer are what onnxruntime computes."""
+    if is_standard(node, "AveragePool", "LpPool", "MaxPool", "Conv", "ConvTranspose"):
+        # They differ on a last window that starts in the padding, and on dilations under automatic padding.
+        dilated = max(attribute(node, "dilations", ()), default=1) > 1 and "auto_pad" in node.attributes
+        return 2 if dilated or attribute(node, "ceil_mode", 0) else rank
+    # Its inference for Attention computes with a dynamic dimension as if it were 0.
+    return 0 if is_dynamic and node.op_type.endswith("Attention") else rank

@@ -203,7 +203,7 @@ def op_key(op_type: object) -> str:
         is_torch_op = type(op_type).__module__ == "torch._ops"
         op_type = str(op_type) if is_torch_op else getattr(op_type, "__name__", str(op_type))
     key = str(op_type).strip().lower().replace("aten::", "aten.").replace("::", ":")
-    return key.removeprefix("ai.onnx:").removeprefix("torch.ops.")
+    return re.sub(r"^(ai\.onnx[:.](?=\w+$)|torch\.ops\.)", "", key)
 
 
 _DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "str": "string"}

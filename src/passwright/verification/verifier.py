@@ -196,8 +196,6 @@ class Verifier:
 
     def _within_noise(self, found: Sequence[Difference], number: int) -> bool:
         """Whether the original itself moves about as far when its weights and inputs are rounded otherwise."""
-        if self.tolerance != Tolerance():
-            return False  # the user has said how much is too much
         moved: dict[str, float] = {}
         for steps in _NUDGES:
             if steps not in self._noise:

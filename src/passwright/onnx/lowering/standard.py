@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from passwright.onnx.builder import Builder, Replacement
 from passwright.onnx.graphs import RANDOM_OPS, schema
-from passwright.onnx.lowering.conditions import lowering
+from passwright.onnx.lowering.conditions import NUMBERS, lowering
 from passwright.onnx.rules.control import expand
 
 _UNSTABLE = ("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization", "ReduceLogSumExp", "Softplus")
@@ -20,9 +20,15 @@ def standard_function_body(node: ir.Node, op: Builder) -> Replacement:
     found = schema(node.op_type, node.domain, op.opset)
     if found is None or node.op_type in RANDOM_OPS or node.op_type in _UNSTABLE or "Quantize" in node.op_type:
         return None
-    if not (body := _body(found, node, op)):
+    if not node.inputs or op.dtype(node.inputs[0]) not in NUMBERS or not (body := _body(found, node, op)):
         return None
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+    proto = onnx.FunctionProto.FromString(body)
+    # A body declares optional outputs that it does not make, unless the call asks for them.
+    made = {name for inner in proto.node for name in inner.output}
+    if not made.issuperset(proto.output[: len(node.outputs)]):
+        return None
+    del proto.output[len(node.outputs) :]
+    function = ir.serde.deserialize_function(proto)
     defaults = (each.default_value for each in found.attributes.values() if each.default_value.name)
     function.attributes.update({default.name: ir.serde.deserialize_attribute(default) for default in defaults})
     # Bodies are written for the opset that brought their op, and ops have mostly gained only dtypes since.

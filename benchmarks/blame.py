@@ -1,0 +1,111 @@
+"""Plant one wrong rewrite among the default pipeline's right ones in a real ONNX model, and see what is blamed.
+
+usage: blame.py FAULTS MODEL.onnx [MODEL.onnx ...]
+A fault counts if it changes an output on the inputs beside the model. The search uses generated inputs.
+"""
+
+import math
+import random
+import statistics
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import passwright as pw
+from passwright.onnx import rule
+
+
+def weight_edited_in_place(node, op):
+    weight = node.inputs[1]
+    weight.const_value = op.constant(op.array(weight) * np.float32(1.1)).const_value
+    return op.copy(node, *node.inputs)
+
+
+def wrong_beyond_one_batch(node, op):
+    return op.Expand(op.Slice(op.copy(node, *node.inputs), [0], [1], [0]), op.Shape(node.inputs[0]))
+
+
+def dropped_epsilon(node, op):
+    tiny = op.array(node.inputs[1]).size == 1 and 0 < op.array(node.inputs[1]).item() < 1e-4
+    return node.inputs[0] if tiny else None
+
+
+FAULTS = {
+    "swapped operands": (("Sub", "Div"), lambda n, op: op.copy(n, *n.inputs[::-1])),
+    "wrong axis": (("Softmax",), lambda n, op: op.copy(n, *n.inputs, axis=2)),
+    "dropped epsilon": (("Add",), dropped_epsilon),
+    "lost broadcast": (("Add", "Mul"), lambda n, op: op.copy(n, n.inputs[0], op.ReduceMax(n.inputs[1], keepdims=0))),
+    "weight edited in place": (("Conv", "Gemm", "MatMul"), weight_edited_in_place),
+    "another batch size": (("Erf", "Relu", "Sigmoid", "Softmax"), wrong_beyond_one_batch),
+    "wrong activation": (("Erf", "Relu", "Sigmoid"), lambda n, op: op.Tanh(n.inputs[0])),
+    "sum for mean": (("ReduceMean",), lambda n, op: op.Mul(op.copy(n, *n.inputs), op.dims(n.inputs[0])[-1])),
+    "dropped bias": (("Add",), lambda n, op: n.inputs[op.is_constant(n.inputs[0])]),
+    "wrong constant": (("Pow",), lambda n, op: op.copy(n, n.inputs[0], 4.0)),
+    "lost precision": (("MatMul",), lambda n, op: op.Div(op.Round(op.Mul(op.copy(n, *n.inputs), 4)), 4)),
+    "invalid dtype": (("Mul",), lambda n, op: op.Cast(op.copy(n, *n.inputs), to=11)),
+}
+
+
+def planted(kind, victim):
+    roots, wrong = FAULTS[kind]
+
+    def fault(node, op):
+        if node.name != victim or node.metadata_props.get("planted"):
+            return None
+        replacement = wrong(node, op)
+        if replacement is not None:
+            node.metadata_props["planted"] = "yes"  # its replacement inherits this, and so is left alone
+        return replacement
+
+    return pw.Pipeline.parse("default").add(rule(*roots)(fault), after="drop_dropout")
+
+
+def timed(work):
+    start = time.perf_counter()
+    try:
+        return work(), time.perf_counter() - start
+    except pw.MismatchError as error:
+        return error, time.perf_counter() - start
+
+
+def main(wanted, paths):
+    rng, clean, models = random.Random(0), {}, {path: pw.load(path) for path in paths}
+    for path, model in models.items():
+        result, clean[path] = min((timed(lambda m=model: pw.optimize(m)) for _ in range(2)), key=lambda run: run[1])
+        print(f"{path.stem}: {len(result.trace)} steps, {result.verification}", flush=True)
+    outcomes, kinds, extra_runs, costs = Counter(), Counter(), [], {path: [] for path in paths}
+    while outcomes.total() < wanted:
+        path, kind = rng.choice(paths), rng.choice(list(FAULTS))
+        sites = [node.name for node in models[path].graph if node.op_type in FAULTS[kind][0]]
+        if not sites:
+            continue
+        victim = rng.choice(sites)
+        pipeline, feeds = planted(kind, victim), sorted(path.parent.glob(f"{path.stem}.?.npz"))
+        try:
+            faulty = pipeline(models[path])
+        except pw.PassError:
+            continue  # this kind of fault does not fit this node
+        if all(step.name != "fault" for step in faulty.trace) or pw.verify(models[path], faulty.model, inputs=feeds):
+            continue
+        found, seconds = timed(lambda m=models[path], p=pipeline: pw.optimize(m, passes=p, on_mismatch="skip"))
+        blamed = [(each.step, each.node) for each in getattr(found, "skipped", None) or getattr(found, "culprits", ())]
+        outcome = "exact" if blamed == [("fault", victim)] else "wrong" if blamed else "missed"
+        outcomes[outcome] += 1
+        kinds[kind] += 1
+        if outcome == "exact":
+            extra_runs.append(found._verifier.runs - math.log2(len(faulty.trace)))
+            costs[path].append(seconds / clean[path])
+        else:
+            print(f"{outcome}: {kind} at {victim} in {path.stem}; blamed {blamed}", flush=True)
+    print(f"{dict(outcomes)}, of {len(kinds)} kinds: {dict(kinds)}")
+    print(f"model runs: log2(steps) + {statistics.median(extra_runs):.1f} (median), + {max(extra_runs):.1f} at most")
+    for path, ratios in costs.items():
+        if ratios:
+            print(f"{path.stem}: {statistics.median(ratios):.1f} times a clean run (median), {max(ratios):.1f} at most")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), [Path(path) for path in sys.argv[2:]])

@@ -1,0 +1,72 @@
+"""Every example in the manual runs.
+
+The blocks of a page run in order, in a folder that holds model.onnx and feed.npz. A block whose first line is
+a comment with a file's name is saved as that file. A command must exit with 0, or as its comment says.
+"""
+
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import command, normal, saved
+
+from passwright.onnx.lowering import approximations, search
+from passwright.onnx.rules import TOPICS, rules_in
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODEL = """(float[N,4] x) => (float[N,4] y)
+    <float[4,4] w = {1, 0, 2, 0, 0, -1, 0, 1, 0.5, 0, 1, 0, 0, 1, 0, -2}, float[4] b = {0.1, 0.2, 0.3, 0.4}> {
+    ["/encoder/Gemm"] g = Gemm(x, w, b) ["/encoder/Relu"] r = Relu(g) ["/encoder/Erf"] e = Erf(r)
+    ["/head/Neg"] n = Neg(e) ["/head/Add"] y = Add(n, g) }"""
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, capsys):
+    text = page.read_text()
+    for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
+        assert (page.parent / link).exists()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PASSWRIGHT_CACHE", str(tmp_path / "cache"))
+    script = {"__name__": "__main__"}
+    saved("model.onnx", MODEL)
+    np.savez("feed.npz", x=normal(3, 4))
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if file := re.match(r"# ([\w.]+\.\w+)\n", block):
+            Path(file[1]).write_text(block)
+        if language == "python":
+            exec(compile(block, str(page), "exec"), script)
+        for line in re.findall(r"^passwright (.*)", block, re.MULTILINE) if language == "sh" else ():
+            printed = command(capsys, *shlex.split(line, comments=True))
+            assert printed.status == int((re.findall(r"# exits with (\d)", line) or [0])[0]), f"{line}\n{printed.err}"
+
+
+def rules_page():
+    def tables(topics):
+        for topic in topics:
+            yield f"\n### {topic.__doc__.strip().rstrip('.')}\n\n| name | what it does |\n|---|---|\n"
+            for rule in rules_in([topic]):
+                said = " ".join(inspect.getdoc(rule).split()).replace("*", r"\*").replace("|", r"\|")
+                yield f"| `{rule.name}` | {said} |\n"
+
+    return "".join(
+        [
+            "# ONNX rules and lowerings\n\nThis page is generated from the rules by `python tests/test_docs.py`.\n\n",
+            "## Rules\n\nThe default pipeline applies all of these. `--skip NAME` leaves one out.\n",
+            *tables(TOPICS),
+            "\n## Lowerings\n\nWith a backend, the `lower` pass chains these until the backend takes every op.\n",
+            *tables([*search.TOPICS, approximations]),
+        ]
+    )
+
+
+def test_the_list_of_rules_is_up_to_date():
+    assert (ROOT / "docs/rules.md").read_text() == rules_page()
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/rules.md").write_text(rules_page())

@@ -1,0 +1,118 @@
+"""The shape of the project: which package may import which, and what is public."""
+
+import ast
+import importlib
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+import passwright
+from passwright import cli
+
+SOURCE = Path(passwright.__file__).parent
+BASE = {"errors", "files", "pausing", "text"}
+CORE = BASE | {"passes", "planning", "verification"}
+API = CORE | {"api", "frontend", "instruments", "optimizer", "targets"}
+MAY_IMPORT = {
+    "passes": BASE,
+    "planning": BASE,
+    "instruments": BASE | {"passes"},
+    "verification": BASE | {"passes"},
+    "onnx": CORE | {"frontend"},
+    "fx": CORE | {"frontend"},
+    "backends": API | {"onnx", "fx"},
+    "running": API | {"onnx", "fx", "backends"},
+    "compat": API | {"onnx", "fx"},
+    "testing": API | {"onnx"},
+    "report": CORE,
+}
+HEAVY = {"jinja2", "networkx", "numpy", "onnx", "onnx_ir", "onnxruntime", "openvino", "rich", "torch"}
+
+
+def imports_of(package):
+    for file in (SOURCE / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_follow_the_arrows(package):
+    names = [name.split(".") for name in imports_of(package)]
+    assert {name[1] for name in names if name[0] == "passwright" and name[1:]} - {package} <= MAY_IMPORT[package]
+    if MAY_IMPORT[package] <= CORE:
+        assert not {name[0] for name in names} & {"onnx", "onnx_ir", "onnxruntime", "torch"}
+
+
+def loaded_by(code):
+    script = f"import sys; {code}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) & HEAVY
+
+
+def test_importing_passwright_loads_nothing_heavy():
+    assert not loaded_by("import passwright")
+
+
+def test_onnx_work_never_loads_torch():
+    trap = Path(__file__).with_name("traps") / "add_tiny_eps.onnxtxt"
+    assert "torch" not in loaded_by(f"import passwright; passwright.optimize({str(trap)!r}, backend='nnapi')")
+
+
+def public_surface():
+    def signature(function):
+        parameters = inspect.signature(function).parameters.values()
+        bare = [each.replace(annotation=each.empty) for each in parameters if not each.name.startswith("_")]
+        return inspect.Signature(bare)
+
+    for name in ("", ".backends", ".fx", ".instruments", ".onnx", ".testing"):
+        module = importlib.import_module(f"passwright{name}")
+        for exported in module.__all__:
+            member = getattr(module, exported)
+            yield f"passwright{name}.{exported}{signature(member) if inspect.isfunction(member) else ''}"
+            own = {*vars(member), *vars(member).get("__annotations__", ())} if inspect.isclass(member) else ()
+            for attribute in sorted(
+                each for each in own if not each.startswith("_") or each in ("__init__", "__call__")
+            ):
+                method = vars(member).get(attribute)
+                yield f"  .{attribute}{signature(method) if inspect.isfunction(method) else ''}"
+    context = click.Context(cli._passwright)
+    for name in cli._passwright.list_commands(context):
+        flags = (flag for each in cli._passwright.get_command(context, name).params for flag in each.opts)
+        yield f"$ passwright {name} {' '.join(flag for flag in flags if flag.startswith('-'))}"
+
+
+def test_the_public_surface_is_the_listed_one():
+    """A released line of surface.txt may gain an optional argument, but never goes. Run this file to rewrite it."""
+    assert list(public_surface()) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+
+
+def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
+    root = Path(__file__).parents[1]
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, root], check=True)
+    subprocess.run([sys.executable, "-m", "zipfile", "-e", next(tmp_path.glob("*.whl")), tmp_path], check=True)
+    words = [
+        "compile",
+        root / "tests/traps/pad_second_user.onnxtxt",
+        "-b",
+        "coreml",
+        "-o",
+        "out.onnx",
+        "--report",
+        "r.html",
+    ]
+    where = subprocess.check_output(
+        [sys.executable, "-c", "import passwright; print(passwright.__file__)"], cwd=tmp_path
+    )
+    assert where.decode().startswith(str(tmp_path))
+    subprocess.run([sys.executable, "-m", "passwright", *words], cwd=tmp_path, check=True)
+    assert (tmp_path / "passwright" / "py.typed").exists()
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("surface.txt").write_text("".join(f"{line}\n" for line in public_surface()))
