@@ -158,18 +158,20 @@ class _Job:
 
         search = Search(verifier, lambda veto: self.run(pipeline, original, under=veto))
         found = search.run(result, verdict, None if on_mismatch == "skip" else _CULPRITS_SOUGHT)
+        notes = []
         if folder is not None and found.convictions:
-            reproducer.write_reproducer(
-                folder,
-                found.convictions[0],
-                verifier,
-                lambda step, cut: self.run(step, cut, under=Instrument()).model,
-                self.frontend.save,
-            )
+            try:
+                reproducer.write_reproducer(folder, found.convictions[0], verifier, self._rehearsed, self.frontend.save)
+            except InputError as error:  # the culprit matters more than the folder
+                notes.append(f"no reproducer was written: {error}")
         culprits = [conviction.culprit for conviction in found.convictions]
         if on_mismatch == "fail" or found.verification.outcome == "different":
-            raise MismatchError(verdict, culprits)
+            raise MismatchError(verdict, culprits, notes)
+        found.result.notes.extend(notes)
         return Optimized(**vars(found.result), verification=found.verification, skipped=culprits)
+
+    def _rehearsed(self, pipeline: Pipeline, model: Any) -> Any:
+        return self.run(pipeline, model, under=Instrument()).model
 
     def approximated(self, exact: Optimized, lowering: Pipeline, verifier: Verifier | None) -> Optimized:
         """Approximations come last, so that all before them is verified, and their error stands alone."""

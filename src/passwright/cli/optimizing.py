@@ -1,6 +1,7 @@
 """`passwright optimize` and `passwright compile`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -99,6 +100,8 @@ def _run(given: dict[str, Any], conclude: Callable[[Summary, Optimized, Callable
             summary.output = given["output"]
             if summary.plan is not None and given["save_plan"]:
                 summary.plan.save(given["save_plan"])
+    if given["reproducer"] and Path(given["reproducer"], "reproducer.json").exists():
+        summary.reproducer = given["reproducer"]
     if outcome == "inconclusive":
         summary.notes.append("the model was written, but it is not verified: verification was inconclusive")
     terminal.finish(summary, as_json=given["as_json"], report=given["report"])
@@ -130,7 +133,6 @@ def _optimized(given: dict[str, Any], summary: Summary, show: Callable[[str], No
         )
     except passwright.MismatchError as error:
         summary.verification, summary.culprits = error.verification, error.culprits
-        summary.reproducer = given["reproducer"] if error.culprits else None
         summary.notes += [str(error), "no model was written; --on-mismatch skip goes on without the guilty steps"]
         return None
     finally:
@@ -138,6 +140,5 @@ def _optimized(given: dict[str, Any], summary: Summary, show: Callable[[str], No
             click.echo("\n".join(map(printable, diff.splitlines())), err=True)
     summary.ops_after, summary.passes = frontend.count(result.model), pass_rows(timing.records, result.trace)
     summary.verification, summary.culprits, summary.notes = result.verification, result.skipped, result.notes
-    summary.reproducer = given["reproducer"] if result.skipped else None
     summary.approximation_error = result.approximation_error
     return result

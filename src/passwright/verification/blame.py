@@ -40,11 +40,12 @@ class Culprit:
 class MismatchError(PasswrightError):
     """The passes changed the model's results. `culprits` holds the steps that did it."""
 
-    def __init__(self, verification: Verification, culprits: Sequence[Culprit]) -> None:
+    def __init__(self, verification: Verification, culprits: Sequence[Culprit], notes: Sequence[str] = ()) -> None:
         self.verification, self.culprits = verification, list(culprits)
         blamed = "; and by ".join(map(str, culprits))
         unblamed = f"{verification.reason}, but not when the passes run again; one of them may keep state"
-        super().__init__(f"the results were changed by {blamed}" if culprits else f"the results changed: {unblamed}")
+        said = f"the results were changed by {blamed}" if culprits else f"the results changed: {unblamed}"
+        super().__init__("; ".join([said, *notes]))
 
 
 class Conviction(NamedTuple):
