@@ -94,7 +94,7 @@ class _Requests:
             request = self._compiled.create_infer_request()
         for port, name in enumerate(self._inputs):
             request.set_input_tensor(port, _tensor(name, feed[name]))
-        request.infer()
+        request.infer(share_outputs=True)
         results = [request.get_output_tensor(port).data.copy() for port in self._outputs]  # the next call reuses them
         self._idle.append(request)
         return results

@@ -15,6 +15,7 @@ from passwright.errors import InputError
 from passwright.files import atomic_write
 from passwright.planning import explain
 from passwright.planning.assign import Target
+from passwright.report.summary import _plan_json
 from passwright.running import timing
 from passwright.running.engine import Engine
 from passwright.running.manifest import manifest_path
@@ -64,7 +65,7 @@ def run_command(**given: Any) -> None:
     if given["as_json"]:
         outputs = {name: {"dtype": str(array.dtype), "shape": array.shape} for name, array in arrays.items()}
         document = {"input": given["model"], "output": given["output"], "outputs": outputs}
-        terminal.print_json(document | ({} if is_split else _placement(runner)) | _findings(runner, notes))
+        terminal.print_json(document | ({} if is_split else _plan_json(runner.plan)) | _findings(runner, notes))
         return
     if not is_split:
         terminal.say(explain.headline(runner.plan))
@@ -98,7 +99,7 @@ def bench_command(**given: Any) -> None:
             for step, own, other in steps
         ]
         document = {"input": given["model"], "seconds": plan, "alone": dict(zip(alone, others)), "steps": rows}
-        terminal.print_json(document | _placement(runner) | _findings(runner, notes))
+        terminal.print_json(document | _plan_json(runner.plan) | _findings(runner, notes))
         return
     terminal.say(explain.headline(runner.plan))
     totals = [("the plan", plan), *((_title(name, each), took) for (name, each), took in zip(alone.items(), others))]
@@ -126,7 +127,7 @@ def _alone(engine: Engine, feed: dict[str, Any]) -> dict[str, Schedule]:
     """Each runtime with all that it gets right, and the fallback with everything."""
     checker, host = engine.checker(feed), engine.host
     runtimes = [*map(runtime_of, checker.settings.target.backends), *filter(None, [host.fallback])]
-    schedules = {name: checker.schedule([feed], Target([each])) for name, each in {r.name: r for r in runtimes}.items()}
+    schedules = {runtime.name: checker.schedule([feed], Target([runtime])) for runtime in runtimes}
     if host.fallback is None:
         everything = {runtimes[0].name: dict.fromkeys(range(len(host.view.ops)), "")}
         schedules["eager"] = checker.schedule([feed], Target(runtimes[:1]), everything)
@@ -149,12 +150,6 @@ def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
             yield from _arrays(f"{name}.{key}", item)
     elif value is not None:
         yield name, np.asarray(value)
-
-
-def _placement(runner: Runner) -> dict[str, Any]:
-    from passwright.report.summary import _plan_json
-
-    return _plan_json(runner.plan)
 
 
 def _findings(runner: Runner, notes: list[str]) -> dict[str, Any]:

@@ -39,9 +39,9 @@ def compile_graph(
     module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """AOTAutograd turns writes and aliases into copies around the graph, which leaves a pure function to partition."""
-    for name in (options or {}).keys() - _OPTIONS.keys():
-        raise InputError(f"passwright has no option '{name}'{suggestion(name, _OPTIONS)}")
     given = _OPTIONS | dict(options or {})
+    if unknown := sorted(given.keys() - _OPTIONS.keys()):
+        raise InputError(f"passwright has no option '{unknown[0]}'{suggestion(unknown[0], _OPTIONS)}")
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples):
         LOG.warning("a graph needs gradients, so it runs in eager PyTorch; for inference use torch.no_grad()")
         return module.forward

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from passwright.backends.base import Backend, Compiled
 from passwright.planning.view import GraphView
@@ -85,6 +85,6 @@ class Host(ABC):
     def reference(self, members: Members, feeds: Sequence[Values]) -> list[Values] | None:
         """The right outputs of the group for each feed; None if the reference lacks one of its ops."""
 
-    def refusal(self, error: Exception) -> Any:
+    def refusal(self, error: Exception) -> Exception:
         """What to raise when even the fallback fails."""
         return error

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import onnx_ir as ir
 
@@ -93,7 +92,7 @@ class OnnxHost(Host):
         except Exception as error:
             raise self.refusal(error) from error
 
-    def refusal(self, error: Exception) -> Any:
+    def refusal(self, error: Exception) -> Exception:
         if isinstance(error, InputError):
             return error
         return InputError(f"onnxruntime can't run the model on these inputs: {first_line(error)}")

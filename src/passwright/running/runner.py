@@ -47,7 +47,7 @@ class Runner:
     ) -> None:
         target = Target(backends_from(backend), pin or {}, as_names(exclude), together, min_size)
         for each in target.backends:
-            runtime_of(each)
+            runtime_of(each)  # a rule that names two is refused now, and not on the first call
         if threads is not None and threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
         if tune and (pin or require_all):

@@ -15,7 +15,7 @@ from passwright.backends.pieces import Cutter, names
 from passwright.errors import InputError
 from passwright.files import StrPath, atomic_folder
 from passwright.frontend import frontend_of
-from passwright.onnx import writer
+from passwright.onnx import weights, writer
 from passwright.onnx.cleanup import DeadCode
 from passwright.onnx.driver import rewrite
 from passwright.onnx.graphs import label, reads
@@ -29,6 +29,8 @@ from passwright.text import byte_size, counted
 from passwright.verification.reproducer import check_folder
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_FRAMING, _REFERENCE = 16, 192
+"""At most, the bytes that protobuf puts around a message, and those of a reference to external data."""
 _UNKNOWN_RANK = 2**44
 """The cost of a cut through a value of unknown rank, which only some runtimes take as an input."""
 
@@ -130,24 +132,24 @@ class _Splitter:
         empty = self._cutter.cut([], [])
         empty.functions.update(self.model.functions)
         empty.opset_imports.update(self.model.opset_imports)
-        header = ir.serde.serialize_model(empty).ByteSize() + 16
+        header = ir.serde.serialize_model(empty).ByteSize() + _FRAMING
         loads: list[balancing.Load] = []
         for node in self._nodes:
             values = [*reads(node), *node.outputs, *(self._passed_on if node is self._nodes[-1] else ())]
-            load: dict[Hashable, int] = {None: header, node: ir.serde.serialize_node(node).ByteSize() + 8}
+            load: dict[Hashable, int] = {None: header, node: ir.serde.serialize_node(node).ByteSize() + _FRAMING}
             loads.append(load | {value: self._stored_size(value) for value in values})
         return loads
 
     def _stored_size(self, value: ir.Value) -> int:
         dims = self._view.facts[value].dims or ()
-        declared: int = (
-            ir.serde.serialize_value(value).ByteSize() + 16 + sum(6 + len(str(getattr(d, "text", d))) for d in dims)
-        )
+        declared: int = ir.serde.serialize_value(value).ByteSize() + _FRAMING
+        declared += sum(_FRAMING // 2 + len(str(dim if isinstance(dim, int) else dim.text)) for dim in dims)
         tensor = value.const_value if value.is_initializer() else self._cutter.constant(value)
         if tensor is None:
             return declared
-        # A large weight may be aligned, in a file of external data that the stage must name.
-        return 2 * declared + tensor.nbytes + (4096 + 192 if tensor.nbytes >= 2**16 else 192 * (tensor.nbytes > 1024))
+        # In case the weights go to external data, each must be named there, and large ones are aligned.
+        padding = writer._ALIGNMENT if tensor.nbytes >= 16 * writer._ALIGNMENT else 0
+        return 2 * declared + tensor.nbytes + (_REFERENCE + padding if tensor.nbytes > weights.SMALL else 0)
 
     def _cut_costs(self) -> list[float]:
         """The bytes that cross a cut before each node, and after the last."""

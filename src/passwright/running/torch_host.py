@@ -183,7 +183,7 @@ class ExportedHost(TorchHost):
             self._changing[name].copy_(update)
         return dict(zip(self._harness._output_names, map(to_numpy, results)))
 
-    def refusal(self, error: Exception) -> Any:
+    def refusal(self, error: Exception) -> Exception:
         return InputError(f"PyTorch can't run the program on these inputs: {first_line(error)}")
 
 
