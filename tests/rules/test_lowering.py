@@ -100,3 +100,11 @@ def test_the_standards_own_body_lowers_attention():
     result = pw.optimize(parse_model(text, opset=23), backend=~pw.ops("Attention"))
     assert "Attention" not in op_types(result.model)
     assert result.verification
+
+
+def test_the_optimiser_does_not_move_shape_arithmetic_back():
+    model = parse_model("""(float[B,S] x) => (y) <int64[1] flat = {-1}> {
+        f = Reshape(x, flat) t = Tanh(f) n = Shape(t) c = Cast<to=1>(n) y = Mul(t, c) }""")
+    lowered = pw.optimize(model, backend="nnapi").model
+    assert count(lowered, "nnapi") == 1
+    assert not pw.optimize(lowered, backend="nnapi").changed

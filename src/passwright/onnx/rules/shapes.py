@@ -34,7 +34,7 @@ def share_size(node: ir.Node, op: Builder) -> Replacement:
     if fact.elements is None:
         return None
     earlier = known_sizes(op).get(fact)
-    if earlier is not None and op._precedes(earlier, node):
+    if earlier is not None and op._precedes(earlier, node) and not _would_delay(output, earlier, op):
         return None if earlier.is_graph_output() and output.is_graph_output() else earlier
     known_sizes(op)[fact] = output
     return None
@@ -52,8 +52,24 @@ def shorten_size(node: ir.Node, op: Builder) -> Replacement:
     made = SizeBuilder(node, op).tensor(elements, dims)
     if node.op_type == "Shape" and len(op._built) == 1 and op._built[0].op_type == "Shape":
         return made if op._built[0].inputs[0] is not node.inputs[0] else None
+    if _would_delay(node.outputs[0], made, op):
+        return None
     kept = {value.producer() for new in op._built for value in new.inputs if value} | {made.producer()}
     return made if len(op._built) < _spared(node, kept, set(op._built)) else None
+
+
+def _would_delay(old: ir.Value, new: ir.Value, op: Builder) -> bool:
+    """Toward a backend, a size that is ready before all else runs must not come to wait for a computed tensor."""
+
+    def waits(value: ir.Value) -> bool:
+        makers = [maker] if (maker := value.producer()) else []
+        for node in makers:
+            if node.op_type == "Shape" and node.predecessors():
+                return True
+            makers += [each for each in node.predecessors() if each not in makers and len(makers) < _DEEPEST]
+        return False
+
+    return op._target is not None and waits(new) and not waits(old)
 
 
 def _spared(root: ir.Node, kept: Container[object] = (), ignored: Container[object] = ()) -> int:
