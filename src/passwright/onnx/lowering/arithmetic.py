@@ -168,11 +168,16 @@ def relu_as_max(node: ir.Node, op: Builder) -> Replacement:
 
 @lowering("Clip")
 def clip_as_extremes(node: ir.Node, op: Builder) -> Replacement:
-    """Clip(x, low, high) = Min(Max(x, low), high), from opset 8. A missing bound is the dtype's own."""
+    """Clip(x, low, high) = Min(Max(x, low), high), from opset 8. A missing bound is the dtype's own.
+
+    Clip ignores a bound of NaN and Max does not, so a float's bounds must be constants.
+    """
     x = operands(node, op, NUMBERS)[0]
     for position, name, extreme, limit in ((1, "min", op.Max, -1), (2, "max", op.Min, 1)):
         bound = optional_input(node, position) or attribute(node, name)
         if isinstance(bound, ir.Value) and op.dims(bound):
+            return None
+        if isinstance(bound, ir.Value) and op.dtype(x) in FLOATS and np.isnan(op.array(bound)):
             return None
         if bound is None and op.dtype(x) == ir.DataType.FLOAT:
             bound = limit * ir.DataType.FLOAT.max

@@ -32,8 +32,11 @@ def compare_by_opposite(node: ir.Node, op: Builder) -> Replacement:
 
 @lowering("Equal")
 def equal_by_difference(node: ir.Node, op: Builder) -> Replacement:
-    """For integers, a == b where a - b is 0."""
-    return op.Not(op.Cast(op.Sub(*operands(node, op, INTEGERS)), to=_BOOL))
+    """a == b where a - b is 0, for integers, and for float32 if b is a finite constant."""
+    a, b = operands(node, op, (*INTEGERS, ir.DataType.FLOAT))
+    if op.dtype(a) not in INTEGERS and not np.isfinite(op.array(b)).all():
+        return None
+    return op.Not(op.Cast(op.Sub(a, b), to=_BOOL))
 
 
 @lowering("IsNaN")
