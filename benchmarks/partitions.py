@@ -22,11 +22,8 @@ def optimised_by_onnxruntime(model, out):
 
 
 if __name__ == "__main__":
-    print(
-        "| model | table | onnxruntime's route | partitions | coverage | boundary MB | nodes added |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print("| model | table | onnxruntime's route | partitions | coverage | boundary MB | nodes added |")
+    print("|---" * 7 + "|")
     gains = []
     for model in sorted(Path(sys.argv[1]).glob("*.onnx")):
         with tempfile.TemporaryDirectory() as folder:
@@ -39,8 +36,8 @@ if __name__ == "__main__":
                 theirs, ours = pw.partition(baseline, table), pw.partition(result.model, table)
                 gains.append(len(theirs.partitions) / len(ours.partitions))
                 print(
-                    f"| {model.stem} | {table} | {len(theirs.partitions)} | {len(ours.partitions)} | {ours.coverage:.1%} "
-                    f"| {ours.boundary_bytes / 1e6:.2f} | {len(result.model.graph) - plain} |",
+                    f"| {model.stem} | {table} | {len(theirs.partitions)} | {len(ours.partitions)} "
+                    f"| {ours.coverage:.1%} | {ours.boundary_bytes / 1e6:.2f} | {len(result.model.graph) - plain} |",
                     flush=True,
                 )
     print(f"\n{statistics.geometric_mean(gains):.1f} times fewer partitions (geometric mean)")

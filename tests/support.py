@@ -52,7 +52,8 @@ def weighty_model(layers=3, width=64):
         f"t{at} = Transpose(w{at}) m{at} = MatMul(h{at}, t{at}) h{at + 1} = Tanh(m{at})" for at in range(layers)
     )
     model = onnx.parser.parse_model(
-        f'<ir_version: 9, opset_import: ["" : 18]> g (float[N,2,{width}] h0) => (float[N,2,{width}] h{layers}) {{{body}}}'
+        f'<ir_version: 9, opset_import: ["" : 18]> '
+        f"g (float[N,2,{width}] h0) => (float[N,2,{width}] h{layers}) {{{body}}}"
     )
     model.graph.initializer.extend(weights)
     return model

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import command, normal, saved
 
 from passwright.onnx.lowering import approximations, search
 from passwright.onnx.rules import TOPICS, rules_in
+from support import command, normal, saved
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

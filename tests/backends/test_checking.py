@@ -4,9 +4,9 @@ import os
 
 import numpy as np
 import pytest
-from backends.runtime_models import Faulty, X, assert_right, chain, model
 
 import passwright as pw
+from backends.runtime_models import Faulty, X, assert_right, chain, model
 
 OPS = ("Relu", "Neg", "Tanh", "Abs", "Sin", "Neg", "Tanh", "Cos")
 CHAIN = chain(*OPS)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from backends.runtime_models import X, chain, reference
 
 import passwright as pw
+from backends.runtime_models import X, chain, reference
 from passwright.cli import execute
 
 MODEL = chain("Relu", "Erf", "Neg")

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from backends.runtime_models import Faulty, X, assert_right, chain, model, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import passwright as pw
+from backends.runtime_models import Faulty, X, assert_right, chain, model, reference
 from passwright.backends import OnnxRuntime, OpenVino
 from passwright.onnx import rule
 

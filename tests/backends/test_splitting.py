@@ -7,11 +7,11 @@ import math
 import numpy as np
 import onnx
 import pytest
-from backends.runtime_models import X, assert_right, layers, model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import passwright as pw
+from backends.runtime_models import X, assert_right, layers, model
 from passwright.running import balancing
 
 FEED = {"v0": np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)}

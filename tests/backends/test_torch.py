@@ -5,10 +5,10 @@ import copy
 import numpy as np
 import pytest
 import torch
-from backends.runtime_models import Faulty
 from torch import nn
 
 import passwright as pw
+from backends.runtime_models import Faulty
 from passwright.cli import execute
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4).clone()

@@ -4,9 +4,9 @@ import zipfile
 
 import pytest
 import torch
-from fx.programs import export, real_model
 
 import passwright as pw
+from fx.programs import export, real_model
 
 
 @pytest.fixture(scope="module")

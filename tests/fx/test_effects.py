@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from fx.programs import calls, compiled_graph, export, module_of, observe, op_name, refusing
 from torch import nn
 
 import passwright as pw
+from fx.programs import calls, compiled_graph, export, module_of, observe, op_name, refusing
 from passwright.compat.partitioner import CapabilityBasedPartitioner
 
 X = torch.arange(4.0)

@@ -4,13 +4,13 @@ import pickle
 
 import pytest
 import torch
-from fx.programs import calls, compiled_graph, export, module_of, refusing
 from torch import nn
 from torch.export import Dim
 from torch.fx.passes.operator_support import OperatorSupport
 from torch.fx.passes.shape_prop import ShapeProp
 
 import passwright as pw
+from fx.programs import calls, compiled_graph, export, module_of, refusing
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from fx.programs import calls, export, module_of
 from torch import nn
 from torch.export import Dim
 from torch.fx.passes.dialect.common.cse_pass import CSEPass
 
 import passwright as pw
+from fx.programs import calls, export, module_of
 from passwright.fx import rule
 from passwright.instruments import Audit, Checks, Diffs, Instrument, NodeCounts
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
-from fx.programs import INPUTS, calls, real_model
 
 import passwright as pw
+from fx.programs import INPUTS, calls, real_model
 from passwright.fx import rule
 
 

@@ -6,12 +6,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from fx.programs import calls, compiled_graph, export, module_of
 from torch import nn
 from torch.export import Dim
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import passwright as pw
+from fx.programs import calls, compiled_graph, export, module_of
 from passwright.fx.dialect import DIALECT
 from passwright.instruments import Audit, Checks, Instrument
 from passwright.passes.base import Rule

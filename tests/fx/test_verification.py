@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fx.programs import calls, compiled_graph, export, module_of
 from torch import nn
 from torch.export import Dim
 
 import passwright as pw
+from fx.programs import calls, compiled_graph, export, module_of
 from passwright.fx import rule
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))

@@ -153,7 +153,8 @@ def test_a_group_takes_in_what_lies_between_its_nodes():
 
 def test_a_branch_is_supported_only_with_all_inside_it_and_its_captures_are_edges():
     model = parse_model("""(float[3] x, bool c) => (y) { r = Relu(x) e = Erf(r)
-        y = If(c) <then_branch = a () => (float[3] p) { p = Neg(e) }, else_branch = b () => (float[3] q) { q = Sin(x) }> }""")
+        y = If(c) <then_branch = a () => (float[3] p) { p = Neg(e) },
+                   else_branch = b () => (float[3] q) { q = Sin(x) }> }""")
     assert pw.partition(model, pw.ops("Relu", "If", "Neg")).fallback[-1].reason == "inside it, Sin is not listed"
     plan = pw.partition(model, ~pw.ops("Erf"))
     assert len(plan.partitions) == 2

@@ -1,10 +1,10 @@
 """How plans, results and verdicts display in a notebook."""
 
 from playwright.sync_api import expect
-from report.report_models import chain
 
 import passwright as pw
 from passwright.onnx import rule
+from report.report_models import chain
 
 
 @rule("Neg")

@@ -2,9 +2,9 @@
 
 import pytest
 from playwright.sync_api import expect
-from report.report_models import HOSTILE_NAMES, chain
 
 from passwright.cli import execute
+from report.report_models import HOSTILE_NAMES, chain
 
 THREE_PARTITIONS = chain("Relu", "Neg", "Relu", "Erf", "MatMul", "Sin", "Erf", "Neg")
 

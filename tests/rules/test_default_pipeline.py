@@ -83,8 +83,10 @@ def test_rules_reach_into_bodies_and_functions():
 
     model = parse_model("""<ir_version: 9, opset_import: ["" : 18, "local" : 1]>
         g (float[2,3] x, bool c, int64 n) => (float[2,3] a, float[2,3] b, float[2,3] s, float[2,3] f) {
-        a = If(c) <then_branch = t () => (float[2,3] p) { p = Neg(x) }, else_branch = e () => (float[2,3] q) { q = Abs(x) }>
-        b = Loop(n, "", x) <body = l (int64 i, bool go, float[2,3] v) => (bool on, float[2,3] w) { on = Identity(go) w = Neg(v) }>
+        a = If(c) <then_branch = t () => (float[2,3] p) { p = Neg(x) },
+                   else_branch = e () => (float[2,3] q) { q = Abs(x) }>
+        b = Loop(n, "", x) <body = l (int64 i, bool go, float[2,3] v) => (bool on, float[2,3] w) {
+            on = Identity(go) w = Neg(v) }>
         s = Scan<num_scan_inputs=1, body = r (float[3] row) => (float[3] out) { out = Neg(row) }>(x)
         f = local.F(x) }
         <domain: "local", opset_import: ["" : 18]> F (v) => (w) { w = Neg(v) }""")
@@ -135,7 +137,8 @@ def test_unknown_ops_pass_through_and_are_never_merged():
 
 def test_equal_weights_are_stored_once():
     model = parse_model(
-        "(float[64,64] x) => (y) <float a = {0}, float b = {0}, float c = {0}> { p = Mul(x, a) q = Sub(p, b) y = Div(q, c) }"
+        "(float[64,64] x) => (y) <float a = {0}, float b = {0}, float c = {0}>"
+        "{ p = Mul(x, a) q = Sub(p, b) y = Div(q, c) }"
     )
     same, near = normal(64, 64), normal(64, 64)
     near[-1, -1] += 1

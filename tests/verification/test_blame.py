@@ -16,8 +16,8 @@ LAYERS = 20
 
 def deep_model(tail="y = Neg(h20)"):
     layers = " ".join(
-        f'i{n} = Identity(h{n}) ["/layer.{n}/ff/Sub"] s{n} = Sub(i{n}, w) ["/layer.{n}/Softsign"] t{n} = Softsign(s{n}) '
-        f"h{n + 1} = Add(t{n}, i{n})"
+        f'i{n} = Identity(h{n}) ["/layer.{n}/ff/Sub"] s{n} = Sub(i{n}, w) '
+        f'["/layer.{n}/Softsign"] t{n} = Softsign(s{n}) h{n + 1} = Add(t{n}, i{n})'
         for n in range(LAYERS)
     )
     return parse_model(

@@ -142,14 +142,14 @@ def _input_kinds(found: onnx.defs.OpSchema) -> list[str]:
 
 
 @functools.cache
-def _attribute_kinds(found: onnx.defs.OpSchema) -> dict[str, ir.AttributeType]:
-    return {name: ir.AttributeType[each.type.name] for name, each in found.attributes.items()}
+def attribute_kinds(found: onnx.defs.OpSchema) -> dict[str, ir.AttributeType]:
+    return {name: ir.AttributeType(int(each.type)) for name, each in found.attributes.items()}
 
 
 def _attribute(name: str, value: Any, found: onnx.defs.OpSchema | None) -> ir.Attr:
     if isinstance(value, ir.Attr):
         return value if value.name == name else ir.Attr(name, value.type, value.value)
-    kind = _attribute_kinds(found).get(name) if found else None
+    kind = attribute_kinds(found).get(name) if found else None
     if kind is ir.AttributeType.TENSOR and isinstance(value, np.ndarray | np.generic):
         return ir.AttrTensor(name, weights.from_array(value))
     if kind is None or kind is ir.AttributeType.TENSOR:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from passwright.onnx import reader, weights
 from passwright.onnx.annotation import InferShapes
+from passwright.onnx.builder import attribute_kinds
 from passwright.onnx.cleanup import LiftConstants
 from passwright.onnx.graphs import Names, defined, schema
 
@@ -61,7 +62,8 @@ def _resize(model: ir.Model, rng: random.Random) -> None:
     if not (present := [dim for value in model.graph.inputs for dim in value.shape or ()]):
         return
     old = rng.choice(present)
-    new: int | ir.SymbolicDim = rng.choice([1, 1, 2, 3, 5, ir.SymbolicDim(f"size_{old}"), ir.SymbolicDim(None)])
+    sizes: list[int | ir.SymbolicDim] = [1, 1, 2, 3, 5, ir.SymbolicDim(f"size_{old}"), ir.SymbolicDim(None)]
+    new = rng.choice(sizes)
     for value in _leaves(model):
         array = None if value.const_value is None else value.const_value.numpy()
         if array is not None and array.dtype == np.int64 and isinstance(old, int) and isinstance(new, int):
@@ -135,7 +137,7 @@ def _change_attribute(model: ir.Model, rng: random.Random) -> None:
     if found is None or not found.attributes:
         return
     name = rng.choice(sorted(found.attributes))
-    kind, held = ir.AttributeType[found.attributes[name].type.name], node.attributes.get(name)
+    kind, held = attribute_kinds(found)[name], node.attributes.get(name)
     value: object = None
     if name == "to":
         value = rng.choice([*_DTYPES, ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8])
