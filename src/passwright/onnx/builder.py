@@ -143,7 +143,7 @@ def _input_kinds(found: onnx.defs.OpSchema) -> list[str]:
 
 @functools.cache
 def attribute_kinds(found: onnx.defs.OpSchema) -> dict[str, ir.AttributeType]:
-    return {name: ir.AttributeType(int(each.type)) for name, each in found.attributes.items()}
+    return {name: ir.AttributeType(each.type) for name, each in found.attributes.items()}  # type: ignore[arg-type]
 
 
 def _attribute(name: str, value: Any, found: onnx.defs.OpSchema | None) -> ir.Attr:
