@@ -14,7 +14,7 @@ import passwright
 from passwright import cli
 
 SOURCE = Path(passwright.__file__).parent
-BASE = {"errors", "files", "pausing", "text"}
+BASE = {"errors", "files", "formats", "pausing", "text"}
 CORE = BASE | {"passes", "planning", "verification"}
 API = CORE | {"api", "frontend", "instruments", "optimizer", "targets"}
 MAY_IMPORT = {

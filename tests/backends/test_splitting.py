@@ -83,7 +83,7 @@ def test_what_cannot_be_done_leaves_nothing(tmp_path, options, cause):
 def test_a_broken_manifest(tmp_path, old, new):
     manifest = pw.split(layers(2), tmp_path / "out", stages=2)
     manifest.write_text(manifest.read_text().replace(old, new))
-    with pytest.raises(pw.InputError, match="not a whole manifest"):
+    with pytest.raises(pw.InputError, match=r"not a whole manifest|reads up to 1"):
         pw.Runner(manifest)
 
 

@@ -1,10 +1,10 @@
 """Plans as versioned JSON."""
 
-import json
 from typing import Any
 
 from passwright.errors import InputError
-from passwright.files import StrPath, read_text, write_text
+from passwright.files import StrPath
+from passwright.formats import Format
 from passwright.planning.assign import Assignment, Objection
 from passwright.planning.groups import contract
 from passwright.planning.plan import Plan
@@ -12,7 +12,7 @@ from passwright.planning.schedule import FALLBACK
 from passwright.planning.support import Support
 from passwright.planning.view import GraphView
 
-FORMAT, VERSION = "passwright-plan", 1
+FORMAT = Format("passwright-plan", 1, "plan")
 
 
 def save_plan(plan: Plan, path: StrPath) -> None:
@@ -22,26 +22,14 @@ def save_plan(plan: Plan, path: StrPath) -> None:
         return {"index": node, "name": plan._view.ops[node].name, **why}
 
     stages = [{"backend": stage.backend, "nodes": list(map(entry, stage.members))} for stage in plan._stages]
-    document = {"format": FORMAT, "version": VERSION, "graph": plan._view.signature, "stages": stages}
-    write_text(path, json.dumps(document, indent=1) + "\n")
+    FORMAT.write(path, {"graph": plan._view.signature, "stages": stages})
 
 
 def read_plan(path: StrPath, view: GraphView) -> Plan:
-    text = read_text(path)
-    try:
-        document = json.loads(text)
-        if document["format"] != FORMAT:
-            raise InputError(f"{path} is not a plan")
-        if document["version"] > VERSION:
-            raise InputError(f"{path} has format version {document['version']}; this passwright reads up to {VERSION}")
+    with FORMAT.reading(path) as document:
         if document["graph"] != view.signature:
             raise InputError(f"the plan {path} was made for another graph; partition this model to get one that fits")
         return _rebuilt(document["stages"], view)
-    except InputError:
-        raise
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"{path} is not a whole plan: {cause}") from error
 
 
 def _rebuilt(stages: list[dict[str, Any]], view: GraphView) -> Plan:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from passwright.backends.base import Backend
 from passwright.backends.child import Failure, Kind
 from passwright.errors import InputError
 from passwright.files import atomic_folder
+from passwright.formats import Format
 from passwright.onnx import writer
 from passwright.running.host import Host, Members
 from passwright.running.narrowing import Conviction
@@ -24,7 +23,7 @@ from passwright.verification.compare import Tolerance, is_float
 from passwright.verification.feeds import write_npz
 from passwright.verification.harness import Values
 
-FORMAT, VERSION = "passwright-fault", 1
+FORMAT = Format("passwright-fault", 1, "record of a fault")
 
 
 @dataclass(frozen=True)
@@ -86,8 +85,6 @@ class Record:
         folder = cache.folder() / "reproducers" / cache.digest(self._key, op.name)[:12]
         inputs = [f"inputs{number or ''}.npz" for number in range(len(feeds))]
         manifest = {
-            "format": FORMAT,
-            "version": VERSION,
             "backend": self.runtime._identity(),
             "node": op.name,
             "op": op.type,
@@ -102,7 +99,7 @@ class Record:
                 writer.write(host.piece(conviction.window, feeds[0]), scratch / "model.onnx")
                 for name, feed in zip(inputs, feeds):
                     write_npz(scratch / name, host.arrays(feed))
-                Path(scratch, "fault.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+                FORMAT.write(scratch / "fault.json", manifest)
             return str(folder)
         return None
 

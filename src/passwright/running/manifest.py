@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from passwright.errors import InputError
-from passwright.files import StrPath, read_text, write_text
+from passwright.files import StrPath
+from passwright.formats import Format
 
-FORMAT, VERSION = "passwright-split", 1
+FORMAT = Format("passwright-split", 1, "manifest of a split model")
 FILE_NAME = "manifest.json"
 
 
@@ -32,11 +30,11 @@ class Manifest:
     outputs: list[str]
     stages: list[StageFile]
 
-    def as_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+    def as_json(self) -> dict[str, object]:
+        return FORMAT.stamped(dataclasses.asdict(self))
 
     def save(self, folder: Path) -> None:
-        write_text(folder / FILE_NAME, json.dumps(self.as_json(), indent=1) + "\n")
+        FORMAT.write(folder / FILE_NAME, dataclasses.asdict(self))
 
 
 def manifest_path(source: object) -> Path | None:
@@ -50,22 +48,13 @@ def manifest_path(source: object) -> Path | None:
 
 
 def read_manifest(path: StrPath) -> Manifest:
-    text = read_text(path)
-    try:
-        document = json.loads(text)
-        if document["format"] != FORMAT:
-            raise ValueError(f"its format is not {FORMAT}")
-        if document["version"] > VERSION:
-            raise ValueError(f"it has format version {document['version']}; this passwright reads up to {VERSION}")
+    with FORMAT.reading(path) as document:
         stages = [
             StageFile(each["file"], _names(each["inputs"]), _names(each["outputs"]), each["bytes"])
             for each in document["stages"]
         ]
         manifest = Manifest(_names(document["inputs"]), _names(document["outputs"]), stages)
         _check_wiring(manifest, Path(path).parent)
-    except (ValueError, LookupError, TypeError, OSError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"{path} is not a whole manifest of a split model: {cause}") from error
     return manifest
 
 

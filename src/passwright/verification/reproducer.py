@@ -1,12 +1,12 @@
 """A reproducer: the smallest cut-out graph on which a step goes wrong, in a folder that one command replays."""
 
-import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from passwright.errors import InputError, PasswrightError
 from passwright.files import StrPath, atomic_folder, read_text
+from passwright.formats import Format
 from passwright.passes.pipeline import Pipeline
 from passwright.verification.blame import Conviction
 from passwright.verification.compare import Tolerance
@@ -14,7 +14,7 @@ from passwright.verification.feeds import write_npz
 from passwright.verification.harness import Harness, Link, Values
 from passwright.verification.verifier import Verifier
 
-FORMAT, VERSION = "passwright-reproducer", 1
+FORMAT = Format("passwright-reproducer", 1, "reproducer's manifest")
 MANIFEST, PIPELINE, INPUTS = "reproducer.json", "pipeline.txt", "inputs.npz"
 
 _SHRUNK_UP_TO = 48
@@ -45,8 +45,6 @@ def write_reproducer(
     pipeline = Pipeline([conviction.owner])
     model, feed = _smallest(conviction, verifier, lambda cut: replay(pipeline, cut))
     manifest = {
-        "format": FORMAT,
-        "version": VERSION,
         "model": f"model{verifier.harness.suffix}",
         "culprit": {"step": conviction.culprit.step, "node": conviction.culprit.node},
         "reason": conviction.culprit.reason,
@@ -57,19 +55,13 @@ def write_reproducer(
         save(model, scratch / f"model{verifier.harness.suffix}")
         write_npz(scratch / INPUTS, feed)
         (scratch / PIPELINE).write_text(f"{pipeline}\n", encoding="utf-8")
-        (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        FORMAT.write(scratch / MANIFEST, manifest)
 
 
 def read_reproducer(folder: StrPath) -> Reproducer:
     path = Path(folder)
-    text = read_text(path / MANIFEST)
-    try:
-        manifest = json.loads(text)
-        if manifest["format"] != FORMAT or manifest["version"] > VERSION:
-            raise ValueError(f"this passwright reads {FORMAT} up to version {VERSION}")
+    with FORMAT.reading(path / MANIFEST) as manifest:
         model, tolerance = path / Path(manifest["model"]).name, Tolerance(**manifest["tolerance"])
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"{path / MANIFEST} is not a reproducer's manifest: {error}") from error
     return Reproducer(model, read_text(path / PIPELINE), path / INPUTS, tolerance)
 
 
