@@ -166,14 +166,23 @@ def _reshape(node: ir.Node, facts: Facts) -> Dims:
     for axis, entry in enumerate(facts.elements(shape)):
         if entry == 0 and not attribute(node, "allowzero", 0):
             dims.append(given[axis] if given else None)
+        elif isinstance(entry, int) or _is_plain_size(entry, facts):
+            dims.append(entry)
         else:
-            # A computed entry is taken for the size that it says: no exporter computes a 0 or a -1 from dimensions.
-            dims.append(None if isinstance(entry, Size) and any(a.least < 0 for a in entry.atoms()) else entry)
+            dims.append(entry if attribute(node, "allowzero", 0) and sizes.least(entry) >= 0 else None)
     if -1 in dims:
         others = [dim for dim in dims if dim is not None and dim != -1]
         known = given is not None and len(others) == len(dims) - 1
         dims[dims.index(-1)] = sizes.floordiv(sizes.product(given or ()), sizes.product(others)) if known else None
     return dims
+
+
+def _is_plain_size(entry: Size, facts: Facts) -> bool:
+    """Whether it is positive unless a tensor is empty. Otherwise a Reshape may read it as "copy" or "infer"."""
+    return entry in facts.origins or all(
+        factor > 0 and all(Size({(atom,): 1}) in facts.origins for atom in monomial)
+        for monomial, factor in entry.terms.items()
+    )
 
 
 def _open_dims(shape: ir.Value | None, facts: Facts) -> Dims:

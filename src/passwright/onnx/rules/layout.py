@@ -36,8 +36,10 @@ def reshaped(
     entries = op._facts[inputs(like)[1]].elements if like and like.op_type == "Reshape" else None
     if (target := reshape_target(source, wanted, entries.index(-1) if entries and -1 in entries else None)) is not None:
         return op.Reshape(x, target)
-    if like and entries is not None and (attribute(like, "allowzero") or 0 not in entries):
-        return op.copy(like, x, like.inputs[1])
+    if like and entries is not None:
+        copies_nothing = all(entry == -1 or 0 != entry == dim for entry, dim in zip(entries, wanted))
+        if copies_nothing or attribute(like, "allowzero"):
+            return op.copy(like, x, like.inputs[1])
     raise Unknown
 
 
