@@ -37,6 +37,10 @@ def pair(template, right, wrong):
             "Sin",
             "Tanh",
         ),
+        ("(float[32] x) => (y) <float top = {?}> { y = Min(x, top) }", "4", "1e9"),
+        ("(int64[16] x) => (y) <int64 pad = {50256}> { y = ?(x, pad) }", "Equal", "Greater"),
+        ("(bool a, bool b) => (y) { y = ?(a, b) }", "And", "Or"),
+        ("(float[N,M] x, int64[N] lengths) => (y) { y = ?(lengths) }", "ReduceMax", "ReduceMin"),
     ],
 )
 def test_generated_inputs_show_the_difference(template, right, wrong):
@@ -50,6 +54,7 @@ def test_generated_inputs_show_the_difference(template, right, wrong):
     [
         ("(float[3] x) => (y) { e = Exp(x) n = Neg(e) y = Sqrt(n) }", "all NaN"),
         ("(float[N] x) => (y) <int64[2] s = {37, 3}> { y = Reshape(x, s) }", "pass --inputs or --shape"),
+        ("(float[3] x) => (y) { n = IsNaN(x) y = NonZero(n) }", "all empty"),
         ("(float[] x) => (float[] y) { y = Neg(x) }", "no declared shape"),
         ("(float[100000,100000] x) => (y) { y = Neg(x) }", "over the limit of 1 GiB"),
         ("(float[3] x) => (float[3] y) { y = NoSuchOp(x) }", "can't load the original"),
@@ -87,6 +92,19 @@ def test_tolerances_follow_the_dtype_and_can_be_set():
     assert verify(*models, tolerance=pw.Tolerance(rtol=0.01))
     assert verify(*(text.replace("y = Mul(x, k)", "m = Mul(x, k) y = Cast<to=10>(m)") for text in models))
     assert not verify(*pair(template, "1", "1.000001"), tolerance=pw.Tolerance(0, 0))
+
+
+def test_a_model_that_computes_in_float16_gets_its_tolerance_whatever_it_returns():
+    template = "(float16[8] x) => (y) <float k = {?}> { t = Tanh(x) f = Cast<to=1>(t) y = Mul(f, k) }"
+    assert verify(*pair(template, "1", "1.002"))
+    assert not verify(*pair(template, "1", "1.1"))
+
+
+def test_a_random_op_that_never_draws_is_no_twin_of_one_that_does():
+    model = parse_model("""(float[8] x) => (y) <bool yes = {1}> { unused = RandomUniformLike(x)
+        y = If(yes) <then_branch = t () => (float[8] p) { r = RandomNormalLike(x) p = Identity(r) },
+                     else_branch = e () => (float[8] q) { q = RandomUniformLike(x) }> }""")
+    assert pw.optimize(model).verification.max_error == 0
 
 
 def test_random_ops_in_functions_draw_the_same_once_inlined():

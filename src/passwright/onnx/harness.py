@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx import weights
+from passwright.onnx.cleanup import DeadCode
 from passwright.onnx.copying import Copier, copy_model, model_like
 from passwright.onnx.driver import rewrite
 from passwright.onnx.facts import Facts
@@ -19,13 +20,15 @@ from passwright.onnx.graphs import (
     all_graphs,
     is_standard,
     label,
+    nested_graphs,
     op_name,
     outer_reads,
     reads,
     source_module,
 )
-from passwright.onnx.inputs import input_specs
-from passwright.onnx.rules.control import inline
+from passwright.onnx.inputs import KEEP_VALUES, input_specs
+from passwright.onnx.rules.control import inline, take_constant_branch
+from passwright.onnx.rules.no_ops import drop_dropout
 from passwright.onnx.runtime import session_for
 from passwright.onnx.validity import first_fault
 from passwright.passes.context import Context
@@ -44,6 +47,14 @@ class OnnxHarness(Harness):
 
     def inputs(self) -> list[InputSpec]:
         return input_specs(self.original)
+
+    def narrowest_float(self) -> str | None:
+        """onnxruntime's CPU kernels skip some roundings to these, so even an exact rewrite moves the results."""
+        facts, graphs = Facts(self.original), nested_graphs(self.original.graph)
+        exact = {*KEEP_VALUES, "Constant", "Gather"}
+        computing = (node for graph in graphs for node in graph if node.op_type not in exact)
+        dtypes = {facts[value].dtype for node in computing for value in node.outputs}
+        return next((each.name.lower() for each in (_KIND.BFLOAT16, _KIND.FLOAT16) if each in dtypes), None)
 
     def interface_change(self, model: ir.Model) -> str | None:
         for side, want, got in zip(("inputs", "outputs"), _interface(self.original), _interface(model)):
@@ -118,8 +129,15 @@ class OnnxHarness(Harness):
         return cut, {name: values[name] for name in _names(fed)}
 
     @functools.cached_property
-    def _random_names(self) -> list[str]:
-        return [_draw_name(node) for node in _random_nodes(_draws_inlined(self.original))]
+    def _random_names(self) -> dict[str, bool]:
+        """The original's random ops, and whether each ever draws. One that does not is no twin of a renamed op."""
+        model = _draws_inlined(self.original)
+        names = list(map(_draw_name, _random_nodes(model)))
+        for node in _random_nodes(model):
+            node.meta["draw"] = _draw_name(node)
+        rewrite(model, [take_constant_branch, drop_dropout], Context(Dialect()))
+        DeadCode().run(model)
+        return dict.fromkeys(names, False) | {node.meta["draw"]: True for node in _random_nodes(model)}
 
     def _seeded(self, model: ir.Model) -> ir.Model:
         """Give each random op the seed of its twin in the original: the one of the same name, else by order."""
@@ -128,7 +146,7 @@ class OnnxHarness(Harness):
         model = _draws_inlined(model)
         nodes = _random_nodes(model)
         present = set(map(_draw_name, nodes))
-        unclaimed = (name for name in self._random_names if name not in present)
+        unclaimed = (name for name, draws in self._random_names.items() if draws and name not in present)
         for node in nodes:
             name = _draw_name(node)
             seed = zlib.crc32((name if name in self._random_names else next(unclaimed, name)).encode()) % 2**24

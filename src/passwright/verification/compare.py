@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,9 @@ class Tolerance:
     def __post_init__(self) -> None:
         if any(limit is not None and not limit >= 0 for limit in (self.rtol, self.atol)):
             raise InputError("a tolerance can't be negative or NaN")
+
+    def _defaulting_to(self, dtype: str | None) -> Tolerance:
+        return Tolerance(_DEFAULTS[dtype], self.atol) if dtype and self.rtol is None else self
 
 
 class Difference(NamedTuple):
@@ -61,6 +64,10 @@ def all_nan(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and all(map(all_nan, value))
     return isinstance(value, np.ndarray) and is_float(value.dtype) and value.size > 0 and bool(np.isnan(value).all())
+
+
+def all_empty(runs: Iterable[Values]) -> bool:
+    return all(isinstance(value, np.ndarray) and not value.size for values in runs for value in values.values())
 
 
 def nudged(array: Any, steps: int, rng: np.random.Generator) -> Any:

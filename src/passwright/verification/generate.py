@@ -14,6 +14,7 @@ from passwright.verification.harness import InputSpec, Values
 
 MAX_BYTES = 2**30
 """How large one generated feed may be."""
+_MOST_FLIPPED = 4
 
 # Each round wants one feed. Between them, the rounds try every dynamic dimension at two sizes, a batch
 # of 1 and of more, and values that are all positive as well as values with zeros and both signs.
@@ -67,6 +68,12 @@ class Generator:
         if floats:
             yield feed | floats
 
+    def flipping(self, feed: Values) -> Iterator[Values]:
+        """The rounds set all flags alike, so where there are several, the first few are also flipped alone."""
+        flags = [spec.name for spec in self._required if _is_flag(spec)]
+        for name in flags[:_MOST_FLIPPED] if len(flags) > 1 else ():
+            yield feed | {name: np.asarray(feed[name] == 0, feed[name].dtype)}
+
     def dimensions(self, feed: Values) -> dict[str, int]:
         """The sizes in a feed of the dynamic dimensions that were left to choose."""
         pairs = (pair for spec in self._required for pair in zip(spec.dims or (), np.shape(feed[spec.name])))
@@ -106,7 +113,7 @@ class Generator:
         values: np.ndarray
         if spec.dtype.kind == "O":
             values = rng.choice(np.array(["a", "b", "model", "Text"], object), shape)
-        elif spec.dtype.kind == "b" and math.prod(shape) == 1:
+        elif _is_flag(spec):
             values = np.full(shape, wide)  # a flag takes each branch once
         elif spec.is_mask or spec.dtype.kind == "b" or "mask" in name:
             values = np.asarray(rng.random(shape) < (0.7 if wide else 2))
@@ -115,19 +122,32 @@ class Generator:
             values = np.asarray(rng.standard_normal(shape, np.float32) if wide else rng.uniform(0.25, 1, shape))
             if wide:
                 values.flat[2::7] = 0  # exact zeros show a lost epsilon
+                values.flat[5::11] *= 8  # and outliers a lost bound
         elif spec.bound is not None:
             values = rng.integers(0, max(spec.bound, 1) if wide else min(max(spec.bound, 1), 50), shape)
         elif len(shape) <= 1 and "len" in name:
             values = np.full(shape, length)
+            if wide and values.size > 1:
+                values[1:] = rng.integers((length + 1) // 2, length + 1, values.size - 1)
         else:
             signs = rng.choice([-1, 1], shape) if wide and spec.dtype.kind == "i" else 1
             values = rng.integers(1, 9 if wide else 2, shape) * signs
-        return np.asarray(values).astype(spec.dtype)
+        values = np.asarray(values).astype(spec.dtype)
+        if wide and spec.landmarks:
+            limits = np.iinfo(spec.dtype)
+            low, high = (limits.min, limits.max + 1) if spec.bound is None else (0, spec.bound)
+            for at, landmark in enumerate([each for each in spec.landmarks if low <= each < high][:4]):
+                values.flat[(at + 2) % max(values.size, 1) :: 7] = landmark
+        return values
 
     def _shifted(self, default: np.ndarray) -> np.ndarray:
         """Near enough to the default that a variance stays positive."""
         factor = self._rng.uniform(1.1, 1.5, default.shape)
         return np.where(default == 0, factor - 1, default * factor).astype(default.dtype)
+
+
+def _is_flag(spec: InputSpec) -> bool:
+    return spec.dims is not None and set(spec.dims) <= {1} and (spec.is_mask or spec.dtype == np.bool_)
 
 
 def _fixed_sizes(specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:

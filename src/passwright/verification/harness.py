@@ -27,6 +27,8 @@ class InputSpec:
     is_mask: bool = False
     default: Callable[[], np.ndarray] | None = None
     """Reads the value that it has when it is not fed."""
+    landmarks: tuple[int, ...] = ()
+    """The numbers that it is compared to, such as the padding token, which a random draw would miss."""
 
 
 class Link(NamedTuple):
@@ -63,6 +65,10 @@ class Harness(ABC):
     def sizes(self, wanted: dict[str, int]) -> dict[str, int]:
         """The nearest sizes of the dynamic dimensions that the original declares it takes."""
         return wanted
+
+    def narrowest_float(self) -> str | None:
+        """The dtype whose default tolerance holds for every output, if that is not each output's own."""
+        return None
 
     @abstractmethod
     def interface_change(self, model: Any) -> str | None:

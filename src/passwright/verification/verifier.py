@@ -13,7 +13,15 @@ import numpy as np
 
 from passwright.errors import InputError
 from passwright.text import counted, first_line
-from passwright.verification.compare import Difference, Tolerance, all_nan, differences, largest_error, nudged
+from passwright.verification.compare import (
+    Difference,
+    Tolerance,
+    all_empty,
+    all_nan,
+    differences,
+    largest_error,
+    nudged,
+)
 from passwright.verification.feeds import given_feeds
 from passwright.verification.generate import CannotGenerate, Generator
 from passwright.verification.harness import Harness, Values
@@ -64,7 +72,7 @@ class Verifier:
         shapes: Mapping[str, Sequence[int]] | None = None,
         tolerance: Tolerance | None = None,
     ) -> None:
-        self.harness, self.tolerance = harness, tolerance or Tolerance()
+        self.harness, self.tolerance = harness, (tolerance or Tolerance())._defaulting_to(harness.narrowest_float())
         self.feeds: list[Values] = []
         self.runs = 0
         """How many models were loaded and run."""
@@ -157,6 +165,8 @@ class Verifier:
         for name in self._expected[0] if self._expected else ():
             if all(all_nan(outputs[name]) for outputs in self._expected):
                 self._doubt = f"the original's output '{name}' is all NaN, which proves nothing; pass other --inputs"
+        if all_empty(self._expected) and not all_empty(self.feeds):
+            self._doubt = "the original's outputs are all empty, which proves nothing; pass other --inputs"
         if not self.feeds and not self._doubt:
             self._doubt = "there are no inputs to run it on; pass --inputs"
 
@@ -174,6 +184,8 @@ class Verifier:
             if stuck := [dim for dim in sizes[0] if len({each[dim] for each in sizes}) == 1]:
                 self._caveat = f" (the model took only one size of {', '.join(stuck)})"
             self._adopt(run, generator.overriding(self.feeds[0]))
+            for feed in generator.flipping(self.feeds[0]):
+                self._adopt(run, [feed])
 
     def _adopt(self, run: Callable[[Values], Values], guesses: Iterable[Values]) -> None:
         """Keep the first feed that the original takes, preferring one that leaves no output all NaN."""
