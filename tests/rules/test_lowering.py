@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,6 +54,20 @@ def test_a_lowering_is_kept_only_where_the_plan_gets_better():
     )
     lowered = pw.optimize(model, backend=pw.ops("Tanh", "Mul")).model
     assert op_types(lowered) == ["Neg", "Tanh", "Mul", "Tanh", "Neg", "Erf", "Tanh"]
+
+
+def test_a_lowering_that_rounds_holds_back_before_a_step_function():
+    text = "(float[4] x) => (y) {{ a = Exp(x) s = Sigmoid(a) y = {}(s) }}"
+    backend = ~pw.ops("Sigmoid")
+    for last, partitions in (("Sin", 1), ("Round", 2)):
+        assert count(pw.optimize(parse_model(text.format(last)), backend=backend).model, backend) == partitions
+
+
+def test_softplus_stays_positive_far_below_zero():
+    model = parse_model("(float[3] x) => (y) { a = Neg(x) s = Softplus(a) y = Log(s) }")
+    lowered = pw.optimize(model, backend=~pw.ops("Softplus")).model
+    assert "Softplus" not in op_types(lowered)
+    assert_same_results(model, lowered, {"x": np.array([10, 20, 60], np.float32)})
 
 
 def test_no_refused_op_is_made_out_of_supported_ones():

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from passwright.onnx.builder import Builder, Replacement
 from passwright.onnx.lowering.conditions import FLOATS, INTEGERS, NUMBERS, lowering, operands, require_non_negative
 from passwright.onnx.operators import attribute, optional_input
-from passwright.onnx.rules.matching import require_smooth_users, scalar
+from passwright.onnx.rules.matching import scalar
 
 
 @lowering("Neg")
@@ -43,7 +43,7 @@ def add_as_sum(node: ir.Node, op: Builder) -> Replacement:
     return op.Sum(*operands(node, op)) if op.opset >= 8 else None
 
 
-@lowering("Mean", "Sum")
+@lowering("Mean", "Sum", rounds=True)
 def sum_as_adds(node: ir.Node, op: Builder) -> Replacement:
     """Sum(a, b, ...) = a + b + ..., and Mean is that over their number."""
     total = functools.reduce(op.Add, operands(node, op))
@@ -56,18 +56,17 @@ def reciprocal_as_div(node: ir.Node, op: Builder) -> Replacement:
     return op.Div(1, *operands(node, op))
 
 
-@lowering("Reciprocal")
+@lowering("Reciprocal", rounds=True)
 def reciprocal_as_pow(node: ir.Node, op: Builder) -> Replacement:
     """Reciprocal(x) = x ** -1."""
     (x,) = operands(node, op)
     return op.Pow(x, op.constant(-1, op.dtype(x)))
 
 
-@lowering("Div")
+@lowering("Div", rounds=True)
 def div_as_mul(node: ir.Node, op: Builder) -> Replacement:
-    """a / b = a * Reciprocal(b), for float32, unless a step function would show the second rounding."""
+    """a / b = a * Reciprocal(b), for float32."""
     a, b = operands(node, op, (ir.DataType.FLOAT,))
-    require_smooth_users(node, op)
     return op.Mul(a, op.Reciprocal(b))
 
 
@@ -78,7 +77,7 @@ def square_as_pow(node: ir.Node, op: Builder) -> Replacement:
     return op.Pow(a, op.constant(2, op.dtype(a))) if a is b else None
 
 
-@lowering("Pow")
+@lowering("Pow", rounds=True)
 def pow_as_product(node: ir.Node, op: Builder) -> Replacement:
     """x ** n is a product for n = 2, 3 or 4, and its reciprocal for n = -1 or -2."""
     x, power = operands(node, op)
@@ -88,7 +87,7 @@ def pow_as_product(node: ir.Node, op: Builder) -> Replacement:
     return product if exponent > 0 else op.Reciprocal(product)
 
 
-@lowering("Pow")
+@lowering("Pow", rounds=True)
 def pow_as_sqrt(node: ir.Node, op: Builder) -> Replacement:
     """x ** 0.5 = Sqrt(x) and x ** -0.5 is its reciprocal, where x is never negative: they differ at -inf."""
     x, power = operands(node, op)
@@ -98,7 +97,7 @@ def pow_as_sqrt(node: ir.Node, op: Builder) -> Replacement:
     return op.Sqrt(x) if exponent == 0.5 else op.Reciprocal(op.Sqrt(x))
 
 
-@lowering("Sqrt")
+@lowering("Sqrt", rounds=True)
 def sqrt_as_pow(node: ir.Node, op: Builder) -> Replacement:
     """Sqrt(x) = x ** 0.5, where x is never negative."""
     (x,) = operands(node, op)
@@ -200,7 +199,7 @@ def leaky_relu_as_relus(node: ir.Node, op: Builder) -> Replacement:
     return op.Sub(op.Relu(x), op.Mul(op.Relu(op.Neg(x)), slope[0] if slope else attribute(node, "alpha", 0.01)))
 
 
-@lowering("Elu")
+@lowering("Elu", rounds=True)
 def elu_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Elu(x) = Relu(x) + alpha * (Exp(-Relu(-x)) - 1)."""
     (x,) = operands(node, op)
@@ -208,48 +207,50 @@ def elu_as_exp(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(op.Relu(x), op.Mul(below, attribute(node, "alpha", 1.0)))
 
 
-@lowering("HardSigmoid")
+@lowering("HardSigmoid", rounds=True)
 def hard_sigmoid_as_clip(node: ir.Node, op: Builder) -> Replacement:
     """HardSigmoid(x) = Clip(alpha * x + beta, 0, 1)."""
     line = op.Add(op.Mul(*operands(node, op), attribute(node, "alpha", 0.2)), attribute(node, "beta", 0.5))
     return op.Clip(line, min=0.0, max=1.0)
 
 
-@lowering("HardSwish")
+@lowering("HardSwish", rounds=True)
 def hard_swish_as_gate(node: ir.Node, op: Builder) -> Replacement:
     """HardSwish(x) = x * HardSigmoid(x) with alpha 1/6."""
     (x,) = operands(node, op)
     return op.Mul(x, op.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 
 
-@lowering("Sigmoid")
+@lowering("Sigmoid", rounds=True)
 def sigmoid_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Sigmoid(x) = 1 / (1 + Exp(-x))."""
     return op.Reciprocal(op.Add(op.Exp(op.Neg(*operands(node, op))), 1))
 
 
-@lowering("Softplus")
+@lowering("Softplus", rounds=True)
 def softplus_as_log(node: ir.Node, op: Builder) -> Replacement:
-    """Softplus(x) = Relu(x) + Log(1 + Exp(-|x|)), which never overflows."""
+    """Softplus(x) = Relu(x) + Log(1 + e) with e = Exp(-|x|), plus the part of e that 1 + e rounds away."""
     (x,) = operands(node, op)
-    return op.Add(op.Relu(x), op.Log(op.Add(op.Exp(op.Neg(op.Abs(x))), 1)))
+    small = op.Exp(op.Neg(op.Abs(x)))
+    total = op.Add(small, 1)
+    return op.Add(op.Relu(x), op.Add(op.Log(total), op.Sub(small, op.Sub(total, 1))))
 
 
-@lowering("Cos")
+@lowering("Cos", rounds=True)
 def cos_as_sin(node: ir.Node, op: Builder) -> Replacement:
     """Cos(x) = 1 - 2 Sin(x / 2)². Adding π/2 to a large angle would lose its low bits."""
     half = op.Sin(op.Mul(*operands(node, op, (ir.DataType.FLOAT,)), 0.5))
     return op.Add(op.Mul(op.Mul(half, half), -2), 1)
 
 
-@lowering("Tan")
+@lowering("Tan", rounds=True)
 def tan_as_ratio(node: ir.Node, op: Builder) -> Replacement:
     """Tan(x) = Sin(x) / Cos(x)."""
     (x,) = operands(node, op)
     return op.Div(op.Sin(x), op.Cos(x))
 
 
-@lowering("Gelu")
+@lowering("Gelu", rounds=True)
 def gelu_as_formula(node: ir.Node, op: Builder) -> Replacement:
     """Gelu(x) is its definition, with Erf or with Tanh."""
     (x,) = operands(node, op)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from passwright.onnx.builder import Builder, Replacement, rule
 from passwright.onnx.graphs import schema, subgraphs
 from passwright.onnx.operators import Unknown
-from passwright.onnx.rules.matching import made_by, uniform
+from passwright.onnx.rules.matching import made_by, require_smooth_users, uniform
 from passwright.passes.base import Rule
 
 # onnxruntime, which verifies the result, has kernels for few ops in other dtypes.
@@ -23,14 +23,19 @@ NUMBERS = (*FLOATS, *INTEGERS)
 Lowering = Callable[[ir.Node, Builder], Replacement]
 
 
-def lowering(*op_types: str) -> Callable[[Lowering], Rule]:
-    """Like `rule`, but it holds back where the model's opset lacks an op that it builds, or that op's dtype."""
+def lowering(*op_types: str, rounds: bool = False) -> Callable[[Lowering], Rule]:
+    """Like `rule`, but it holds back where the model's opset lacks an op that it builds, or that op's dtype.
+
+    One that `rounds` floats differently also holds back where a step function would show that.
+    """
 
     def decorate(function: Lowering) -> Rule:
         @functools.wraps(function)
         def checked(node: ir.Node, op: Builder) -> Replacement:
             mark = len(op._built)
             replacement = function(node, op)
+            if rounds and replacement is not None and op.dtype(node.inputs[0]).is_floating_point():
+                require_smooth_users(node, op)
             return replacement if all(_is_in_opset(new, op) for new in op._built[mark:]) else None
 
         return rule(*op_types)(checked)

@@ -113,7 +113,7 @@ def slice_as_gather(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@lowering("CumSum")
+@lowering("CumSum", rounds=True)
 def cumsum_as_shifts(node: ir.Node, op: Builder) -> Replacement:
     """A CumSum along a fixed axis of n takes log2(n) additions, each of the running total shifted twice as far."""
     x = operands(node, op, (ir.DataType.FLOAT, *INTEGERS))[0]

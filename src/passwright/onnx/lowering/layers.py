@@ -32,7 +32,7 @@ def _per_channel(value: ir.Value, rank: int, op: Builder) -> Any:
     return op.Reshape(value, [-1] + [1] * (rank - 2))
 
 
-@lowering("LayerNormalization", "RMSNormalization")
+@lowering("LayerNormalization", "RMSNormalization", rounds=True)
 def layer_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     """LayerNormalization and RMSNormalization are their definitions, with the mean taken out before squaring."""
     x, scale, *_ = operands(node, op)
@@ -44,7 +44,7 @@ def layer_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     return scaled if bias is None else op.Add(scaled, bias)
 
 
-@lowering("InstanceNormalization")
+@lowering("InstanceNormalization", rounds=True)
 def instance_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     """InstanceNormalization is its definition."""
     x, scale, bias = operands(node, op)
@@ -55,7 +55,7 @@ def instance_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(scaled, _per_channel(bias, rank, op))
 
 
-@lowering("GroupNormalization")
+@lowering("GroupNormalization", rounds=True)
 def group_norm_as_instance_norm(node: ir.Node, op: Builder) -> Replacement:
     """GroupNormalization is InstanceNormalization with each group as one channel, from opset 21."""
     x, scale, bias = operands(node, op)
@@ -68,7 +68,7 @@ def group_norm_as_instance_norm(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(scaled, _per_channel(bias, len(dims), op))
 
 
-@lowering("BatchNormalization")
+@lowering("BatchNormalization", rounds=True)
 def batch_norm_as_affine(node: ir.Node, op: Builder) -> Replacement:
     """BatchNormalization in inference = x * scale + shift."""
     x, gamma, beta, mean, variance = operands(node, op, _FLOAT32)
@@ -81,7 +81,7 @@ def batch_norm_as_affine(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(op.Mul(x, _per_channel(scale, rank, op)), _per_channel(op.Sub(beta, op.Mul(mean, scale)), rank, op))
 
 
-@lowering("LogSoftmax", "Softmax")
+@lowering("LogSoftmax", "Softmax", rounds=True)
 def softmax_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Softmax(x) = e / sum(e) with e = Exp(x - max(x)), over every axis from `axis` on before opset 13."""
     (x,) = operands(node, op, _FLOAT32)
@@ -98,7 +98,7 @@ def _reduced(op_type: str, x: ir.Value, node: ir.Node, op: Builder) -> Any:
     return op._build(op_type, x, axes=axes, keepdims=attribute(node, "keepdims", 1)) if axes else x
 
 
-@lowering("ReduceMean", "ReduceSum")
+@lowering("ReduceMean", "ReduceSum", rounds=True)
 def mean_as_sum(node: ir.Node, op: Builder) -> Replacement:
     """A mean is a sum over the count, and a sum over fixed axes is a mean times the count."""
     x = operands(node, op, _FLOAT32)[0]
@@ -111,7 +111,7 @@ def mean_as_sum(node: ir.Node, op: Builder) -> Replacement:
     return op.Div(_reduced("ReduceSum", x, node, op), divisor)
 
 
-@lowering("ReduceMean", "ReduceSum")
+@lowering("ReduceMean", "ReduceSum", rounds=True)
 def sum_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """A sum or a mean over the last axis is a MatMul with a constant column."""
     x = operands(node, op, _FLOAT32)[0]
@@ -129,7 +129,7 @@ def mirror_reduction(node: ir.Node, op: Builder) -> Replacement:
     return op.Neg(_reduced(other, op.Neg(operands(node, op)[0]), node, op))
 
 
-@lowering("ReduceL1", "ReduceL2", "ReduceSumSquare")
+@lowering("ReduceL1", "ReduceL2", "ReduceSumSquare", rounds=True)
 def norm_as_sum(node: ir.Node, op: Builder) -> Replacement:
     """ReduceL1, ReduceL2 and ReduceSumSquare are their definitions."""
     x = operands(node, op, _FLOAT32)[0]
@@ -137,7 +137,7 @@ def norm_as_sum(node: ir.Node, op: Builder) -> Replacement:
     return op.Sqrt(total) if node.op_type == "ReduceL2" else total
 
 
-@lowering("GlobalAveragePool", "GlobalMaxPool")
+@lowering("GlobalAveragePool", "GlobalMaxPool", rounds=True)
 def pool_as_reduction(node: ir.Node, op: Builder) -> Replacement:
     """A global pool is a reduction over the spatial axes."""
     (x,) = operands(node, op)
@@ -145,16 +145,16 @@ def pool_as_reduction(node: ir.Node, op: Builder) -> Replacement:
     return reduce(x, axes=list(range(2, len(op.dims(x)))))
 
 
-@lowering("GlobalAveragePool", "GlobalMaxPool")
+@lowering("GlobalAveragePool", "GlobalMaxPool", rounds=True)
 def global_pool_as_window(node: ir.Node, op: Builder) -> Replacement:
     """A global pool over fixed axes is a pool with one window."""
     (x,) = operands(node, op)
     return op._build(node.op_type.removeprefix("Global"), x, kernel_shape=static(op.dims(x)[2:]))
 
 
-@lowering("ReduceMax", "ReduceMean")
+@lowering("ReduceMax", "ReduceMean", rounds=True)
 def reduction_as_pool(node: ir.Node, op: Builder) -> Replacement:
-    """A reduction over all axes after the second is a global pool."""
+    """A reduction over all axes after the second is a global pool. onnxruntime's gives the lowest float for -inf."""
     x = operands(node, op)[0]
     axes = reduced_axes(node, op._facts)
     if not 0 < len(axes) <= 3 or axes != list(range(2, len(op.dims(x)))):
@@ -163,7 +163,7 @@ def reduction_as_pool(node: ir.Node, op: Builder) -> Replacement:
     return pooled if attribute(node, "keepdims", 1) else op.Squeeze(pooled, axes=axes)
 
 
-@lowering("Gemm")
+@lowering("Gemm", rounds=True)
 def gemm_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """Gemm(a, b, c) = alpha * MatMul(a, b) + beta * c."""
     sides = zip(operands(node, op), ("transA", "transB"))
@@ -197,7 +197,7 @@ def line_as_image(node: ir.Node, op: Builder) -> Replacement:
     return op.Squeeze(op.copy(node, *tall, *given[2:], **widened), axes=[2])
 
 
-@lowering("Conv")
+@lowering("Conv", rounds=True)
 def pointwise_conv_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """A Conv with a 1x1 kernel and no stride, pads or groups is a MatMul over the channels."""
     x, weight, *_ = operands(node, op)

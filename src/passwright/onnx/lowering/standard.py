@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement
+from passwright.onnx.builder import Builder, Replacement, attribute_kinds
 from passwright.onnx.graphs import RANDOM_OPS, schema
 from passwright.onnx.lowering.conditions import NUMBERS, lowering
 from passwright.onnx.rules.control import expand
@@ -14,7 +14,7 @@ _UNSTABLE = ("GroupNormalization", "LayerNormalization", "MeanVarianceNormalizat
 """Their bodies overflow, or take a variance as E[x²] - E[x]², where a runtime's own kernel does not."""
 
 
-@lowering()
+@lowering(rounds=True)
 def standard_function_body(node: ir.Node, op: Builder) -> Replacement:
     """An op that the standard defines as a function is that function's body."""
     found = schema(node.op_type, node.domain, op.opset)
@@ -22,6 +22,8 @@ def standard_function_body(node: ir.Node, op: Builder) -> Replacement:
         return None
     if not node.inputs or op.dtype(node.inputs[0]) not in NUMBERS or not (body := _body(found, node, op)):
         return None
+    if op.dtype(node.inputs[0]).is_integer() and ir.AttributeType.FLOAT in attribute_kinds(found).values():
+        return None  # the body would cast such an attribute to an integer
     proto = onnx.FunctionProto.FromString(body)
     # A body declares optional outputs that it does not make, unless the call asks for them.
     made = {name for inner in proto.node for name in inner.output}
