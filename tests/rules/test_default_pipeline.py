@@ -223,8 +223,46 @@ def test_fixing_shapes_and_keeping_outputs():
         ("float[1,1,5]", 'AveragePool<kernel_shape=[2], dilations=[3], auto_pad="SAME_UPPER">(x)'),
         ("float[1,1,2]", "MaxPool<kernel_shape=[1], strides=[2], ceil_mode=1>(x)"),
         ("float[B,S,D]", "Attention<q_num_heads=1, kv_num_heads=1>(x, x, x)"),
+        ("float[1,1,10]", 'Resize(x, "", scales)'),
+        ("float[3,1]", 'Einsum<equation="ij,jk->ijk">(x, column)'),
+        ("float[4]", "Slice(x, two, far, zero, back)"),
     ],
 )
 def test_no_shape_is_folded_on_which_onnx_and_onnxruntime_differ(declared, node):
-    model = parse_model(f"({declared} x) => (y) {{ a = {node} y = Shape(a) }}", opset=23 if "Att" in node else 19)
-    assert pw.optimize(model).verification
+    constants = """float[3] scales = {1, 1, 0.7}, float[2,1] column = {1, 2},
+        int64[1] two = {2}, int64[1] far = {2147483647}, int64[1] zero = {0}, int64[1] back = {-1}"""
+    text = f"({declared} x) => (y) <{constants}> {{ a = {node} y = Shape(a) }}"
+    assert pw.optimize(parse_model(text, opset=23 if "Att" in node else 19)).verification
+
+
+def test_a_redirected_read_is_not_caught_by_a_name_in_a_subgraph():
+    model = parse_model("""(float[2] x, int64 n) => (y) { kept = Identity(x) first = Neg(x)
+        y = Loop(n, "", first) <body = l (int64 i, bool go, float[2] x) => (bool on, float[2] w) {
+            on = Identity(go) w = Add(x, kept) }> }""")
+    result = pw.optimize(model, verify=False)
+    assert op_types(result.model) == ["Neg", "Loop"]
+    assert_same_results(model, result.model, {"x": normal(2), "n": np.array(3)})
+
+
+@pytest.mark.parametrize(
+    ("opset", "text"),
+    [
+        (8, "(float[2,3] x) => (y) { y = Shape(x) }"),
+        (
+            13,
+            "(float[2] x) => (seq(float[2]) y, seq(float[2]) z) { y = SequenceConstruct(x) z = SequenceConstruct(x) }",
+        ),
+    ],
+)
+def test_no_output_is_made_in_a_way_that_the_opset_lacks(opset, text):
+    result = pw.optimize(parse_model(text, opset=opset))
+    onnx.checker.check_model(as_proto(result.model), full_check=True)
+    assert result.verification
+
+
+def test_an_upgrade_that_would_change_what_group_normalization_means_is_refused():
+    model = parse_model(
+        "(float[1,4,2] x, float[2] g) => (float[1,4,2] y) { y = GroupNormalization<num_groups=2>(x, g, g) }"
+    )
+    with pytest.raises(pw.PassError, match="GroupNormalization"):
+        pw.optimize(model, opset=21)

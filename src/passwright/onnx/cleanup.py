@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passwright.onnx import weights
-from passwright.onnx.graphs import all_graphs, is_standard, nested_graphs, remove_unused, use_count
+from passwright.onnx.graphs import all_graphs, is_standard, nested_graphs, remove_unused, rename_shadowing, use_count
 from passwright.onnx.operators import stored_tensor
 from passwright.passes.base import Pass
 
@@ -78,6 +78,8 @@ class ShareWeights(Pass):
                     twin.replace_all_uses_with(kept)
                     del graph.initializers[twin.name or ""]
                     changed = True
+        if changed:
+            rename_shadowing(model.graph)
         return changed
 
 

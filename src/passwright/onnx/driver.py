@@ -112,7 +112,7 @@ class Driver:
         # An output that needs a node of its own would only get this Identity again.
         if is_standard(node, "Identity") and old.is_graph_output() and new is not None and new is node.inputs[0]:
             return patch if self._surgeon.can_take_name(old, new) else None
-        return patch
+        return patch if self._surgeon.fits_opset(node, patch) else None
 
     def _suits_backends(self, node: ir.Node, patch: Patch) -> bool:
         """No rewrite may bring in a refused op, unless it stands in for a refused one of the same type."""

@@ -23,7 +23,7 @@ def elements_of(node: ir.Node, dtype: ir.DataType, shape: Sequence[int], facts: 
         return None
     # Python's integers don't wrap around as the runtime's do.
     limit = 2 ** (dtype.bitwidth - 1)
-    return tuple(found.flat) if all(-limit <= each < limit for each in found.flat if isinstance(each, int)) else None
+    return tuple(found.flat) if all(-limit <= sizes.estimate(each, 64) < limit for each in found.flat) else None
 
 
 def _decided(yes: bool, no: bool) -> int:

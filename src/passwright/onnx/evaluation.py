@@ -47,6 +47,10 @@ def evaluate(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol]:
         pass
     except (ValueError, IndexError):
         raise Unknown from None  # the node is not valid, which is for the runtime to say
+    if node.op_type in ("Div", "Mod") and inputs[0].dtype.is_integer():
+        top, bottom = map(facts.array, node.inputs)
+        if not bottom.all() or ((bottom == -1).any() and (top == inputs[0].dtype.min).any()):
+            raise Unknown  # the processor traps on these, and the node may be in a branch that never runs
     return _on_runtime(node, facts)
 
 

@@ -38,7 +38,6 @@ class Facts:
         """`opsets` are a function's own, for facts about its body, where no input's type is certain."""
         self.model = model
         self.opsets = model.opset_imports if opsets is None else opsets
-        self.opset = self.opsets.get("", 1)
         self.origins: dict[Dim, tuple[ir.Value, int]] = {}
         """For each dynamic dimension, the first value that was seen to have it, and its axis there."""
         self._facts: dict[ir.Value, Fact] = {}
@@ -48,6 +47,11 @@ class Facts:
         if not self._in_function:
             for value in model.graph.inputs:
                 self[value]
+
+    @property
+    def opset(self) -> int:
+        """It can change: a model of nothing but calls gains the standard opset when one is inlined."""
+        return self.opsets.get("", 1)
 
     def __getitem__(self, value: ir.Value) -> Fact:
         known = self._facts

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from passwright.onnx import weights
 from passwright.onnx.copying import Copier, model_like
-from passwright.onnx.graphs import Names, defined, inner_nodes, is_standard, nested_graphs, outer_reads, reads
+from passwright.onnx.graphs import Names, inner_nodes, is_standard, outer_reads, reads, rename_shadowing
 from passwright.onnx.view import PARTITION_DOMAIN, OnnxView
 from passwright.planning.plan import Plan
 
@@ -53,7 +53,7 @@ def fuse(model: ir.Model, plan: Plan) -> ir.Model:
         body.append(ir.Node(functions[-1].domain, name, copier.mapped(arguments), outputs=results, name=name))
 
     fused = model_like(model, Copier.graph_like(graph, inputs, copier.mapped(graph.outputs), body, initializers))
-    _rename_shadowing(fused.graph)
+    rename_shadowing(fused.graph)
     fused.functions.update({function.identifier(): function for function in functions})
     fused.opset_imports.update({function.domain: 1 for function in functions})
     fused.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS if functions else 4)
@@ -74,15 +74,5 @@ def _function(
     domains = {"", *(each.domain for node in nodes for each in (node, *inner_nodes(node)))}
     imports = {used: version for used, version in outer.opset_imports.items() if used in domains}
     body = ir.Graph(inputs, copier.mapped(outputs), nodes=copies, opset_imports=imports)
-    _rename_shadowing(body)
+    rename_shadowing(body)
     return ir.Function(domain, name, graph=body, attributes=())
-
-
-def _rename_shadowing(graph: ir.Graph) -> None:
-    """A subgraph may use a name that the outer graph defines later. Fusing can move that definition up."""
-    graphs = nested_graphs(graph)
-    if len(graphs) > 1:
-        names, outer = Names.of_values(graphs), {value.name for value in defined(graph)}
-        for value in [value for inner in graphs[1:] for value in defined(inner)]:
-            if value.name and value.name in outer:
-                value.name = names.claim(value.name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
@@ -168,3 +168,20 @@ class Names:
 
     def is_shared(self, name: str | None) -> bool:
         return self._counts[name] > 1
+
+
+def rename_shadowing(root: ir.Graph) -> None:
+    """Rename each value of a subgraph that has the name of one around it.
+
+    A file refers to values by name, so once a read is redirected or a definition moved, such a name means another.
+    """
+    graphs = nested_graphs(root)
+    if len(graphs) == 1:
+        return
+    names, around = Names.of_values(graphs), {root: ChainMap[str | None, None]()}
+    for graph in graphs:
+        for value in list(defined(graph)):
+            if value.name and value.name in around[graph]:
+                value.name = names.claim(value.name)
+        visible = around[graph].new_child({value.name: None for value in defined(graph)})
+        around |= {body: visible for node in graph for body in subgraphs(node)}

@@ -10,14 +10,15 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import onnx
+import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx import sizes
 from passwright.onnx.elements import elements_of
 from passwright.onnx.facts import MAX_ELEMENTS, TRACKED, Fact, Facts, axes_in
-from passwright.onnx.graphs import is_standard, schema, subgraphs
-from passwright.onnx.operators import BROADCASTING, COMPARISONS, REDUCTIONS, UNARY, Unknown, attribute
+from passwright.onnx.graphs import subgraphs
+from passwright.onnx.operators import BROADCASTING, COMPARISONS, REDUCTIONS, UNARY, Unknown, attribute, optional_input
+from passwright.onnx.schema_inference import infer_by_onnx
 from passwright.onnx.sizes import Dim, Size
 
 Dims = Sequence[Dim | None]
@@ -36,7 +37,7 @@ def prerequisites(node: ir.Node) -> list[ir.Value]:
 def infer(node: ir.Node, facts: Facts) -> Sequence[Fact]:
     try:
         if node.domain or facts.opset < 7:  # before opset 7, broadcasting followed other rules
-            return _by_onnx(node, facts)
+            return infer_by_onnx(node, facts)
         if node.op_type in ("If", "Loop", "Scan"):
             return _control_flow(node, facts)
         if node.op_type == "Split":
@@ -46,7 +47,7 @@ def infer(node: ir.Node, facts: Facts) -> Sequence[Fact]:
             return [_with_elements(node, fact, facts)]
     except (Unknown, IndexError, TypeError, ValueError, ZeroDivisionError):
         pass  # not known, or not valid: a branch that is never taken may well be
-    return _by_onnx(node, facts)
+    return infer_by_onnx(node, facts)
 
 
 def _dtype(node: ir.Node, facts: Facts) -> ir.DataType | None:
@@ -111,6 +112,8 @@ def slices(node: ir.Node, facts: Facts) -> dict[int, tuple[Dim, Dim, int]]:
 
 def static_slice(start: int, end: int, step: int, dim: int) -> range:
     """ONNX clamps a backward slice's start into the axis, where Python would give nothing."""
+    if step < 0 and end >= 2**31 - 1:
+        raise Unknown  # onnxruntime reads this as "to the front", and the standard as "nothing"
     return range(dim)[max(start, -dim) if step < 0 else start : end : step]
 
 
@@ -245,13 +248,11 @@ def _split(node: ir.Node, facts: Facts) -> list[Fact]:
 @_dims_of("Slice")
 def _slice(node: ir.Node, facts: Facts) -> Dims:
     def length(dim: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
-        if isinstance(dim, int) and isinstance(start, int) and isinstance(end, int):
-            if step < 0 and end >= 2**31 - 1:
-                return None  # onnxruntime reads this as "to the front", and the standard as "nothing"
-            return len(static_slice(start, end, step, dim))
-        if step < 0:
-            return dim if (start, step) == (-1, -1) and sizes.at_most(end, -_FAR) else None
         try:
+            if isinstance(dim, int) and isinstance(start, int) and isinstance(end, int):
+                return len(static_slice(start, end, step, dim))
+            if step < 0:
+                return dim if (start, step) == (-1, -1) and sizes.at_most(end, -_FAR) else None
             first, last = slice_bounds(start, end, dim)
         except Unknown:
             return None
@@ -356,6 +357,39 @@ def _convolution(node: ir.Node, facts: Facts) -> Dims:
     return [batch, inner * attribute(node, "group", 1), *grown]
 
 
+@_dims_of("Resize", "Upsample")
+def _resize(node: ir.Node, facts: Facts) -> Dims:
+    def scaled(dim: Dim, scale: float) -> Dim | None:
+        if scale.is_integer():
+            return dim * int(scale)
+        # onnxruntime multiplies in float32 and ONNX's inference does not, so 10 * 0.7 is 7 or 6.
+        if isinstance(dim, int) and int(dim * scale) == int(np.float32(dim * scale)):
+            return int(dim * scale)
+        return None
+
+    dims = facts.dims(node.inputs[0])
+    axes = axes_in(attribute(node, "axes") or range(len(dims)), len(dims))
+    lengths: Dims = [None] * len(axes)
+    if (wanted := optional_input(node, 3)) is not None and facts.dims(wanted) != (0,):
+        if attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
+            lengths = facts.elements(wanted)
+    elif attribute(node, "coordinate_transformation_mode") != "tf_crop_and_resize":
+        scales = attribute(node, "scales") or facts.array(node.inputs[1 if facts.opset < 11 else 2])
+        lengths = [scaled(dims[axis], float(scale)) for axis, scale in zip(axes, scales, strict=True)]
+    return [lengths[axes.index(axis)] if axis in axes else dim for axis, dim in enumerate(dims)]
+
+
+@_dims_of("Einsum")
+def _einsum(node: ir.Node, facts: Facts) -> Dims:
+    """A label that broadcasts is left open: ONNX's inference gives it the first size that it meets."""
+    terms, result = attribute(node, "equation").replace(" ", "").split("->")
+    if "." in terms:
+        raise Unknown
+    met = {pair for term, value in zip(terms.split(","), node.inputs) for pair in zip(term, facts.dims(value))}
+    found = [[dim for label, dim in met if label == wanted] for wanted in result]
+    return [dims[0] if len(dims) == 1 else None for dims in found]
+
+
 def _control_flow(node: ir.Node, facts: Facts) -> list[Fact]:
     bodies = [[facts[value] for value in body.outputs] for body in subgraphs(node)]
     if node.op_type != "If":
@@ -366,61 +400,3 @@ def _control_flow(node: ir.Node, facts: Facts) -> list[Fact]:
         dims: Any = tuple(x if x == y else None for x, y in zip(a.dims or (), b.dims or ())) if same_rank else None
         merged.append(Fact(a.dtype or b.dtype, dims))
     return merged
-
-
-def _by_onnx(node: ir.Node, facts: Facts) -> list[Fact]:
-    found = schema(node.op_type, node.domain, facts.opsets.get(node.domain, 1))
-    inferred: list[Fact | None] = [None] * len(node.outputs)
-    if found and not subgraphs(node) and not any(each.is_ref() for each in node.attributes.data.values()):
-        try:
-            inferred = _ask_onnx(found, node, facts)
-        except Exception:  # it raises many kinds, for untyped inputs above all
-            inferred = [None] * len(node.outputs)
-    return [fact or _annotated(node, value, facts) for fact, value in zip(inferred, node.outputs)]
-
-
-def _annotated(node: ir.Node, value: ir.Value, facts: Facts) -> Fact:
-    """For an op that nothing can infer. Dimensions go stale when a model is made dynamic; dtypes and ranks don't."""
-    if not isinstance(value.type, ir.TensorType) or facts.opsets is not facts.model.opset_imports:
-        return Fact()
-    dims: Any = None if value.shape is None or not node.domain else (None,) * len(value.shape)
-    return Fact(value.dtype, dims)
-
-
-def _ask_onnx(found: onnx.defs.OpSchema, node: ir.Node, facts: Facts) -> list[Fact | None]:
-    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
-    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
-    proto.output.extend("" if value.name == "" else f"out{at}" for at, value in enumerate(node.outputs))
-    types, data, symbols = {}, {}, {}
-    for at, value in enumerate(node.inputs):
-        proto.input.append("" if value is None else f"in{at}")
-        if value is not None:
-            dims = facts[value].dims
-            symbols.update({dim.text: dim for dim in dims or () if isinstance(dim, Size)})
-            shape = None if dims is None else [dim if isinstance(dim, int) else dim.text for dim in dims]
-            types[f"in{at}"] = onnx.helper.make_tensor_type_proto(facts.dtype(value), shape)
-            if (tensor := facts.tensor(value)) is not None and tensor.size <= MAX_ELEMENTS:
-                data[f"in{at}"] = ir.serde.serialize_tensor(tensor)
-    imports = [onnx.helper.make_opsetid(*entry) for entry in facts.opsets.items()]
-    results = onnx.shape_inference.infer_node_outputs(found, proto, types, data, opset_imports=imports)
-
-    def as_fact(result: onnx.TypeProto | None) -> Fact | None:
-        if result is None or not result.tensor_type.elem_type:
-            return None
-        kind = result.tensor_type
-        dims: Any = tuple(d.dim_value if d.HasField("dim_value") else symbols.get(d.dim_param) for d in kind.shape.dim)
-        sure = _reliable_axes(node, len(dims), is_dynamic=bool(symbols))
-        dims = (*dims[:sure], *[None] * len(dims[sure:]))
-        return Fact(ir.DataType(kind.elem_type), dims if kind.HasField("shape") else None)
-
-    return [as_fact(results.get(name)) for name in proto.output]
-
-
-def _reliable_axes(node: ir.Node, rank: int, *, is_dynamic: bool) -> int:
-    """How many leading dimensions of ONNX's answer are what onnxruntime computes."""
-    if is_standard(node, "AveragePool", "LpPool", "MaxPool", "Conv", "ConvTranspose"):
-        # They differ on a last window that starts in the padding, and on dilations under automatic padding.
-        dilated = max(attribute(node, "dilations", ()), default=1) > 1 and "auto_pad" in node.attributes
-        return 2 if dilated or attribute(node, "ceil_mode", 0) else rank
-    # Its inference for Attention computes with a dynamic dimension as if it were 0.
-    return 0 if is_dynamic and node.op_type.endswith("Attention") else rank

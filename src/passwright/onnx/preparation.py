@@ -108,6 +108,8 @@ class UpgradeOpset(Pass):
             raise InputError(f"the opset must be from the model's own, {current}, to {newest}, not {self.version}")
         if current == self.version:
             return model, False
+        if current < 21 <= self.version and "GroupNormalization" in {n.op_type for g in all_graphs(model) for n in g}:
+            raise InputError("ONNX can't convert GroupNormalization to opset 21, where its scale is for each channel")
         return _converted(model, self.version), True
 
 

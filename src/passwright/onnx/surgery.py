@@ -10,7 +10,17 @@ import onnx_ir as ir
 
 from passwright.onnx import weights
 from passwright.onnx.facts import Facts
-from passwright.onnx.graphs import Names, defined, detach, nested_graphs, reads, remove_unused, subgraphs, use_count
+from passwright.onnx.graphs import (
+    Names,
+    defined,
+    detach,
+    nested_graphs,
+    reads,
+    remove_unused,
+    rename_shadowing,
+    subgraphs,
+    use_count,
+)
 
 
 class Patch(NamedTuple):
@@ -58,9 +68,10 @@ class Surgeon:
 
     def __init__(self, root: ir.Graph, facts: Facts) -> None:
         self._root, self._facts = root, facts
-        self._graphs = nested_graphs(root)
-        self._value_names = Names.of_values(self._graphs)
-        self._node_names = Names(node.name for graph in self._graphs for node in graph)
+        graphs = nested_graphs(root)
+        self._value_names = Names.of_values(graphs)
+        self._node_names = Names(node.name for graph in graphs for node in graph)
+        self._may_shadow = len(graphs) > 1
         # Functions have no initializers, and before IR version 4 every initializer was an input.
         self._has_initializers = root is facts.model.graph and facts.model.ir_version >= 4
         self._pools: dict[ir.Graph, dict[Hashable, ir.Value]] = {}
@@ -72,10 +83,22 @@ class Surgeon:
             return False
         return producer.graph is None or (producer.graph is old.graph and not self._value_names.is_shared(old.name))
 
+    def fits_opset(self, node: ir.Node, patch: Patch) -> bool:
+        """Before opset 9 a Constant holds only floats, and before 14 an Identity takes only tensors."""
+        outputs = {old: new for old, new in zip(node.outputs, patch.values) if old.is_graph_output() and new}
+        as_nodes = [each for each in patch.constants if not self._has_initializers or each in outputs.values()]
+        if self._facts.opset < 9 and not all(self._facts.dtype(each).is_floating_point() for each in as_nodes):
+            return False
+        copied = (old for old, new in outputs.items() if not self.can_take_name(old, new))
+        return self._facts.opset >= 14 or all(isinstance(old.type, ir.TensorType | None) for old in copied)
+
     def apply(self, node: ir.Node, patch: Patch) -> tuple[list[ir.Node], list[ir.Node], list[ir.Value]]:
         """Returns the nodes that came, the nodes that read a replacement, and the values that lost a user."""
         graph = node.graph
         assert graph is not None
+        if self._may_shadow:  # not before now, as a run without rewrites must change nothing
+            rename_shadowing(self._root)
+            self._value_names, self._may_shadow = Names.of_values(nested_graphs(self._root)), False
         added, users, heirs = list(patch.nodes), [], {}
         values = list(patch.values)
         for constant in patch.constants:

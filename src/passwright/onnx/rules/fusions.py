@@ -14,6 +14,7 @@ from passwright.onnx.rules.matching import (
     WIDE_FLOATS,
     both_ways,
     inputs,
+    keeps_shape,
     made_by,
     private_to,
     require_smooth_users,
@@ -178,9 +179,8 @@ def fuse_gemm(node: ir.Node, op: Builder) -> Replacement:
         if product and optional_input(product, 2) is None and op.dtype(value) in (*WIDE_FLOATS, ir.DataType.FLOAT16):
             if any(made_by(each, "DequantizeLinear") for each in product.inputs):
                 return None  # runtimes look for the quantised MatMul by its neighbours
-            if [len(op.dims(each)) for each in product.inputs[:2]] == [2, 2] and op.dims(value) == op.dims(
-                node.outputs[0]
-            ):
+            if [len(op.dims(each)) for each in product.inputs[:2]] == [2, 2] and keeps_shape(node, value, op):
+                require_smooth_users(node, op)  # a long sum then starts from c
                 return op.Gemm(*product.inputs[:2], addend, **(dict(product.attributes) | {"beta": None}))
     return None
 

@@ -106,12 +106,14 @@ def require_smooth_users(node: ir.Node, op: Builder) -> None:
     memo = op._memo(require_smooth_users)
     if not memo:
         nodes = (each for graph in all_graphs(op._facts.model) for each in graph)
-        quantisers = (each for each in nodes if is_standard(each, "DynamicQuantizeLinear", "QuantizeLinear"))
+        quantisers = (each for each in nodes if each.op_type in ("DynamicQuantizeLinear", "QuantizeLinear"))
         memo["quantises"] = not all(op.is_constant(each.inputs[0]) for each in quantisers)
 
     def is_step(user: ir.Node, _: int) -> bool:
         if is_standard(user, "Cast"):
             return not ir.DataType(attribute(user, "to")).is_floating_point()
+        if is_standard(user, "ArgMax", "ArgMin", "TopK"):  # near ties are common only among narrow floats
+            return op._facts[node.outputs[0]].dtype not in WIDE_FLOATS
         return is_standard(user, *_STEPS)
 
     if memo["quantises"] or feeds(node, is_step):

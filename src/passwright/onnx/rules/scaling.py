@@ -59,6 +59,8 @@ def fold_channel_constant(node: ir.Node, op: Builder) -> Replacement:
     for x, other in both_ways(node):
         if op.is_constant(other) and (layer := private_to(x, *_LAYERS)) and keeps_shape(node, x, op):
             rank = len(op.dims(x))
+            if x is not layer.outputs[0] or (rank < 2 and layer.op_type == "BatchNormalization"):
+                return None
             axis = rank - 1 if layer.op_type in ("LayerNormalization", "RMSNormalization") else 1
             shape = (1,) * (rank - len(op.dims(other))) + op.dims(other)
             if any(dim != 1 for at, dim in enumerate(shape) if at != axis):
@@ -87,7 +89,8 @@ def _absorbed(layer: ir.Node, change: _Affine, node: ir.Node, op: Builder) -> An
     bias = None if total is None else op.constant(total, dtype)
     if bias is not None and not np.isfinite(op.array(bias)).all():
         raise Unknown
-    return op.copy(layer, x, weight, bias, *rest, **({"beta": None} if kind == "Gemm" else {}))
+    made = op.copy(layer, x, weight, bias, *rest, beta=None)
+    return made if len(layer.outputs) == 1 else made[0]
 
 
 def _can_absorb(layer: ir.Node, change: _Affine, op: Builder) -> bool:
@@ -100,8 +103,13 @@ def _can_absorb(layer: ir.Node, change: _Affine, op: Builder) -> bool:
             return False
         if dtype not in WIDE_FLOATS and np.abs(change.scale).max(initial=0) < 1 / limit:
             return False
+        if dtype not in WIDE_FLOATS and _largest(layer.inputs[1], op) * np.abs(change.scale).max() > dtype.max:
+            return False
+    if change.shift is not None and not (np.abs(change.shift) <= _MODERATE).all():
+        return False  # adding a huge number and taking it away again is a way to round
     if kind in ("LayerNormalization", "RMSNormalization"):
-        whole = op.dims(layer.inputs[1]) == op.dims(layer.inputs[0])[attribute(layer, "axis", -1) :]
+        normalised = op.dims(layer.inputs[0])[attribute(layer, "axis", -1) :]
+        whole = all(op.dims(value) == normalised for value in layer.inputs[1:] if value is not None)
         return whole and (kind == "LayerNormalization" or change.shift is None)
     return kind != "BatchNormalization" or _is_inference(layer)
 
@@ -115,6 +123,12 @@ def _along_channels(layer: ir.Node, scale: np.ndarray, op: Builder) -> np.ndarra
     if layer.op_type == "Conv" or attribute(layer, "transB", 0):
         return scale.reshape(-1, *[1] * len(shape[1:]))
     return scale
+
+
+def _largest(value: ir.Value | None, op: Builder) -> float:
+    if math.prod(static(op.dims(value))) > _LARGEST_WEIGHT:
+        raise Unknown
+    return float(np.abs(op.array(value)).max(initial=0))
 
 
 def _small(value: ir.Value | None, op: Builder) -> np.ndarray:
