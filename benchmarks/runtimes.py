@@ -87,6 +87,7 @@ def cut_up(path: Path, feed: dict, seconds: float) -> list[str]:
     nodes = [node for partition in pw.partition(path, "onnxruntime").partitions for node in partition.nodes]
     runs = np.array_split(np.array([node.name for node in nodes], object), PIECES)
     contenders = {
+        "one": called(path, "onnxruntime", feed),
         "nnapi": called(path, "nnapi", feed),
         "coreml": called(path, "coreml", feed),
         "compiled": called(pw.optimize(path, backend="nnapi", verify=False).model, "nnapi", feed),
@@ -98,7 +99,7 @@ def cut_up(path: Path, feed: dict, seconds: float) -> list[str]:
 
 TABLES = {
     whole: "onnxruntime ms | OpenVINO ms | plan / onnxruntime | plan / OpenVINO | tuned / best | partitions | error",
-    cut_up: f"nnapi (pieces) | coreml | nnapi, optimised for it | {PIECES} equal runs",
+    cut_up: f"one partition (pieces) | nnapi | coreml | nnapi, optimised for it | {PIECES} equal runs",
 }
 
 

@@ -83,6 +83,7 @@ def test_bench(capsys):
         (["-b", "nnapi@coreml"], "unknown backend 'coreml'"),
         (["-b", "npu.toml@openvino"], "cannot read npu.toml"),
         (["-b", "onnxruntime:Nonesuch"], "no provider 'Nonesuch'"),
+        (["-b", "NonesuchExecutionProvider"], "no provider 'NonesuchExecutionProvider'"),
         (["-b", "openvino:precision=int3"], "precision must be"),
         (["-b", "openvino:colour=red"], "colour"),
         (["--inputs", "möd el.onnx"], "not an .npz file"),

@@ -23,7 +23,7 @@ def runtime_names() -> list[str]:
 def runtime_named(text: str) -> Backend | None:
     """None if the text names no runtime."""
     name, _, options = text.partition(":")
-    make = _factory(name.strip().lower())
+    make = _factory(name := name.strip())
     if make is None:
         return None
     words = [word.partition("=") for word in options.split(",") if word.strip()]
@@ -37,15 +37,15 @@ def runtime_named(text: str) -> Backend | None:
         raise InputError(f"cannot make the backend '{text}': {first_line(error)}") from error
     if not isinstance(backend, Backend):
         raise InputError(f"the installed backend '{name}' gives a {type(backend).__name__}, not a Backend")
-    return backend.named(name) if backend.name == Backend.name else backend
+    return backend.named(name.lower()) if backend.name == Backend.name else backend
 
 
 def _factory(name: str) -> Callable[..., Backend] | None:
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]
-    if name.endswith(PROVIDER_SUFFIX.lower()):
+    if name.lower() in _BUILT_IN:
+        return _BUILT_IN[name.lower()]
+    if name.lower().endswith(PROVIDER_SUFFIX.lower()):
         return functools.partial(OnnxRuntime, name)
-    if (point := _installed().get(name)) is None:
+    if (point := _installed().get(name.lower())) is None:
         return None
     try:
         factory: Callable[..., Backend] = point.load()

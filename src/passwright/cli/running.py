@@ -102,14 +102,14 @@ def bench_command(**given: Any) -> None:
         terminal.print_json(document | _plan_json(runner.plan) | _findings(runner, notes))
         return
     terminal.say(explain.headline(runner.plan))
-    totals = [("the plan", plan), *((_title(name, each), took) for (name, each), took in zip(alone.items(), others))]
-    terminal.say()
-    terminal.print_table(("", "ms", "ratio"), [(name, _ms(took), f"{took / plan:.2f}") for name, took in totals])
     terminal.say()
     terminal.print_table(
         ("step", "nodes", "ms", "ms on the fallback"),
         [(step.stage.backend or "fallback", len(step.stage.members), _ms(a), _ms(b)) for step, a, b in steps],
     )
+    totals = [("the plan", plan), *((_title(name, each), took) for (name, each), took in zip(alone.items(), others))]
+    terminal.say()
+    terminal.print_table(("", "ms", "ratio"), [(name, _ms(took), f"{took / plan:.2f}") for name, took in totals])
 
 
 def _runner(given: dict[str, Any]) -> Runner:
