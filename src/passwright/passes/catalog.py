@@ -34,7 +34,8 @@ class Catalog:
             return self._known[name]
         known = self.entries()
         if name not in known:
-            raise InputError(f"unknown pass '{name}'{suggestion(name, known) or '; `passwright passes` lists them'}")
+            hint = suggestion(name, known) or "; `passwright passes` lists them, and --plugin adds your own"
+            raise InputError(f"unknown pass '{name}'{hint}")
         return known[name]
 
     def entries(self) -> dict[str, object]:
