@@ -266,3 +266,9 @@ def test_an_upgrade_that_would_change_what_group_normalization_means_is_refused(
     )
     with pytest.raises(pw.PassError, match="GroupNormalization"):
         pw.optimize(model, opset=21)
+
+
+def test_a_division_that_would_trap_is_not_folded():
+    model = """(int64[1] x) => (y) <int64[1] low = {-9223372036854775808}, int64[1] k = {-1}> {
+        d = Div(low, k) y = Add(x, d) }"""
+    assert_unchanged("default", model)

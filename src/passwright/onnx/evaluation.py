@@ -38,9 +38,12 @@ _FLOAT_ARITHMETIC: dict[str, Any] = {"Div": np.divide, "Reciprocal": np.reciproc
 
 def evaluate(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol]:
     """The outputs of a node whose inputs are all constant. Large ones are computed only when they are read."""
-    inputs = [tensor for value in node.inputs if (tensor := facts.tensor(value)) is not None]
+    inputs, output = [each for value in node.inputs if (each := facts.tensor(value)) is not None], node.outputs[0]
+    if node.op_type in ("Shape", "Size"):  # these need not read a weight
+        sizes = np.array(static(facts.elements(output)), np.int64)
+        return [weights.from_array(sizes.reshape(static(facts.dims(output))))]
     try:
-        compute, output = kernel(node, facts), node.outputs[0]
+        compute = kernel(node, facts)
         if facts.dtype(output) != ir.DataType.STRING:
             return [weights.derived(compute, inputs, facts.dtype(output), static(facts.dims(output)))]
     except Unknown:
@@ -79,11 +82,16 @@ def kernel(node: ir.Node, facts: Facts) -> Callable[..., Any]:
         np.take(np.arange(static(facts.dims(x))[axis]), facts.array(node.inputs[1]))  # fail now, if ever
         return lambda data, indices: np.take(data, indices, axis)
     if facts.opset >= 7 and all(facts.dtype(value) in _EXACT for value in (*node.inputs, *node.outputs)):
-        if kind == "Cast" and (dtype in _FLOATS or facts.dtype(x) not in _FLOATS):
+        if kind == "Cast" and (dtype in _FLOATS or facts.dtype(x) not in _FLOATS or _fits_any_integer(x, facts)):
             return lambda data: data.astype(dtype.numpy())
         if found := _ARITHMETIC.get(kind) or (dtype in _FLOATS and _FLOAT_ARITHMETIC.get(kind)):
             return found  # type: ignore[no-any-return]
     raise Unknown
+
+
+def _fits_any_integer(value: ir.Value | None, facts: Facts) -> bool:
+    """What a float out of range casts to depends on the processor and the compiler."""
+    return math.prod(static(facts.dims(value))) <= weights.SMALL and bool((abs(facts.array(value)) < 2**31).all())
 
 
 def _slice_index(node: ir.Node, facts: Facts) -> tuple[slice, ...]:
