@@ -20,10 +20,29 @@ def this_before_that_pass_constraint(this: AnyPass, that: AnyPass) -> Constraint
     return lambda a, b: (a, b) != (that, this)
 
 
-def validate(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> None:
-    for (first, a), (then, b) in itertools.combinations(enumerate(passes), 2):
-        if not all(allows(a, b) for allows in constraints):
-            raise RuntimeError(f"'{name_of(b)}' (at {then}) must run before '{name_of(a)}' (at {first})")
+class ConstrainedPasses:
+    """What torch's two pass managers share: passes, and constraints that are checked again after each edit."""
+
+    _validated = False
+
+    def __init__(self, passes: list[AnyPass] | None = None, constraints: list[Constraint] | None = None) -> None:
+        self.passes, self.constraints = passes or [], constraints or []
+
+    def add_pass(self, _pass: AnyPass) -> None:
+        self.passes.append(_pass)
+        self._validated = False
+
+    def add_constraint(self, constraint: Constraint) -> None:
+        self.constraints.append(constraint)
+        self._validated = False
+
+    def _validate(self) -> None:
+        if self._validated:
+            return
+        for (first, a), (then, b) in itertools.combinations(enumerate(self.passes), 2):
+            if not all(allows(a, b) for allows in self.constraints):
+                raise RuntimeError(f"'{name_of(b)}' (at {then}) must run before '{name_of(a)}' (at {first})")
+        self._validated = True
 
 
 def solve(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> list[AnyPass]:

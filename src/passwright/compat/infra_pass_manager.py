@@ -61,11 +61,10 @@ def pass_result_wrapper(fn: AnyPass | None) -> Any:
     return wrapped
 
 
-class PassManager:
+class PassManager(_constraints.ConstrainedPasses):
     """Orders passes by their constraints, and runs them for `steps` rounds or until a round reports no change."""
 
     steps = 1
-    _validated = False
 
     def __init__(
         self,
@@ -75,23 +74,14 @@ class PassManager:
         run_checks_after_each_pass: bool = False,
         suppress_check_failures: bool = False,
     ) -> None:
-        self.passes, self.constraints, self.steps = passes or [], constraints or [], steps or self.steps
+        super().__init__(passes, constraints)
+        self.steps = steps or self.steps
         self.run_checks_after_each_pass = run_checks_after_each_pass
         self.suppress_check_failures = suppress_check_failures
 
-    def add_pass(self, _pass: AnyPass) -> None:
-        self.passes.append(_pass)
-        self._validated = False
-
-    def add_constraint(self, constraint: Constraint) -> None:
-        self.constraints.append(constraint)
-        self._validated = False
-
     def validate_constraints(self) -> None:
         """Raise a `RuntimeError` if the present order breaks a constraint."""
-        if not self._validated:
-            _constraints.validate(self.passes, self.constraints)
-            self._validated = True
+        self._validate()
 
     def solve_constraints(self) -> None:
         """Move the passes no more than the constraints need. Raise a `RuntimeError` if they form a cycle."""

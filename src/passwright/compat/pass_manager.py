@@ -68,25 +68,12 @@ def these_before_those_pass_constraint(these: AnyPass, those: AnyPass) -> Constr
     return lambda a, b: bare(inspect.unwrap(a), inspect.unwrap(b))
 
 
-class PassManager:
+class PassManager(_constraints.ConstrainedPasses):
     """Runs passes in the order given, each on the result of the last, once the order meets the constraints."""
-
-    _validated = False
-
-    def __init__(self, passes: list[AnyPass] | None = None, constraints: list[Constraint] | None = None) -> None:
-        self.passes, self.constraints = passes or [], constraints or []
 
     @classmethod
     def build_from_passlist(cls, passes: list[AnyPass]) -> Self:
         return cls(passes)
-
-    def add_pass(self, _pass: AnyPass) -> None:
-        self.passes.append(_pass)
-        self._validated = False
-
-    def add_constraint(self, constraint: Constraint) -> None:
-        self.constraints.append(constraint)
-        self._validated = False
 
     def remove_pass(self, _passes: list[str] | None) -> None:
         """Remove the passes of these names."""
@@ -101,9 +88,7 @@ class PassManager:
 
     def validate(self) -> None:
         """Raise a `RuntimeError` if the order breaks a constraint."""
-        if not self._validated:
-            _constraints.validate(self.passes, self.constraints)
-            self._validated = True
+        self._validate()
 
     def __call__(self, source: Any) -> Any:
         self.validate()
