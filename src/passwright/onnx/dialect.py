@@ -40,8 +40,9 @@ class OnnxDialect(Frontend):
                 return reader.read(source)
             if isinstance(source, onnx.ModelProto):
                 return reader.from_proto(source)
-            model: ir.Model = copy_model(source) if private or first_fault(source) else source
-            put_in_order(model)
+            model: ir.Model = source
+            if private or first_fault(source):
+                put_in_order(model := copy_model(source))
             return model
 
     def close(self, model: ir.Model, source: Any, *, in_place: bool = False) -> Any:

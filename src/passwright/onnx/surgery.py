@@ -85,12 +85,14 @@ class Surgeon:
 
     def fits_opset(self, node: ir.Node, patch: Patch) -> bool:
         """Before opset 9 a Constant holds only floats, and before 14 an Identity takes only tensors."""
+        if self._facts.opset >= 14:
+            return True
         outputs = {old: new for old, new in zip(node.outputs, patch.values) if old.is_graph_output() and new}
         as_nodes = [each for each in patch.constants if not self._has_initializers or each in outputs.values()]
         if self._facts.opset < 9 and not all(self._facts.dtype(each).is_floating_point() for each in as_nodes):
             return False
         copied = (old for old, new in outputs.items() if not self.can_take_name(old, new))
-        return self._facts.opset >= 14 or all(isinstance(old.type, ir.TensorType | None) for old in copied)
+        return all(isinstance(old.type, ir.TensorType | None) for old in copied)
 
     def apply(self, node: ir.Node, patch: Patch) -> tuple[list[ir.Node], list[ir.Node], list[ir.Value]]:
         """Returns the nodes that came, the nodes that read a replacement, and the values that lost a user."""

@@ -56,7 +56,7 @@ class Relay:
         return [{name: values[name] for name in manifest.outputs} for values in runs]
 
     def _run_stage(self, stage: StageFile, feeds: Sequence[Values], *, check: bool) -> list[Values]:
-        engine = Engine(self._hosts[stage.file], self._settings)
+        engine = self._engines.get(stage.file) or Engine(self._hosts[stage.file], self._settings)
         if self._resident:
             engine = self._engines.setdefault(stage.file, engine)
         if check:
