@@ -7,3 +7,9 @@ class PasswrightError(Exception):
 
 class InputError(PasswrightError, ValueError):
     """A model, table, pipeline, file or option can't be used. The message names the cause."""
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error

@@ -50,6 +50,15 @@ def check_writable(path: StrPath) -> None:
         raise InputError(f"cannot write {path}: Permission denied")
 
 
+def check_folder(folder: StrPath) -> None:
+    """Refuse, before the work is done for it, what `atomic_folder` could not write."""
+    path = Path(folder)
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {folder}: there is no folder {path.parent}")
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"cannot write {folder}: it exists and is not an empty folder")
+
+
 def scratch_name(path: Path) -> Path:
     """An unused name in the same folder, from where a rename to `path` is atomic."""
     return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from passwright.errors import InputError
-from passwright.files import StrPath
+from passwright.files import StrPath, check_folder
 from passwright.frontend import Frontend, frontend_of
 from passwright.passes.base import Pass, as_names
 from passwright.passes.catalog import Catalog
@@ -149,7 +149,7 @@ class _Job:
         from passwright.verification.blame import MismatchError, Search
 
         if folder is not None:
-            reproducer.check_folder(folder)
+            check_folder(folder)
         original = verifier.harness.original
         result = self.run(pipeline, original)
         verdict = verifier.judge(result.model)

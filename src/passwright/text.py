@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 
 def printable(text: object) -> str:
-    """Escape control characters, so that a name from a model can't drive a terminal or forge a line."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    """Escape control and bidi characters, so that a model's names can't drive a terminal, or forge or reorder text."""
+    whole = str(text)
+    return whole if whole.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
 
 
 def first_line(error: BaseException, limit: int = 300) -> str:

@@ -19,8 +19,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from passwright.backends.child import Failure
-from passwright.errors import InputError
-from passwright.fx.archives import _root
+from passwright.errors import InputError, root_cause
 from passwright.fx.nodes import candidates_for, value_of
 from passwright.fx.view import FxView
 from passwright.onnx.graphs import Names, defined, nested_graphs
@@ -73,7 +72,7 @@ def export(module: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node])
         with ThreadPoolExecutor(1) as fresh:
             model = fresh.submit(_traced, module, [value_of(node) for node in inputs]).result()
     except Exception as error:
-        raise Failure("refused", f"PyTorch can't export it: {first_line(_root(error))}") from error
+        raise Failure("refused", f"PyTorch can't export it: {first_line(root_cause(error))}") from error
     graph = model.graph
     if (len(graph.inputs), len(graph.outputs)) != (len(inputs), len(outputs)):
         raise Failure("refused", "PyTorch exports it with other inputs or outputs")

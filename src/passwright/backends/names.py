@@ -23,7 +23,8 @@ def runtime_names() -> list[str]:
 def runtime_named(text: str) -> Backend | None:
     """None if the text names no runtime."""
     name, _, options = text.partition(":")
-    make = _factory(name := name.strip())
+    name = name.strip()
+    make = _factory(name)
     if make is None:
         return None
     words = [word.partition("=") for word in options.split(",") if word.strip()]

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 from torch.fx import GraphModule
 
-from passwright.errors import InputError
+from passwright.errors import InputError, root_cause
 from passwright.files import StrPath, atomic_write, open_binary
 from passwright.text import first_line
 
@@ -25,7 +25,7 @@ def load(path: StrPath) -> ExportedProgram:
         try:
             programs = _read(file)
         except Exception as error:
-            raise InputError(f"cannot read {path} as an exported program: {first_line(_root(error))}") from error
+            raise InputError(f"cannot read {path} as an exported program: {first_line(root_cause(error))}") from error
     if len(programs) != 1:
         raise InputError(f"{path} holds {len(programs)} exported programs, not one")
     return next(iter(programs.values()))
@@ -41,7 +41,7 @@ def _read(file: BinaryIO) -> dict[str, ExportedProgram]:
             with warnings.catch_warnings(action="ignore"):
                 return load_pt2(file).exported_programs
         except Exception as error:
-            unknown = re.match(r"Deserializing (\w[\w.]*)\.\w+ in pytree is not registered", str(_root(error)))
+            unknown = re.match(r"Deserializing (\w[\w.]*)\.\w+ in pytree is not registered", str(root_cause(error)))
             if not unknown or unknown[1] in imported or unknown[1].endswith("__main__"):
                 raise
             imported.add(unknown[1])
@@ -61,10 +61,4 @@ def save(model: Any, path: StrPath) -> None:
         except OSError:
             raise
         except Exception as error:
-            raise InputError(f"cannot write {path}: {first_line(_root(error))}") from error
-
-
-def _root(error: BaseException) -> BaseException:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return error
+            raise InputError(f"cannot write {path}: {first_line(root_cause(error))}") from error

@@ -12,7 +12,16 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
 from torch.fx.node import _side_effectful_functions
 
-from passwright.fx.nodes import SYMBOLS, argument, attribute_of, candidates_for, nodes_in, package_of, value_of
+from passwright.fx.nodes import (
+    SYMBOLS,
+    argument,
+    attribute_of,
+    candidates_for,
+    name_and_package,
+    nodes_in,
+    package_of,
+    value_of,
+)
 
 
 class Behaviour(NamedTuple):
@@ -184,9 +193,7 @@ def _may_draw(node: Node) -> bool:
 
 def _of_function(node: Node) -> Behaviour:
     target = node.target
-    name, package = (
-        (target, "Tensor") if isinstance(target, str) else (getattr(target, "__name__", ""), package_of(target))
-    )
+    name, package = name_and_package(target)
     first = nodes_in(node.args[0] if node.args else node.kwargs.get("input"))
     if package == "operator" and name != "call":
         if name in _IN_PLACE_OPERATORS:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import heapq
-import logging
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from passwright.fx.effects import Effects
 from passwright.fx.nodes import CALLS, VALUE_KEYS, attribute_of, layout, value_of
+from passwright.pausing import logger_paused
 
 _STRIDES_FOLLOWED = 200
 """A change of strides that reaches more nodes than this is turned down, to keep rewriting linear."""
@@ -52,7 +52,7 @@ class Inference:
             stack.callback(setattr, self.mode, "allow_non_fake_inputs", self.mode.allow_non_fake_inputs)
             self.mode.allow_non_fake_inputs = True
             for logger in ("_subclasses.fake_tensor", "fx.experimental.recording", "fx.experimental.symbolic_shapes"):
-                stack.enter_context(_silenced(f"torch.{logger}"))
+                stack.enter_context(logger_paused(f"torch.{logger}"))
             with self.mode, enable_python_dispatcher(), torch.no_grad():
                 yield
 
@@ -174,14 +174,3 @@ def run_call(node: Node, args: Any, kwargs: Any) -> Any:
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
     function: Any = attribute_of(node) if node.op == "call_module" else node.target
     return function(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _silenced(name: str) -> Iterator[None]:
-    """torch logs a traceback for some errors before it raises them."""
-    logger = logging.getLogger(name)
-    previous, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = previous

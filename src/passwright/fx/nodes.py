@@ -113,6 +113,11 @@ def _names(target: Any) -> tuple[str, tuple[str, ...]]:
     return full, tuple(dict.fromkeys(spelling.lower() for spelling in spellings))
 
 
+def name_and_package(target: Any) -> tuple[str, str]:
+    """Of a function or, given as text, of a tensor's method."""
+    return (target, "Tensor") if isinstance(target, str) else (getattr(target, "__name__", ""), package_of(target))
+
+
 def package_of(target: Any) -> str:
     """The module from which users import a function or a class."""
     if isinstance(target, HigherOrderOperator):
@@ -134,9 +139,7 @@ def aten_packet(target: Any) -> Any:
     """The ATen op behind a tensor method, an operator or one of torch's functions, if there is one."""
     if isinstance(target, type):
         return None
-    name, package = (
-        (target, "Tensor") if isinstance(target, str) else (getattr(target, "__name__", ""), package_of(target))
-    )
+    name, package = name_and_package(target)
     if package == "operator":
         name = _OPERATOR_OPS.get(name, name)
     elif package not in (

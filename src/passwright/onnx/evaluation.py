@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from passwright.onnx import weights
 from passwright.onnx.facts import Facts, static
+from passwright.onnx.graphs import lone_proto
 from passwright.onnx.inference import permutation, slices, static_slice
 from passwright.onnx.operators import RESHAPES, Unknown, attribute
 
@@ -107,14 +108,13 @@ def _slice_index(node: ir.Node, facts: Facts) -> tuple[slice, ...]:
 def _on_runtime(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol]:
     from passwright.onnx.runtime import session_from
 
-    proto = onnx.NodeProto(op_type=node.op_type, output=[f"out{at}" for at in range(len(node.outputs))])
-    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    proto = lone_proto(node)
+    proto.output[:] = [f"out{at}" for at in range(len(node.outputs))]  # those that the node leaves out, too
     graph = onnx.GraphProto(name="fold", output=[onnx.ValueInfoProto(name=name) for name in proto.output])
-    for at, value in enumerate(node.inputs):
-        proto.input.append("" if value is None else f"in{at}")
+    for name, value in zip(proto.input, node.inputs):
         if (tensor := facts.tensor(value)) is not None:
             graph.initializer.append(ir.serde.serialize_tensor(tensor))
-            graph.initializer[-1].name = f"in{at}"
+            graph.initializer[-1].name = name
     graph.node.append(proto)
     version = max(4, facts.model.ir_version)
     model = onnx.ModelProto(ir_version=version, graph=graph, opset_import=[onnx.helper.make_opsetid("", facts.opset)])

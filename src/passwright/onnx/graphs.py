@@ -110,6 +110,17 @@ def schema(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
         return None
 
 
+def lone_proto(node: ir.Node) -> onnx.NodeProto:
+    """The node out of its graph, with its inputs and outputs named by position: in0, in1, ..., out0, ..."""
+    return onnx.NodeProto(
+        op_type=node.op_type,
+        domain=node.domain,
+        attribute=map(ir.serde.serialize_attribute, node.attributes.values()),
+        input=["" if value is None else f"in{at}" for at, value in enumerate(node.inputs)],
+        output=["" if value.name == "" else f"out{at}" for at, value in enumerate(node.outputs)],
+    )
+
+
 def detach(node: ir.Node) -> list[ir.Value]:
     """Let go of all that a node and its subgraphs read, and return it."""
     released = []

@@ -1,21 +1,20 @@
 """From a file or a ModelProto to an `ir.Model` whose large weights are not read."""
 
-import contextlib
-import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from passwright.errors import InputError
+from passwright.errors import InputError, root_cause
 from passwright.files import StrPath, open_binary, read_text
 from passwright.onnx import wire
 from passwright.onnx.graphs import all_graphs
 from passwright.onnx.validity import put_in_order
 from passwright.onnx.weights import DataFile, Stored, Weight, private
+from passwright.pausing import logger_paused
 from passwright.text import first_line
 
 DATA_FILES = "passwright.data_files"
@@ -54,7 +53,7 @@ def from_proto(proto: onnx.ModelProto, adopt: Callable[[ir.TensorProtocol], ir.T
     if proto.graph.sparse_initializer:
         raise InputError("it has sparse initializers, which passwright does not read")
     try:
-        with _quiet():
+        with logger_paused("onnx_ir.serde"):
             model = ir.serde.deserialize_model(proto)
     except Exception as error:
         raise malformed(error) from error
@@ -75,8 +74,7 @@ def from_proto(proto: onnx.ModelProto, adopt: Callable[[ir.TensorProtocol], ir.T
 
 def malformed(error: BaseException) -> InputError:
     """onnx_ir wraps the cause once for each level of the model."""
-    while error.__cause__:
-        error = error.__cause__
+    error = root_cause(error)
     return error if isinstance(error, InputError) else InputError(f"the model is malformed: {first_line(error)}")
 
 
@@ -90,17 +88,6 @@ def _check_names(graph: ir.Graph) -> None:
         names += [value.name for value in (*node.inputs, *node.outputs) if value is not None]
     if bytes in map(type, names):
         raise InputError("it has a name that is not UTF-8, so it is damaged")
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """onnx_ir logs the faults that we report as errors right after."""
-    logger = logging.getLogger("onnx_ir.serde")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
 
 
 class _Files:

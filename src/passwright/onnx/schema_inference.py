@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from passwright.onnx.facts import MAX_ELEMENTS, Fact, Facts
-from passwright.onnx.graphs import is_standard, schema, subgraphs
+from passwright.onnx.graphs import is_standard, lone_proto, schema, subgraphs
 from passwright.onnx.operators import attribute
 from passwright.onnx.sizes import Size
 
@@ -31,19 +31,15 @@ def _annotated(node: ir.Node, value: ir.Value, facts: Facts) -> Fact:
 
 
 def _ask_onnx(found: onnx.defs.OpSchema, node: ir.Node, facts: Facts) -> list[Fact | None]:
-    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
-    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
-    proto.output.extend("" if value.name == "" else f"out{at}" for at, value in enumerate(node.outputs))
-    types, data, symbols = {}, {}, {}
-    for at, value in enumerate(node.inputs):
-        proto.input.append("" if value is None else f"in{at}")
+    proto, types, data, symbols = lone_proto(node), {}, {}, {}
+    for name, value in zip(proto.input, node.inputs):
         if value is not None:
             dims = facts[value].dims
             symbols.update({dim.text: dim for dim in dims or () if isinstance(dim, Size)})
             shape = None if dims is None else [dim if isinstance(dim, int) else dim.text for dim in dims]
-            types[f"in{at}"] = onnx.helper.make_tensor_type_proto(facts.dtype(value), shape)
+            types[name] = onnx.helper.make_tensor_type_proto(facts.dtype(value), shape)
             if (tensor := facts.tensor(value)) is not None and tensor.size <= MAX_ELEMENTS:
-                data[f"in{at}"] = ir.serde.serialize_tensor(tensor)
+                data[name] = ir.serde.serialize_tensor(tensor)
     imports = [onnx.helper.make_opsetid(*entry) for entry in facts.opsets.items()]
     results = onnx.shape_inference.infer_node_outputs(found, proto, types, data, opset_imports=imports)
 

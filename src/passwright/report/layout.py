@@ -49,8 +49,7 @@ class Layout:
         numbers = {name: number for number, name in enumerate(dict.fromkeys(plan._backends))}
         self.lanes = [Lane(name, self.COLOURS[number % len(self.COLOURS)]) for name, number in numbers.items()]
         self.lanes.append(Lane("fallback", "amber"))
-        # Some exporters write a dynamic dimension as -1.
-        self.work = [abs(plan._view.work(node)) for node in range(len(plan._slots))]
+        self.work = [plan._view.work(node) for node in range(len(plan._slots))]
         partitions = {stage: number for number, stage in enumerate(plan._partition_stages)}
         self.blocks: list[Block] = []
         for number, stage in enumerate(plan._stages):
@@ -72,7 +71,7 @@ class Layout:
         for flow in plan._view.flows():
             home, *readers = cuts.places(flow, plan._slots)
             if elsewhere := set(readers) - {home}:
-                size = abs(plan._view.nbytes(flow.value))
+                size = plan._view.nbytes(flow.value)
                 leaving[home] += size
                 for place in elsewhere:
                     entering[place] += size

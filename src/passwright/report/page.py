@@ -11,8 +11,9 @@ from passwright.files import StrPath, write_text
 from passwright.planning.plan import Plan
 from passwright.planning.view import NOMINAL_SIZE
 from passwright.report.layout import Layout, refusal_counts
-from passwright.report.rendering import packaged, render, shown
+from passwright.report.rendering import packaged, render
 from passwright.report.summary import Summary
+from passwright.text import printable
 
 _SCRIPTS = ("elements.js", "plan.js", "picture.js", "details.js", "search.js", "main.js")
 
@@ -64,15 +65,15 @@ def _script_data(plan: Plan, layout: Layout) -> dict[str, Any]:
 
     ops, objections = plan._view.ops, plan._objections
     nodes = {
-        "name": [shown(op.name) for op in ops],
+        "name": [printable(op.name) for op in ops],
         "op": [number(op.type) for op in ops],
         "source": [number(op.source) for op in ops],
         "reason": [number(objections[node].reason if node in objections else None) for node in range(len(ops))],
         "work": layout.work,
     }
     return {
-        "lanes": [{"name": shown(lane.name), "colour": lane.colour} for lane in layout.lanes],
+        "lanes": [{"name": printable(lane.name), "colour": lane.colour} for lane in layout.lanes],
         "blocks": [vars(block) for block in layout.blocks],
         "nodes": nodes,
-        "texts": [shown(text) for text in texts],
+        "texts": [printable(text) for text in texts],
     }

@@ -17,11 +17,6 @@ def packaged(*path: str) -> str:
     return resources.files("passwright.report").joinpath(*path).read_text(encoding="utf-8")
 
 
-def shown(text: str) -> str:
-    """Control and bidi characters are spelled out, as they could hide or reorder what stands near them."""
-    return text if text.isprintable() else printable(text)
-
-
 def percent(share: float) -> str:
     """Rounded, but never to all or nothing."""
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
@@ -32,7 +27,7 @@ def duration(seconds: float) -> str:
 
 
 def _finalized(value: object) -> object:
-    return shown(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 @functools.cache

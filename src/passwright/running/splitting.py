@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from passwright.backends.pieces import Cutter, names
 from passwright.errors import InputError
-from passwright.files import StrPath, atomic_folder
+from passwright.files import StrPath, atomic_folder, check_folder
 from passwright.frontend import frontend_of
 from passwright.onnx import weights, writer
 from passwright.onnx.cleanup import DeadCode
@@ -26,7 +26,6 @@ from passwright.passes.dialect import Dialect
 from passwright.running import balancing
 from passwright.running.manifest import FILE_NAME, Manifest, StageFile
 from passwright.text import byte_size, counted
-from passwright.verification.reproducer import check_folder
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _FRAMING, _REFERENCE = 16, 192

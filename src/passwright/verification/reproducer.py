@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from passwright.errors import InputError, PasswrightError
+from passwright.errors import PasswrightError
 from passwright.files import StrPath, atomic_folder, read_text
 from passwright.formats import Format
 from passwright.passes.pipeline import Pipeline
@@ -29,14 +29,6 @@ class Reproducer(NamedTuple):
     pipeline: str
     inputs: Path
     tolerance: Tolerance
-
-
-def check_folder(folder: StrPath) -> None:
-    path = Path(folder)
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {folder}: there is no folder {path.parent}")
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise InputError(f"cannot write {folder}: it exists and is not an empty folder")
 
 
 def write_reproducer(

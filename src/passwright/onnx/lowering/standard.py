@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from passwright.onnx.builder import Builder, Replacement, attribute_kinds
-from passwright.onnx.graphs import RANDOM_OPS, schema
+from passwright.onnx.graphs import RANDOM_OPS, lone_proto, schema
 from passwright.onnx.lowering.conditions import NUMBERS, lowering
 from passwright.onnx.rules.control import expand
 
@@ -56,14 +56,12 @@ def _body(found: Any, node: ir.Node, op: Builder) -> Any:
         return found.get_function_with_opset_version(nearest(found.function_opset_versions))
     if not found.context_dependent_function_opset_versions:
         return b""
-    call = onnx.NodeProto(op_type=node.op_type)
-    call.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
-    call.input.extend("" if value is None else f"in{at}" for at, value in enumerate(node.inputs))
-    call.output.extend("" if value.name == "" else f"out{at}" for at, value in enumerate(node.outputs))
     types = [onnx.TypeProto() if value is None else _type(value, op) for value in node.inputs]
     version = nearest(found.context_dependent_function_opset_versions)
     encoded = [each.SerializeToString() for each in types]
-    return found.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), encoded)
+    return found.get_context_dependent_function_with_opset_version(
+        version, lone_proto(node).SerializeToString(), encoded
+    )
 
 
 def _type(value: ir.Value, op: Builder) -> onnx.TypeProto:

@@ -19,6 +19,7 @@ from passwright.onnx.rules.matching import (
     private_to,
     require_smooth_users,
     scalar,
+    with_number,
 )
 
 _FUSED_DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -61,15 +62,6 @@ def _product_of(value: ir.Value | None, op: Builder) -> tuple[float, list[ir.Val
     return _product(inner, op) if inner else (1.0, [value] if value else [])
 
 
-def _plus(value: ir.Value | None, op: Builder) -> tuple[ir.Value, float]:
-    """The x and the number in `x + number`."""
-    if add := private_to(value, "Add"):
-        for x, other in both_ways(add):
-            if op.is_constant(other) and (number := scalar(other, op, beside=x)) is not None:
-                return x, number
-    raise Unknown
-
-
 def _is(number: float, exact: float, dtype: ir.DataType) -> bool:
     """Whether a constant is a mathematical one, as nearly as its dtype can say."""
     return math.isclose(number, exact, rel_tol=2 * float(np.finfo(dtype.numpy()).eps))
@@ -84,7 +76,7 @@ def fuse_gelu(node: ir.Node, op: Builder) -> Replacement:
     if half != 0.5 or len(factors) != 2:
         return None
     x, gate = factors if _is_gate(factors[1]) else reversed(factors)
-    curved, one = _plus(gate, op)
+    curved, one = with_number(gate, "Add", op)
     if one != 1 or not (curve := private_to(curved, "Erf", "Tanh")):
         return None
     require_smooth_users(node, op)
@@ -132,7 +124,7 @@ def fuse_normalization(node: ir.Node, op: Builder) -> Replacement:
     x = inputs(node)[0]
     if op.opset < 17 or not (root := private_to(node.inputs[1], "Sqrt")) or op.dtype(x) not in _FUSED_DTYPES:
         return None
-    variance, epsilon = _plus(root.inputs[0], op)
+    variance, epsilon = with_number(root.inputs[0], "Add", op)
     mean = private_to(variance, "ReduceMean")
     if not mean or _product_of(mean.inputs[0], op) != (1, [x, x]):
         return None

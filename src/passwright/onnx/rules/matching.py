@@ -1,6 +1,6 @@
 """Questions that many rules ask."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from passwright.onnx.builder import Builder
 from passwright.onnx.graphs import all_graphs, is_standard, use_count
-from passwright.onnx.operators import Unknown, attribute
+from passwright.onnx.operators import COMPARISONS, Unknown, attribute
 
 WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 """The dtypes with enough range and precision for constants to be combined."""
@@ -66,6 +66,15 @@ def scalar(value: ir.Value | None, op: Builder, *, beside: ir.Value) -> float | 
     return float(op.array(value).flat[0])
 
 
+def with_number(value: ir.Value | None, op_type: str, op: Builder) -> tuple[ir.Value, float]:
+    """The x and the number in `x + number` or `x * number`, where that node would go with its one user."""
+    if node := private_to(value, op_type):
+        for x, other in both_ways(node):
+            if (number := scalar(other, op, beside=x)) is not None:
+                return x, number
+    raise Unknown
+
+
 def keeps_shape(node: ir.Node, value: ir.Value | None, op: Builder) -> bool:
     return op.dims(value) == op.dims(node.outputs[0])
 
@@ -84,18 +93,7 @@ def feeds(node: ir.Node, is_sought: Callable[[ir.Node, int], bool]) -> bool:
     return False
 
 
-_STEPS: Collection[str] = (
-    "Ceil",
-    "Equal",
-    "Floor",
-    "Greater",
-    "GreaterOrEqual",
-    "Less",
-    "LessOrEqual",
-    "Mod",
-    "Range",
-    "Round",
-)
+_STEPS = COMPARISONS | {"Ceil", "Floor", "Mod", "Range", "Round"}
 
 
 def require_smooth_users(node: ir.Node, op: Builder) -> None:

@@ -19,6 +19,7 @@ from passwright.onnx.rules.matching import (
     private_to,
     require_smooth_users,
     scalar,
+    with_number,
 )
 
 _LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "LayerNormalization", "RMSNormalization")
@@ -101,10 +102,11 @@ def _can_absorb(layer: ir.Node, change: _Affine, op: Builder) -> bool:
         limit = _MODERATE if dtype in WIDE_FLOATS else 64
         if change.scale.ndim != 1 or not (np.abs(change.scale) <= limit).all():
             return False
-        if dtype not in WIDE_FLOATS and np.abs(change.scale).max(initial=0) < 1 / limit:
-            return False
-        if dtype not in WIDE_FLOATS and _largest(layer.inputs[1], op) * np.abs(change.scale).max() > dtype.max:
-            return False
+        if dtype not in WIDE_FLOATS:
+            if (peak := np.abs(change.scale).max(initial=0)) < 1 / limit:
+                return False
+            if float(np.abs(_small(layer.inputs[1], op, _LARGEST_WEIGHT)).max(initial=0)) * peak > dtype.max:
+                return False
     if change.shift is not None and not (np.abs(change.shift) <= _MODERATE).all():
         return False  # adding a huge number and taking it away again is a way to round
     if kind in ("LayerNormalization", "RMSNormalization"):
@@ -125,14 +127,8 @@ def _along_channels(layer: ir.Node, scale: np.ndarray, op: Builder) -> np.ndarra
     return scale
 
 
-def _largest(value: ir.Value | None, op: Builder) -> float:
-    if math.prod(static(op.dims(value))) > _LARGEST_WEIGHT:
-        raise Unknown
-    return float(np.abs(op.array(value)).max(initial=0))
-
-
-def _small(value: ir.Value | None, op: Builder) -> np.ndarray:
-    if math.prod(static(op.dims(value))) > 2**18:
+def _small(value: ir.Value | None, op: Builder, most: int = 2**18) -> np.ndarray:
+    if math.prod(static(op.dims(value))) > most:
         raise Unknown
     return op.array(value)
 
@@ -203,15 +199,7 @@ def _is_moderate(array: np.ndarray) -> bool:
 @rule("MatMul")
 def merge_factors_of_product(node: ir.Node, op: Builder) -> Replacement:
     """MatMul(a * s, b * t) = MatMul(a * (s * t), b) for numbers s and t."""
-
-    def factor_of(value: ir.Value) -> tuple[ir.Value, float]:
-        if product := private_to(value, "Mul"):
-            for x, other in both_ways(product):
-                if op.is_constant(other) and (number := scalar(other, op, beside=x)) is not None:
-                    return x, number
-        raise Unknown
-
-    (a, s), (b, t) = map(factor_of, inputs(node))
+    (a, s), (b, t) = (with_number(value, "Mul", op) for value in node.inputs)
     if op.dtype(a) not in WIDE_FLOATS or not _is_moderate(np.array([s, t])):
         return None
     require_smooth_users(node, op)
