@@ -96,7 +96,7 @@ def main(wanted, paths):
         outcomes[outcome] += 1
         kinds[kind] += 1
         if outcome == "exact":
-            extra_runs.append(found._verifier.runs - math.log2(len(faulty.trace)))
+            extra_runs.append(found.verifier.runs - math.log2(len(faulty.trace)))
             costs[path].append(seconds / clean[path])
         else:
             print(f"{outcome}: {kind} at {victim} in {path.stem}; blamed {blamed}", flush=True)

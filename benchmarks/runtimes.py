@@ -17,7 +17,7 @@ import numpy as np
 
 import passwright as pw
 from passwright.backends import openvino
-from passwright.verification.compare import largest_error
+from passwright.verification.tolerance import largest_error
 
 PIECES = 15
 

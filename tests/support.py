@@ -4,12 +4,18 @@ import json
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxruntime
 
+import onnx
 from passwright.cli import execute
 from passwright.testing import parse_model
+
+DROP_INS = ("fuser_utils", "infra_pass_manager", "onnx_passes", "operator_support", "partitioner", "pass_manager")
+PUBLIC_MODULES = [
+    *(f"passwright{name}" for name in ("", ".backends", ".fx", ".instruments", ".onnx", ".testing")),
+    *(f"passwright.compat.{name}" for name in DROP_INS),
+]
 
 
 def as_proto(model):

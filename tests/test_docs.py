@@ -4,7 +4,6 @@ The blocks of a page run in order, in a folder that holds model.onnx and feed.np
 a comment with a file's name is saved as that file. A command must exit with 0, or as its comment says.
 """
 
-import inspect
 import re
 import shlex
 from pathlib import Path
@@ -12,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from passwright.onnx.lowering import approximations, search
-from passwright.onnx.rules import TOPICS, rules_in
+import generated_docs
 from support import command, normal, saved
 
 ROOT = Path(__file__).parents[1]
@@ -45,28 +43,6 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, caps
             assert printed.status == int((re.findall(r"# exits with (\d)", line) or [0])[0]), f"{line}\n{printed.err}"
 
 
-def rules_page():
-    def tables(topics):
-        for topic in topics:
-            yield f"\n### {topic.__doc__.strip().rstrip('.')}\n\n| name | what it does |\n|---|---|\n"
-            for rule in rules_in([topic]):
-                said = " ".join(inspect.getdoc(rule).split()).replace("*", r"\*").replace("|", r"\|")
-                yield f"| `{rule.name}` | {said} |\n"
-
-    return "".join(
-        [
-            "# ONNX rules and lowerings\n\nThis page is generated from the rules by `python tests/test_docs.py`.\n\n",
-            "## Rules\n\nThe default pipeline applies all of these. `--skip NAME` leaves one out.\n",
-            *tables(TOPICS),
-            "\n## Lowerings\n\nWith a backend, the `lower` pass chains these until the backend takes every op.\n",
-            *tables([*search.TOPICS, approximations]),
-        ]
-    )
-
-
-def test_the_list_of_rules_is_up_to_date():
-    assert (ROOT / "docs/rules.md").read_text() == rules_page()
-
-
-if __name__ == "__main__":
-    (ROOT / "docs/rules.md").write_text(rules_page())
+@pytest.mark.parametrize("file", generated_docs.PAGES)
+def test_generated_pages_are_up_to_date(file):
+    assert (ROOT / "docs" / file).read_text() == generated_docs.PAGES[file]()

@@ -1,53 +1,19 @@
-"""The shape of the project: which package may import which, and what is public."""
+"""The shape of the project: what is public, what an import loads, and the wheel."""
 
-import ast
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import click
-import pytest
 
 import passwright
 from passwright import cli
+from support import PUBLIC_MODULES
 
-SOURCE = Path(passwright.__file__).parent
-BASE = {"errors", "files", "formats", "pausing", "text"}
-CORE = BASE | {"passes", "planning", "verification"}
-API = CORE | {"api", "frontend", "instruments", "optimizer", "targets"}
-MAY_IMPORT = {
-    "passes": BASE,
-    "planning": BASE,
-    "instruments": BASE | {"passes"},
-    "verification": BASE | {"passes"},
-    "onnx": CORE | {"frontend"},
-    "fx": CORE | {"frontend"},
-    "backends": API | {"onnx", "fx"},
-    "running": API | {"onnx", "fx", "backends"},
-    "compat": API | {"onnx", "fx"},
-    "testing": API | {"onnx"},
-    "report": CORE,
-}
 HEAVY = {"jinja2", "networkx", "numpy", "onnx", "onnx_ir", "onnxruntime", "openvino", "rich", "torch"}
-
-
-def imports_of(package):
-    for file in (SOURCE / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_follow_the_arrows(package):
-    names = [name.split(".") for name in imports_of(package)]
-    assert {name[1] for name in names if name[0] == "passwright" and name[1:]} - {package} <= MAY_IMPORT[package]
-    if MAY_IMPORT[package] <= CORE:
-        assert not {name[0] for name in names} & {"onnx", "onnx_ir", "onnxruntime", "torch"}
 
 
 def loaded_by(code):
@@ -59,8 +25,17 @@ def test_importing_passwright_loads_nothing_heavy():
     assert not loaded_by("import passwright")
 
 
+def test_private_names_of_torch_are_in_one_module():
+    source = Path(passwright.__file__).parent
+    private = re.compile(r"\btorch(\.\w+)*\._\w|^ *from torch\S* import .*\b_\w", re.MULTILINE)
+    users = [
+        file.name for file in source.rglob("*.py") if private.search(file.read_text().replace("__version__", "version"))
+    ]
+    assert users == ["torch_internals.py"]
+
+
 def test_onnx_work_never_loads_torch():
-    trap = Path(__file__).with_name("traps") / "add_tiny_eps.onnxtxt"
+    trap = Path(__file__).parent / "onnx/rules/traps" / "add_tiny_eps.onnxtxt"
     assert "torch" not in loaded_by(f"import passwright; passwright.optimize({str(trap)!r}, backend='nnapi')")
 
 
@@ -70,11 +45,11 @@ def public_surface():
         bare = [each.replace(annotation=each.empty) for each in parameters if not each.name.startswith("_")]
         return inspect.Signature(bare)
 
-    for name in ("", ".backends", ".fx", ".instruments", ".onnx", ".testing"):
-        module = importlib.import_module(f"passwright{name}")
+    for name in PUBLIC_MODULES:
+        module = importlib.import_module(name)
         for exported in module.__all__:
             member = getattr(module, exported)
-            yield f"passwright{name}.{exported}{signature(member) if inspect.isfunction(member) else ''}"
+            yield f"{name}.{exported}{signature(member) if inspect.isfunction(member) else ''}"
             own = {*vars(member), *vars(member).get("__annotations__", ())} if inspect.isclass(member) else ()
             for attribute in sorted(
                 each for each in own if not each.startswith("_") or each in ("__init__", "__call__")
@@ -98,7 +73,7 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "zipfile", "-e", next(tmp_path.glob("*.whl")), tmp_path], check=True)
     words = [
         "compile",
-        root / "tests/traps/pad_second_user.onnxtxt",
+        root / "tests/onnx/rules/traps/pad_second_user.onnxtxt",
         "-b",
         "coreml",
         "-o",

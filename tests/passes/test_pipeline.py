@@ -1,13 +1,13 @@
 import itertools
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as upstream
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import onnx
 import passwright as pw
 from passwright.instruments import Audit, Checks, Diffs, Instrument, NodeCounts, Timing
 from passwright.onnx import rule

@@ -47,7 +47,7 @@ PIPELINES = st.recursive(
 def test_text_parses_back(pipeline):
     again = parse(str(pipeline))
     assert str(again) == str(pipeline)
-    assert list(again._leaves()) == list(pipeline._leaves())
+    assert list(again.leaf_passes()) == list(pipeline.leaf_passes())
 
 
 def test_the_default_pipeline_parses_back():

@@ -2,12 +2,12 @@ import graphlib
 import itertools
 import json
 
-import onnx
 import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import onnx
 import passwright as pw
 from passwright.testing import parse_model
 from random_graphs import BINARY, UNARY, graphs

@@ -1,10 +1,10 @@
 import os
 import shutil
 
-import onnx
 import pytest
 from playwright.sync_api import sync_playwright
 
+import onnx
 from passwright.cli import execute
 
 NO_BACKGROUND_NETWORKING = [

@@ -1,6 +1,7 @@
 """Small models for the report's tests."""
 
 import numpy as np
+
 from onnx import TensorProto, helper, numpy_helper
 
 WIDTH = 64

@@ -1,7 +1,8 @@
 """Runtimes: what each takes, and how it compiles a piece of a model."""
 
-from passwright.backends.base import Backend, Piece
+from passwright.backends.base import Backend
 from passwright.backends.onnxruntime import OnnxRuntime
 from passwright.backends.openvino import OpenVino
+from passwright.backends.piece import Piece
 
 __all__ = ["Backend", "OnnxRuntime", "OpenVino", "Piece"]

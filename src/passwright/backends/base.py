@@ -2,31 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from passwright.backends.piece import Piece
 from passwright.planning.support import Support, Verdict
 from passwright.planning.view import GraphView, Op
+from passwright.verification.harness import Compiled
 
 if TYPE_CHECKING:
-    from passwright.verification.compare import Tolerance
-
-Compiled = Callable[[dict[str, Any]], Sequence[Any]]
-"""From a piece's inputs by name to its outputs in order. It must not write to the inputs."""
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Part of a model, as a standalone ONNX file with dtypes and ranks at its edges."""
-
-    path: Path
-    """The file is deleted once the method that got it returns."""
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    threads: int | None = None
-    """How many threads one call may use. None leaves that to the runtime."""
+    from passwright.verification.tolerance import Tolerance
 
 
 class Backend(Support):
@@ -60,18 +45,25 @@ class Backend(Support):
         """
         return {}
 
-    def _bind(self, view: GraphView) -> Support:
+    def for_model(self, view: GraphView) -> Support:
+        """The backend, limited to what can be handed to it and to what its `refusals` leave."""
         if view.ir == "fx":
-            from passwright.backends.exporting import Exportable
+            from passwright.backends.torch_export import Exportable
 
             return self & Exportable(view)
         if type(self).refusals is Backend.refusals:
             return self
-        from passwright.backends.asking import Asked
+        from passwright.backends.runtime_support import RuntimeSupport
 
-        return self & Asked(self, view, vars(self).setdefault("_answers", {}))
+        return self & RuntimeSupport(self, view, vars(self).setdefault("_answers", {}))
 
-    def _identity(self) -> str:
+    def call_in_child(self, job: Callable[..., Any], *arguments: object) -> Any:
+        """Return `job(self, *arguments)` from the child process, or raise if it fails, crashes or hangs there."""
+        from passwright.base.child_process import CHILD
+
+        return CHILD.call(job, self, *arguments, timeout=self.timeout, subject=f"the backend '{self.name}'")
+
+    def cache_identity(self) -> str:
         """Equal for backends that behave alike, whatever a plan calls them."""
         options = {key: value for key, value in sorted(vars(self).items()) if key != "name" and key[0] != "_"}
         return f"{type(self).__module__}.{type(self).__qualname__} {self.version} {options}"

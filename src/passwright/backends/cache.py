@@ -1,7 +1,5 @@
 """What was found out about a model on a runtime, kept between runs. Losing it costs only time."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json
@@ -13,8 +11,8 @@ from typing import Any
 
 import platformdirs
 
-from passwright.errors import InputError
-from passwright.files import read_text, write_text
+from passwright.base.errors import InputError
+from passwright.base.files import read_text, write_text
 
 FORMAT, VERSION = "passwright-cache", 1
 

@@ -1,7 +1,5 @@
 """Runtimes by name: `RUNTIME`, or `RUNTIME:option=value,...`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +7,9 @@ from typing import Any
 from passwright.backends.base import Backend
 from passwright.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
 from passwright.backends.openvino import OpenVino
-from passwright.errors import InputError
-from passwright.text import first_line
+from passwright.base.entry_points import installed, load_installed
+from passwright.base.errors import InputError, first_line
 
-ENTRY_POINTS = "passwright.backends"
 _BUILT_IN: dict[str, Callable[..., Backend]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVino}
 
 
@@ -46,19 +43,12 @@ def _factory(name: str) -> Callable[..., Backend] | None:
         return _BUILT_IN[name.lower()]
     if name.lower().endswith(PROVIDER_SUFFIX.lower()):
         return functools.partial(OnnxRuntime, name)
-    if (point := _installed().get(name.lower())) is None:
-        return None
-    try:
-        factory: Callable[..., Backend] = point.load()
-    except Exception as error:
-        raise InputError(f"the installed backend '{name}' does not load: {first_line(error)}") from error
-    return factory
+    point = _installed().get(name.lower())
+    return point and load_installed(point, "backend")
 
 
 def _installed() -> dict[str, Any]:
-    from importlib.metadata import entry_points
-
-    return {point.name.lower(): point for point in entry_points(group=ENTRY_POINTS)}
+    return {name.lower(): point for name, point in installed("backends").items()}
 
 
 def _value(text: str) -> object:

@@ -1,14 +1,14 @@
 """onnxruntime, with any of its execution providers. On the CPU it is also the fallback for ONNX models."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from typing import Any
 
-from passwright.backends.base import Backend, Compiled, Piece
-from passwright.errors import InputError
-from passwright.text import suggestion
+from passwright.backends.base import Backend
+from passwright.backends.piece import Piece
+from passwright.base.errors import InputError
+from passwright.base.wording import suggestion
+from passwright.verification.harness import Compiled
 
 PROVIDER_SUFFIX = "ExecutionProvider"
 _CPU = "CPUExecutionProvider"
@@ -42,7 +42,7 @@ class OnnxRuntime(Backend):
         settings.add_session_config_entry("session.use_env_allocators", "1")
         settings.enable_mem_pattern = False  # one block for each piece would undo that
         # The public `run` first checks in Python what the runner has ensured, which costs more than a small piece.
-        run, outputs = self._session(piece, settings)._sess.run, list(piece.outputs)
+        run, outputs = self._session(piece, settings)._sess.run, list(piece.outputs)  # noqa: SLF001
         return lambda feed: run(outputs, feed, None)
 
     def refusals(self, piece: Piece) -> Mapping[str, str]:

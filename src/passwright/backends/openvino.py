@@ -1,7 +1,5 @@
 """OpenVINO."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -9,10 +7,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from passwright.backends.base import Backend, Compiled, Piece
-from passwright.errors import InputError
+from passwright.backends.base import Backend
+from passwright.backends.piece import Piece
+from passwright.base.errors import InputError
 from passwright.planning.support import Verdict
 from passwright.planning.view import Op
+from passwright.verification.harness import Compiled
 
 _PRECISIONS = {"f32": None, "f16": 1e-2, "bf16": 5e-2}
 """The relative tolerance of each."""
@@ -39,7 +39,7 @@ class OpenVino(Backend):
         if self.device != "CPU" and self.device.partition(".")[0] not in (known := _devices()):
             raise InputError(f"OpenVINO finds no device '{device}'; it has {', '.join(known)}")
         if rtol := _PRECISIONS[self.precision]:
-            from passwright.verification.compare import Tolerance
+            from passwright.verification.tolerance import Tolerance
 
             self.tolerance = Tolerance(rtol)
 

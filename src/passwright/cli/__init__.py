@@ -10,8 +10,8 @@ from typing import NoReturn
 
 import click
 
-from passwright.errors import PasswrightError
-from passwright.text import printable
+from passwright.base.errors import PasswrightError
+from passwright.base.wording import printable
 
 # Each command's module is imported only when it is called, as start-up time counts.
 _COMMANDS = {

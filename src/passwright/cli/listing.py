@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from passwright.cli import options, terminal
-from passwright.passes.base import Rule
 from passwright.passes.catalog import Catalog
 from passwright.passes.pipeline import Pipeline
+from passwright.passes.rules import Rule
 
 
 @click.command("passes")

@@ -1,5 +1,6 @@
 """`passwright optimize` and `passwright compile`."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,15 @@ from typing import Any
 import click
 
 import passwright
+from passwright.api.optimizing import Optimized
+from passwright.backends.targets import backends_from
+from passwright.base.files import read_text
+from passwright.base.wording import printable
 from passwright.cli import options, terminal
-from passwright.files import read_text
-from passwright.frontend import frontend_of
-from passwright.instruments import Audit, Checks, Diffs, Instrument, Timing
-from passwright.optimizer import Optimized
+from passwright.frontend.interface import frontend_of
+from passwright.instruments import Audit, Checks, Diffs, Instrument, Timing, Why
+from passwright.passes.catalog import Catalog
 from passwright.report.summary import Summary, pass_rows
-from passwright.targets import backends_from
-from passwright.text import printable
 
 _RESULTS_DIFFER = 1
 
@@ -41,6 +43,7 @@ _optimizing_options = options.together(
     click.option("--reproducer", metavar="FOLDER", help="On a mismatch, write the smallest graph that shows it."),
     click.option("--check", is_flag=True, help="Check the model, and what each pass reports, after every pass."),
     click.option("--diff", is_flag=True, help="Print what each pass changed, to stderr."),
+    click.option("--why", multiple=True, callback=options.names_in, metavar="RULE", help="Say why it did not fire."),
     options.json_option,
     options.report_option,
 )
@@ -52,7 +55,7 @@ _optimizing_options = options.together(
 @_optimizing_options
 def optimize_command(**given: Any) -> int:
     """Run passes on a model, and verify that its results are unchanged."""
-    return _run(given, lambda summary, result, show: result.model)
+    return _run(given, passwright.optimize)
 
 
 @click.command("compile")
@@ -63,40 +66,19 @@ def optimize_command(**given: Any) -> int:
 def compile_command(**given: Any) -> int:
     """Optimise a model for a backend, verify it, partition it and fuse the partitions."""
 
-    def fused(summary: Summary, result: Optimized, show: Callable[[str], None]) -> Any:
-        show("partitioning")
-        summary.plan = passwright.partition(
-            result.model, given["backend"], **{key: given[key] for key in options.PLANNING}
-        )
-        model = passwright.fuse(result.model, summary.plan)
-        if result._verifier is not None and result.approximation_error is None:
-            show("verifying the fused model")
-            summary.verification = _fused_verdict(result, model)
-        return model
-
-    return _run(given, fused)
+    return _run(given, functools.partial(passwright.compile, **{key: given[key] for key in options.PLANNING}))
 
 
-def _fused_verdict(result: Optimized, fused: Any) -> Any:
-    """A sensitive model is judged value by value, which functions hide, so it is held to the unfused one."""
-    assert result._verifier is not None and result.verification is not None
-    if not result.verification.sensitive:
-        return result._verifier.judge(fused)
-    verdict = passwright.verify(result.model, fused, inputs=result._verifier.feeds)
-    return result.verification if verdict else verdict
-
-
-def _run(given: dict[str, Any], conclude: Callable[[Summary, Optimized, Callable[[str], None]], Any]) -> int:
+def _run(given: dict[str, Any], job: Callable[..., Optimized]) -> int:
     options.check_outputs(given["model"], given["output"], given["report"], given.get("save_plan"))
     given["backend"] = backends_from(given["backend"]) if given["backend"] else None
     summary = Summary(given["model"])
     with terminal.progress() as show:
-        result = _optimized(given, summary, show)
-        model = None if result is None else conclude(summary, result, show)
+        result = _optimized(job, given, summary, show)
         outcome = summary.verification.outcome if summary.verification is not None else None
-        if outcome != "different":
+        if result is not None:
             show(f"writing {given['output']}")
-            passwright.save(model, given["output"])
+            passwright.save(result.model, given["output"])
             summary.output = given["output"]
             if summary.plan is not None and given["save_plan"]:
                 summary.plan.save(given["save_plan"])
@@ -108,19 +90,23 @@ def _run(given: dict[str, Any], conclude: Callable[[Summary, Optimized, Callable
     return _RESULTS_DIFFER if outcome == "different" else 0
 
 
-def _optimized(given: dict[str, Any], summary: Summary, show: Callable[[str], None]) -> Optimized | None:
+def _optimized(
+    job: Callable[..., Optimized], given: dict[str, Any], summary: Summary, show: Callable[[str], None]
+) -> Optimized | None:
     """Fill in the summary, and return the result unless it is wrong."""
     show(f"reading {given['model']}")
     frontend = frontend_of(given["model"])
     model = frontend.open(given["model"], private=True)
     summary.ops_before = frontend.count(model)
-    timing, diffs = Timing(), Diffs()
-    instruments: list[Instrument] = [terminal.ShowPasses(show, "" if given["no_verify"] else "verifying")]
+    timing, diffs, whys = Timing(), Diffs(), [Why(name) for name in given["why"]]
+    for name in given["why"]:
+        Catalog(frontend.name, given["plugins"]).find(name)
+    instruments: list[Instrument] = [terminal.ShowPasses(show, "" if given["no_verify"] else "verifying"), *whys]
     instruments += [*([Checks(), Audit()] if given["check"] else []), *([diffs] if given["diff"] else []), timing]
     same_name = ("skip", "plugins", "backend", "approximate", "opset", "freeze_inputs", "fix_shapes", "shapes")
     show("running the original")
     try:
-        result = passwright.optimize(
+        result = job(
             model,
             in_place=given["no_verify"],  # verification needs the original
             passes=read_text(given["passes"][1:]) if given["passes"].startswith("@") else given["passes"],
@@ -138,7 +124,10 @@ def _optimized(given: dict[str, Any], summary: Summary, show: Callable[[str], No
     finally:
         for _, diff in diffs.records:
             click.echo("\n".join(map(printable, diff.splitlines())), err=True)
-    summary.ops_after, summary.passes = frontend.count(result.model), pass_rows(timing.records, result.trace)
+    summary.plan = getattr(result, "plan", None)
+    unfused = result.model if summary.plan is None else summary.plan.placement.view.model
+    summary.why = {why.rule: why.reasons for why in whys}
+    summary.ops_after, summary.passes = frontend.count(unfused), pass_rows(timing.records, result.trace)
     summary.verification, summary.culprits, summary.notes = result.verification, result.skipped, result.notes
     summary.approximation_error = result.approximation_error
     return result

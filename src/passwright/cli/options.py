@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from passwright.errors import InputError
-from passwright.files import check_writable
+from passwright.base.errors import InputError
+from passwright.base.files import check_writable
 
 if TYPE_CHECKING:
-    from passwright.verification.compare import Tolerance
+    from passwright.verification.tolerance import Tolerance
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -91,7 +91,7 @@ PLANNING = ("pin", "exclude", "together", "min_size", "require_all")
 def tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
     if rtol is None and atol is None:
         return None
-    from passwright.verification.compare import Tolerance
+    from passwright.verification.tolerance import Tolerance
 
     return Tolerance(rtol, atol)
 

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 import passwright
+from passwright.backends.targets import backends_from
 from passwright.cli import options, terminal
-from passwright.frontend import frontend_of
+from passwright.frontend.interface import frontend_of
 from passwright.report.summary import Summary
-from passwright.targets import backends_from
 
 
 @click.command("partition")

@@ -10,19 +10,19 @@ from typing import Any
 import click
 import numpy as np
 
+from passwright.api.runner import Runner
+from passwright.backends.targets import runtime_of
+from passwright.base.errors import InputError
+from passwright.base.files import atomic_write
+from passwright.base.wording import counted
 from passwright.cli import options, terminal
-from passwright.errors import InputError
-from passwright.files import atomic_write
 from passwright.planning import explain
 from passwright.planning.assign import Target
-from passwright.report.summary import _plan_json
+from passwright.report.summary import plan_json
 from passwright.running import timing
+from passwright.running.compiled_plan import LOG, CompiledPlan
 from passwright.running.engine import Engine
-from passwright.running.manifest import manifest_path
-from passwright.running.runner import Runner
-from passwright.running.schedule import LOG, Schedule
-from passwright.targets import runtime_of
-from passwright.text import counted
+from passwright.stages.manifest import manifest_path
 from passwright.verification.feeds import write_npz
 
 _running_options = options.together(
@@ -65,10 +65,10 @@ def run_command(**given: Any) -> None:
     if given["as_json"]:
         outputs = {name: {"dtype": str(array.dtype), "shape": array.shape} for name, array in arrays.items()}
         document = {"input": given["model"], "output": given["output"], "outputs": outputs}
-        terminal.print_json(document | ({} if is_split else _plan_json(runner.plan)) | _findings(runner, notes))
+        terminal.print_json(document | ({} if is_split else plan_json(runner.plan)) | _findings(runner, notes))
         return
     if not is_split:
-        terminal.say(explain.headline(runner.plan))
+        terminal.say(explain.headline(runner.plan.placement))
     for name, array in arrays.items():
         terminal.say(f"  {name}: {array.dtype}{list(array.shape)}")
     terminal.say(f"wrote {given['output']}")
@@ -83,14 +83,13 @@ def bench_command(**given: Any) -> None:
     with _notes() as notes, terminal.progress() as show:
         show("checking")
         runner = _runner(given)
-        if not isinstance(engine := runner._engine, Engine):
+        if not isinstance(engine := runner.engine, Engine):
             raise InputError("bench times one model; give it a stage, or the model before it was split")
-        feed = engine.host.feed(given["inputs"])
-        schedule = engine.schedule(feed)
+        compiled, feed = engine.prepared(given["inputs"])
         alone = _alone(engine, feed)
         show("timing")
-        plan, *others = timing.race([functools.partial(s, feed) for s in (schedule, *alone.values())], given["runs"])
-        steps = timing.step_times(schedule, feed, given["runs"])
+        plan, *others = timing.race([functools.partial(s, feed) for s in (compiled, *alone.values())], given["runs"])
+        steps = timing.step_times(compiled, feed, given["runs"])
         if given["save_plan"]:
             runner.plan.save(given["save_plan"])
     if given["as_json"]:
@@ -99,9 +98,9 @@ def bench_command(**given: Any) -> None:
             for step, own, other in steps
         ]
         document = {"input": given["model"], "seconds": plan, "alone": dict(zip(alone, others)), "steps": rows}
-        terminal.print_json(document | _plan_json(runner.plan) | _findings(runner, notes))
+        terminal.print_json(document | plan_json(runner.plan) | _findings(runner, notes))
         return
-    terminal.say(explain.headline(runner.plan))
+    terminal.say(explain.headline(runner.plan.placement))
     terminal.say()
     terminal.print_table(
         ("step", "nodes", "ms", "ms on the fallback"),
@@ -123,19 +122,20 @@ def _runner(given: dict[str, Any]) -> Runner:
     )
 
 
-def _alone(engine: Engine, feed: dict[str, Any]) -> dict[str, Schedule]:
+def _alone(engine: Engine, feed: dict[str, Any]) -> dict[str, CompiledPlan]:
     """Each runtime with all that it gets right, and the fallback with everything."""
-    checker, host = engine.checker(feed), engine.host
-    runtimes = [*map(runtime_of, checker.settings.target.backends), *filter(None, [host.fallback])]
-    schedules = {runtime.name: checker.schedule([feed], Target([runtime])) for runtime in runtimes}
-    if host.fallback is None:
-        everything = {runtimes[0].name: dict.fromkeys(range(len(host.view.ops)), "")}
-        schedules["eager"] = checker.schedule([feed], Target(runtimes[:1]), everything)
-    return schedules
+    checker = engine.checker(feed)
+    handover = checker.handover
+    runtimes = [*map(runtime_of, checker.settings.target.backends), *filter(None, [handover.fallback])]
+    plans = {runtime.name: checker.compile([feed], Target([runtime])) for runtime in runtimes}
+    if handover.fallback is None:
+        everything = {runtimes[0].name: dict.fromkeys(range(len(handover.view.ops)), "")}
+        plans["eager"] = checker.compile([feed], Target(runtimes[:1]), everything)
+    return plans
 
 
-def _title(name: str, schedule: Schedule) -> str:
-    left = len(schedule.plan.fallback) if schedule.plan.partitions else 0
+def _title(name: str, compiled: CompiledPlan) -> str:
+    left = len(compiled.plan.fallback) if compiled.plan.partitions else 0
     return f"{name}, but for {counted(left, 'node')}" if left else f"{name} alone"
 
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
+from passwright.base.wording import byte_size
 from passwright.cli import options, terminal
-from passwright.running.manifest import read_manifest
-from passwright.running.splitting import split
-from passwright.text import byte_size
+from passwright.stages.manifest import read_manifest
+from passwright.stages.splitting import split
 
 
 @click.command("split")

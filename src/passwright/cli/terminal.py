@@ -1,7 +1,5 @@
 """What the commands print. Results go to stdout; progress and warnings go to stderr."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import sys
@@ -10,9 +8,9 @@ from typing import Any
 
 import click
 
-from passwright.passes.context import Instrument, Step
+from passwright.base.wording import counted, printable
+from passwright.passes.instrument import Instrument, Step
 from passwright.report.summary import Summary
-from passwright.text import printable
 
 _LISTED = 8
 
@@ -88,6 +86,11 @@ def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: boo
         )
         rows = [(f"  {op}", before[op], after[op]) for op in moved[:_LISTED]]
         print_table(("", "before", "after"), [("nodes", before.total(), after.total()), *rows])
+        say()
+    for rule, reasons in summary.why.items():
+        say(f"'{rule}' left {counted(len(reasons), 'node')} alone{':' if reasons else ''}")
+        for node, reason in reasons.items():
+            say(f"  {node}: {reason}")
         say()
     if summary.plan is not None:
         click.echo(summary.plan.explain(None if list_all else _LISTED) + "\n")

@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 from torch.fx import Graph, GraphModule, Node
 
-from passwright.fx import fusion
-from passwright.fx.effects import Effects
-from passwright.fx.program import program_of
+from passwright.fx.analysis.effects import Effects
+from passwright.fx.frontend import fusing
+from passwright.fx.graph.program import program_of
+from passwright.fx.graph.subgraph import Subgraph, subgraph
+from passwright.fx.graph.torch_internals import is_erased
 from passwright.passes.errors import OrderError
 from passwright.passes.ordering import stable_order
 
@@ -50,7 +52,7 @@ def fuse_as_graphmodule(
     """Copy nodes into a new module. Return it, the nodes of `gm` that it takes, and those that it stands for."""
     _check_members(gm, nodes)
     ordered = next((members for number, members in _running_order(gm.graph, [nodes]) if number == 0), [])
-    module, inputs, outputs = fusion.extract(program_of(gm), ordered, module_name, always_tuple=always_return_tuple)
+    module, inputs, outputs = subgraph(program_of(gm), ordered, module_name, always_tuple=always_return_tuple)
     _SOURCES[module] = frozenset(node.name for node in ordered)
     return module, inputs, outputs
 
@@ -76,7 +78,7 @@ def insert_subgm(
     name = program_of(gm).free_name(type(sub_gm).__name__)
     gm.add_submodule(name, sub_gm)
     with gm.graph.inserting_before(insertion_point.next):
-        results = fusion.call(gm.graph, name, fusion.Piece(sub_gm, orig_inputs, orig_outputs), orig_inputs)
+        results = fusing.call(gm.graph, name, Subgraph(sub_gm, orig_inputs, orig_outputs), orig_inputs)
     for old, new in zip(orig_outputs, results):
         old.replace_all_uses_with(new)
     return gm
@@ -98,15 +100,15 @@ def fuse_by_partitions(
     for partition in partitions:
         _check_members(gm, partition)
     program = program_of(gm)
-    names = dict(zip(range(len(partitions)), fusion.unused_names(program, prefix)))
-    stages = [fusion.Stage(names.get(number), members) for number, members in _running_order(gm.graph, partitions)]
-    fusion.fuse_stages(gm.graph, stages, program, always_tuple=always_return_tuple)
+    names = dict(zip(range(len(partitions)), fusing.unused_names(program, prefix)))
+    stages = [fusing.Stage(names.get(number), members) for number, members in _running_order(gm.graph, partitions)]
+    fusing.fuse_stages(gm.graph, stages, program, always_tuple=always_return_tuple)
     return gm
 
 
 def _check_members(gm: GraphModule, nodes: Iterable[Node]) -> None:
     for node in nodes:
-        if node.graph is not gm.graph or node._erased:
+        if node.graph is not gm.graph or is_erased(node):
             raise AssertionError(f"'{node.name}' is not in the graph of this module")
 
 

@@ -10,10 +10,16 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule
 from torch.nn import Module
 
-from passwright.compat import _constraints
-from passwright.compat._constraints import AnyPass, Constraint, name_of, this_before_that_pass_constraint
+from passwright.base.errors import first_line
+from passwright.compat.constraints import (
+    AnyPass,
+    ConstrainedPasses,
+    Constraint,
+    name_of,
+    solve,
+    this_before_that_pass_constraint,
+)
 from passwright.passes.errors import PassError
-from passwright.text import first_line
 
 __all__ = ["PassBase", "PassManager", "PassResult", "pass_result_wrapper", "this_before_that_pass_constraint"]
 
@@ -61,7 +67,7 @@ def pass_result_wrapper(fn: AnyPass | None) -> Any:
     return wrapped
 
 
-class PassManager(_constraints.ConstrainedPasses):
+class PassManager(ConstrainedPasses):
     """Orders passes by their constraints, and runs them for `steps` rounds or until a round reports no change."""
 
     steps = 1
@@ -86,7 +92,7 @@ class PassManager(_constraints.ConstrainedPasses):
     def solve_constraints(self) -> None:
         """Move the passes no more than the constraints need. Raise a `RuntimeError` if they form a cycle."""
         if self.constraints:
-            self.passes = _constraints.solve(self.passes, self.constraints)
+            self.passes = solve(self.passes, self.constraints)
         self._validated = True
 
     def add_checks(self, check: Callable[[Module], None]) -> None:

@@ -8,10 +8,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, final
 
-from passwright.compat._constraints import name_of
+from passwright.base.errors import first_line
+from passwright.compat.constraints import name_of
 from passwright.passes import errors
 from passwright.passes.dialect import dialect_named
-from passwright.text import first_line
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch.fx.passes.tools_common import get_node_target
 
-from passwright.fx.nodes import CALLS, description_of
+from passwright.fx.graph.nodes import CALLS, description_of
 
 __all__ = ["OpSupports", "OperatorSupport", "OperatorSupportBase", "any_chain", "chain", "create_op_support"]
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
-from torch.fx.node import _get_qualified_name
 
 from passwright.compat.fuser_utils import fuse_by_partitions
-from passwright.fx.view import FxView
+from passwright.fx.analysis.view import FxView
+from passwright.fx.graph.torch_internals import qualified_name
 from passwright.planning import schedule
 from passwright.planning.assign import Target, assign
 from passwright.planning.groups import DisjointSets
@@ -136,7 +136,7 @@ def _function_name(node: Node) -> str | None:
     return _qualified_name(node.target) if node.op == "call_function" else None
 
 
-_qualified_name = functools.lru_cache(maxsize=4096)(_get_qualified_name)
+_qualified_name = functools.lru_cache(maxsize=4096)(qualified_name)
 
 
 def _connected(predecessors: Edges, lanes: Sequence[int], slots: Sequence[int]) -> list[tuple[int, int]]:

@@ -6,9 +6,14 @@ import logging
 from collections.abc import Callable
 from typing import Any, Self
 
-from passwright.compat import _constraints
-from passwright.compat._constraints import AnyPass, Constraint, name_of, this_before_that_pass_constraint
-from passwright.passes.base import as_names
+from passwright.base.wording import as_names
+from passwright.compat.constraints import (
+    AnyPass,
+    ConstrainedPasses,
+    Constraint,
+    name_of,
+    this_before_that_pass_constraint,
+)
 
 __all__ = [
     "PassManager",
@@ -68,7 +73,7 @@ def these_before_those_pass_constraint(these: AnyPass, those: AnyPass) -> Constr
     return lambda a, b: bare(inspect.unwrap(a), inspect.unwrap(b))
 
 
-class PassManager(_constraints.ConstrainedPasses):
+class PassManager(ConstrainedPasses):
     """Runs passes in the order given, each on the result of the last, once the order meets the constraints."""
 
     @classmethod

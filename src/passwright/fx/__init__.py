@@ -1,5 +1,6 @@
-"""PyTorch programs: write rewrite rules with `rule`."""
+"""PyTorch programs: write rewrite rules with `rule`, and lowerings with `lowering_rule`."""
 
-from passwright.fx.builder import Builder, rule
+from passwright.fx.rewriting.builder import Builder
+from passwright.fx.rewriting.patterns import lowering_rule, rule
 
-__all__ = ["Builder", "rule"]
+__all__ = ["Builder", "lowering_rule", "rule"]

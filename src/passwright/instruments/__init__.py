@@ -2,6 +2,7 @@
 
 from passwright.instruments.checks import Audit, Checks
 from passwright.instruments.measures import Diffs, NodeCounts, Timing
-from passwright.passes.context import Instrument, Step
+from passwright.instruments.why import Why
+from passwright.passes.instrument import Instrument, Step
 
-__all__ = ["Audit", "Checks", "Diffs", "Instrument", "NodeCounts", "Step", "Timing"]
+__all__ = ["Audit", "Checks", "Diffs", "Instrument", "NodeCounts", "Step", "Timing", "Why"]

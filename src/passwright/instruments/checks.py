@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from passwright.errors import PasswrightError
-from passwright.passes.context import Instrument, Step
+from passwright.base.errors import PasswrightError
 from passwright.passes.dialect import Dialect
+from passwright.passes.instrument import Instrument, Step
 
 
 class Checks(Instrument):

@@ -4,8 +4,8 @@ import difflib
 import time
 from typing import Any
 
-from passwright.passes.context import Instrument, Step
 from passwright.passes.dialect import Dialect
+from passwright.passes.instrument import Instrument, Step
 
 
 class Timing(Instrument):

@@ -1,25 +1,16 @@
-"""Passes and rules, and how anything callable becomes one."""
+"""Passes, and how anything callable becomes one."""
 
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from passwright.errors import InputError
-
-if TYPE_CHECKING:
-    from passwright.passes.context import Context
+from passwright.base.errors import InputError
+from passwright.base.wording import as_names, snake_case
+from passwright.passes.context import Context
 
 Condition = Callable[[Any], object]
-
-
-class Outcome(NamedTuple):
-    """What a pass gave back. `changed` is None where it did not say."""
-
-    model: Any
-    changed: bool | None
 
 
 class Pass:
@@ -34,13 +25,14 @@ class Pass:
     needs: tuple[str, ...] = ()
     """Names of passes that must be present, and come earlier."""
 
-    _atomic: ClassVar[bool] = True
+    is_atomic: ClassVar[bool] = True
     """False for a pass that makes all its changes as steps of their own."""
-    _redefines: ClassVar[bool] = False
+    changes_interface: ClassVar[bool] = False
     """True for a pass that changes inputs or outputs on purpose. Verification starts from its result."""
 
     @property
     def name(self) -> str:
+        """What pipeline text and messages call it. By default, the class name in snake case."""
         return snake_case(type(self).__name__)
 
     def run(self, model: Any) -> Any:
@@ -55,72 +47,18 @@ class Pass:
         """Look at the model coming out; raise or return False to reject it."""
         return None
 
-    @property
-    def _reports_changes(self) -> bool:
-        return not self._atomic or self.run.__annotations__.get("return") in (bool, "bool")
+    def run_with(self, model: Any, context: Context) -> Any:
+        """Override this in place of `run` to know the backends, to add notes, or to make each change a step."""
+        return self.run(model)
 
-    def _execute(self, model: Any, context: Context) -> Outcome:
-        return read_outcome(self.run(model), model)
-
-    def _leaves(self) -> Iterator[Pass]:
+    def leaf_passes(self) -> Iterator[Pass]:
+        """The pass itself or, for a pipeline, all the passes inside it."""
         yield self
 
     def __str__(self) -> str:
         fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         options = [f"{f.name}={value!r}" for f in fields if (value := getattr(self, f.name)) != f.default]
         return f"{self.name}({', '.join(options)})" if options else self.name
-
-
-class Rule(Pass):
-    """A local rewrite. Rules that stand next to each other in a pipeline share one worklist."""
-
-    ir: str
-    """The name of the dialect that it is written for."""
-    roots: tuple[Any, ...] = ()
-    """The ops that it is called on; none means every op."""
-
-    def apply(self, node: Any, op: Any) -> Any:
-        """Return what replaces the node's outputs, or None to leave the node alone."""
-        raise NotImplementedError
-
-
-class FunctionRule(Rule):
-    def __init__(self, function: Callable[[Any, Any], Any], ir: str, roots: tuple[Any, ...]) -> None:
-        self.function, self.ir, self.roots = function, ir, roots
-        self.__doc__ = function.__doc__
-        self.__module__ = function.__module__
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__
-
-    def apply(self, node: Any, op: Any) -> Any:
-        return self.function(node, op)
-
-
-class RuleSet(Pass):
-    """Neighbouring rules, applied together until none fires."""
-
-    _atomic = False
-
-    def __init__(self, rules: Iterable[Rule]) -> None:
-        self.rules = tuple(rules)
-
-    @property
-    def name(self) -> str:
-        return self.rules[0].name if len(self.rules) == 1 else "rules"
-
-    def requires(self, model: Any) -> bool:
-        return all(rule.requires(model) is not False for rule in self.rules)
-
-    def ensures(self, model: Any) -> bool:
-        return all(rule.ensures(model) is not False for rule in self.rules)
-
-    def _execute(self, model: Any, context: Context) -> Outcome:
-        for rule in self.rules:
-            if rule.ir != context.dialect.name:
-                raise InputError(f"'{rule.name}' is a rule for {rule.ir} models, not for {context.dialect.name}")
-        return Outcome(model, context.dialect.rewrite(model, self.rules, context))
 
 
 class FunctionPass(Pass):
@@ -150,8 +88,8 @@ class FunctionPass(Pass):
     def ensures(self, model: Any) -> object:
         return self._ensures(model) if self._ensures else None
 
-    def _execute(self, model: Any, context: Context) -> Outcome:
-        return read_outcome(context.dialect.call(self.function, model), model)
+    def run_with(self, model: Any, context: Context) -> Any:
+        return context.dialect.call(self.function, model)
 
 
 def make_pass(
@@ -186,21 +124,12 @@ def as_pass(candidate: object) -> Pass:
     raise InputError(f"{candidate!r} is not a pass, a rule or a function{hint}")
 
 
-def read_outcome(returned: Any, model: Any) -> Outcome:
-    """Understand every way in which passes report: ours, torch's and onnx_ir's."""
+def read_outcome(returned: Any, model: Any) -> tuple[Any, bool | None]:
+    """The model and whether it changed, from what a pass of ours, torch's or onnx_ir's returned. None if not said."""
     if returned is None or isinstance(returned, bool):
-        return Outcome(model, returned)
+        return model, returned
     for holder, flag in (("graph_module", "modified"), ("model", "modified"), ("model", "changed")):
         if hasattr(returned, holder) and hasattr(returned, flag):
-            return Outcome(getattr(returned, holder), getattr(returned, flag))
-    if isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], bool):
-        return Outcome(*returned)
-    return Outcome(returned, None)
-
-
-def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
-def snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+            return getattr(returned, holder), getattr(returned, flag)
+    is_pair = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], bool)
+    return returned if is_pair else (returned, None)

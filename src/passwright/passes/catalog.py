@@ -1,8 +1,5 @@
 """The names that pipeline text may use: built in, from installed packages, and from plugins."""
 
-from __future__ import annotations
-
-import functools
 import inspect
 import os
 import sys
@@ -10,14 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
-from passwright.errors import InputError
-from passwright.files import StrPath, read_text
-from passwright.passes.base import Pass, as_pass, snake_case
+from passwright.base.entry_points import installed, load_installed
+from passwright.base.errors import InputError, first_line
+from passwright.base.files import StrPath, read_text
+from passwright.base.wording import snake_case, suggestion
+from passwright.passes.base import Pass, as_pass
 from passwright.passes.dialect import dialect_named
-from passwright.passes.pipeline import Pipeline
-from passwright.text import first_line, suggestion
-
-ENTRY_POINTS = "passwright.passes"
+from passwright.passes.rules import Rule
 
 
 class Catalog:
@@ -39,21 +35,24 @@ class Catalog:
         return known[name]
 
     def entries(self) -> dict[str, object]:
-        installed = {name: entry for name, entry in self._installed if getattr(entry, "ir", self._ir) == self._ir}
-        return installed | self._known
+        return self._installed("lowerings", "lowering") | self._installed("passes", "pass") | self._known
 
-    @functools.cached_property
-    def _installed(self) -> list[tuple[str, object]]:
-        from importlib.metadata import entry_points
+    def lowerings(self) -> list[Rule]:
+        """Those that plugins and installed packages add."""
+        built_in = [entry for _, entry in dialect_named(self._ir).builtins()]
+        offered = (self._installed("lowerings", "lowering") | self._known).values()
+        return [
+            each
+            for each in offered
+            if isinstance(each, Rule) and each.is_lowering and each.ir == self._ir and each not in built_in
+        ]
 
-        found: list[tuple[str, object]] = []
-        for point in entry_points(group=ENTRY_POINTS):
-            try:
-                loaded = point.load()
-            except Exception as error:
-                raise InputError(f"the installed pass '{point.name}' does not load: {first_line(error)}") from error
-            found += _offered(loaded) if isinstance(loaded, ModuleType) else [(point.name, loaded)]
-        return found
+    def _installed(self, group: str, noun: str) -> dict[str, object]:
+        found: dict[str, object] = {}
+        for name, point in installed(group).items():
+            loaded = load_installed(point, noun)
+            found.update(_offered(loaded) if isinstance(loaded, ModuleType) else [(name, loaded)])
+        return {name: entry for name, entry in found.items() if getattr(entry, "ir", self._ir) == self._ir}
 
 
 def members(module: ModuleType) -> Iterator[tuple[str, object]]:
@@ -62,7 +61,7 @@ def members(module: ModuleType) -> Iterator[tuple[str, object]]:
         if variable.startswith("_"):
             continue
         if isinstance(member, Pass):
-            yield variable if isinstance(member, Pipeline) else member.name, member
+            yield variable if hasattr(member, "passes") else member.name, member
         elif isinstance(member, type) and issubclass(member, Pass) and member.__module__ == module.__name__:
             yield snake_case(variable), member
 
@@ -92,3 +91,9 @@ def _offered(plugin: object) -> Iterator[tuple[str, object]]:
         yield snake_case(plugin.__name__), plugin
     else:
         yield as_pass(plugin).name, plugin
+
+
+def rules_in(topics: Iterable[ModuleType]) -> list[Rule]:
+    """The rules of these modules, in order, with their default options."""
+    found = (member for topic in topics for _, member in members(topic))
+    return [rule for each in found if isinstance(rule := each() if isinstance(each, type) else each, Rule)]

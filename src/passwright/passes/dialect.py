@@ -1,25 +1,18 @@
 """What the pass manager needs from an IR, and how a model finds its dialect."""
 
-from __future__ import annotations
-
 import copy
-import importlib
 import os
 import pickle
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from passwright.errors import InputError
-
-if TYPE_CHECKING:
-    from passwright.passes.base import Rule
-    from passwright.passes.context import Context
+from passwright.base.errors import InputError
 
 
 class Fingerprint(NamedTuple):
-    """Equal for equal models, within one process."""
+    """A cheap summary of a model. It is equal for equal models, within one process."""
 
     structure: Hashable
     """What the model computes: ops, edges, attributes and weights."""
@@ -70,42 +63,35 @@ class Dialect:
         """Bring what derives from the graph back in step after a pass, and return the model."""
         return model
 
-    def rewrite(self, model: Any, rules: Sequence[Rule], context: Context) -> bool:
-        """Apply the rules in place until none fires, each rewrite through `context.rewrite`."""
-        raise InputError(f"rules need an ONNX or PyTorch model, not a {type(model).__name__}")
-
     def builtins(self) -> Iterable[tuple[str, object]]:
         """The passes, rules and pipeline factories that pipeline text may name."""
         return ()
 
 
-_MODULES = {"onnx": "passwright.onnx.dialect", "fx": "passwright.fx.dialect"}
-_TYPES = {
-    ("onnx", "ModelProto"): "onnx",
-    ("onnx_ir", "Model"): "onnx",
-    ("torch", "GraphModule"): "fx",
-    ("torch", "ExportedProgram"): "fx",
-}
+class Registration(NamedTuple):
+    """How the models of one IR are recognised, without importing it."""
+
+    load: Callable[[], Dialect]
+    suffix: str
+    """Of its files. The IR with an empty one takes all other files."""
+    types: Collection[tuple[str, str]]
+    """The package and the name of each class of model."""
+
+
+DIALECTS: dict[str, Registration] = {}
+"""By name. It is filled when passwright is imported."""
 
 
 def dialect_named(name: str) -> Dialect:
-    if name not in _MODULES:
-        raise InputError(f"unknown IR '{name}'; choose 'onnx' or 'fx'")
-    try:
-        dialect: Dialect = importlib.import_module(_MODULES[name]).DIALECT
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise InputError("PyTorch programs need the 'torch' extra: install passwright[torch]") from error
-    return dialect
+    if name not in DIALECTS:
+        raise InputError(f"unknown IR '{name}'; choose {' or '.join(map(repr, DIALECTS))}")
+    return DIALECTS[name].load()
 
 
 def dialect_of(source: object) -> Dialect:
-    """The dialect of a model or a path. Types are told by name, so that no IR is imported to rule it out."""
+    """The dialect of a model or a path."""
     if isinstance(source, str | os.PathLike):
-        return dialect_named("fx" if Path(source).suffix.lower() == ".pt2" else "onnx")
-    for kind in type(source).__mro__:
-        package = kind.__module__.partition(".")[0].removesuffix("_ml_pb2")
-        if name := _TYPES.get((package, kind.__name__)):
-            return dialect_named(name)
-    return Dialect()
+        by_suffix = {each.suffix: each for each in DIALECTS.values()}
+        return by_suffix.get(Path(source).suffix.lower(), by_suffix[""]).load()
+    types = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(source).__mro__}
+    return next((each.load() for each in DIALECTS.values() if not types.isdisjoint(each.types)), Dialect())

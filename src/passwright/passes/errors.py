@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from passwright.errors import InputError, PasswrightError
+from passwright.base.errors import InputError, PasswrightError
 
 
 class OrderError(InputError):
@@ -27,3 +27,7 @@ class UnstableError(PasswrightError):
         quoted = " and ".join(f"'{name}'" for name in self.names)
         verb = "keeps rewriting its own result" if len(self.names) == 1 else "undo each other"
         super().__init__(f"{quoted} {verb} {where}")
+
+
+class Unknown(Exception):
+    """Something that a rule or an analysis needs is not certain before run time. It then leaves its node alone."""

@@ -4,7 +4,8 @@ import graphlib
 import heapq
 from collections.abc import Iterable, Sequence
 
-from passwright.passes.base import Pass, as_names
+from passwright.base.wording import as_names
+from passwright.passes.base import Pass
 from passwright.passes.errors import OrderError
 
 
@@ -54,11 +55,11 @@ def _edges(passes: Sequence[Pass]) -> list[tuple[int, int]]:
     """`before` and `after` bind every appearance of a name; `needs` is met by the first."""
     places: dict[str, list[int]] = {}
     for at, each in enumerate(passes):
-        for leaf in each._leaves():
+        for leaf in each.leaf_passes():
             places.setdefault(leaf.name, []).append(at)
     edges = []
     for at, each in enumerate(passes):
-        for leaf in each._leaves():
+        for leaf in each.leaf_passes():
             edges += [(at, other) for name in as_names(leaf.before) for other in places.get(name, ())]
             edges += [(other, at) for name in as_names(leaf.after) for other in places.get(name, ())]
             edges += [(other, at) for name in as_names(leaf.needs) for other in places.get(name, ())[:1]]

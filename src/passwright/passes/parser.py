@@ -5,29 +5,26 @@ The text is a list of Python calls, so Python's parser reads it. Nothing in it i
 
 import ast
 import dataclasses
+import inspect
 import types
 import typing
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from passwright.errors import InputError
+from passwright.base.errors import InputError, first_line
+from passwright.base.wording import suggestion
 from passwright.passes.base import FunctionPass, Pass, as_pass
 from passwright.passes.catalog import Catalog
-from passwright.passes.pipeline import MAX_DEPTH, Pipeline, Repeat, RepeatWhile, UntilStable
-from passwright.text import first_line, suggestion
 
 MAX_LENGTH = 100_000
 """How many characters pipeline text may have."""
-
-_GROUPS: dict[str, tuple[type[Pipeline], tuple[str, ...]]] = {
-    "pipeline": (Pipeline, ("name",)),
-    "repeat": (Repeat, ("times", "name")),
-    "repeat_while": (RepeatWhile, ("condition", "limit", "name")),
-    "until_stable": (UntilStable, ("limit", "name")),
-}
+MAX_DEPTH = 64
+"""How deeply pipelines may nest."""
 
 
-def parse(text: str, catalog: Catalog) -> Pipeline:
+def parse_passes(text: str, catalog: Catalog, groups: Mapping[str, type[Pass]]) -> list[Pass]:
+    """`groups` are the kinds of pipeline, by keyword."""
     if len(text) > MAX_LENGTH:
         raise InputError(f"the pipeline text has {len(text):,} characters; the limit is {MAX_LENGTH:,}")
     try:
@@ -38,17 +35,15 @@ def parse(text: str, catalog: Catalog) -> Pipeline:
         raise InputError(f"cannot read the pipeline text: {cause}; write names with commas between") from None
     if not isinstance(tree, ast.List):
         raise InputError("cannot read the pipeline text: write names with commas between")
-    reader = _Reader(f"[{text}\n]", catalog)
-    passes = [reader.item(each, 1) for each in tree.elts]
-    if len(passes) == 1 and isinstance(only := passes[0], Pipeline) and (type(only) is not Pipeline or only._name):
-        return only._with(list(only.passes))
-    return Pipeline(passes)
+    reader = _Reader(f"[{text}\n]", catalog, groups)
+    return [reader.item(each, 1) for each in tree.elts]
 
 
 @dataclasses.dataclass
 class _Reader:
     text: str
     catalog: Catalog
+    groups: Mapping[str, Callable[..., Pass]]
 
     def item(self, tree: ast.expr, depth: int) -> Pass:
         if depth > MAX_DEPTH:
@@ -57,15 +52,16 @@ class _Reader:
         # A name such as dead-code is no Python name, but deserves a suggestion as much as any other.
         name = call.func.id if isinstance(call.func, ast.Name) else self._source(call.func)
         options = {keyword.arg or "**": keyword.value for keyword in call.keywords}
-        if name in _GROUPS:
+        if name in self.groups:
             return self._group(name, [self.item(each, depth + 1) for each in call.args], options)
         entry = self.catalog.find(name)
         if call.args:
             raise InputError(f"'{name}' takes options by name only, as in {name}(option=1)")
         return _configured(name, entry, {key: self._literal(value) for key, value in options.items()})
 
-    def _group(self, keyword: str, passes: list[Pass], trees: dict[str, ast.expr]) -> Pipeline:
-        kind, known = _GROUPS[keyword]
+    def _group(self, keyword: str, passes: list[Pass], trees: dict[str, ast.expr]) -> Pass:
+        kind = self.groups[keyword]
+        known = list(inspect.signature(kind).parameters)[1:]
         _check_keys(keyword, trees, known)
         if known[0] in ("times", "condition") and known[0] not in trees:
             raise InputError(f"'{keyword}' needs the option '{known[0]}'")

@@ -3,69 +3,66 @@
 from __future__ import annotations
 
 import copy
-import importlib
+import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from passwright.errors import InputError
+from passwright.base.display import Displayable
+from passwright.base.errors import InputError
+from passwright.base.wording import counted, suggestion
 from passwright.passes import ordering
-from passwright.passes.base import Pass, Rule, RuleSet, as_pass
-from passwright.passes.context import Context, Instrument, Step
+from passwright.passes.base import Pass, as_pass
+from passwright.passes.catalog import Catalog
+from passwright.passes.context import Context
 from passwright.passes.dialect import dialect_of
 from passwright.passes.errors import UnstableError
-from passwright.text import counted, suggestion
+from passwright.passes.execution import run_pass
+from passwright.passes.instrument import Instrument, Step
+from passwright.passes.parser import MAX_DEPTH, parse_passes
+from passwright.passes.rules import Rule, RuleSet
 
-MAX_DEPTH = 64
-"""How deeply pipelines may nest."""
+_P = TypeVar("_P", bound="Pipeline")
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Displayable):
     """What a run gives back."""
 
     model: Any
+    """Of the same kind as the one that went in. A path gives the IR's own model."""
     changed: bool
     trace: list[Step]
     """Every pass that ran and every rewrite that was made, in order."""
     notes: list[str]
     """What the user should know about the result."""
 
-    def _repr_html_(self) -> str:
-        notebook = importlib.import_module("passwright.report.notebook")
-        return str(notebook.result_html(self))
-
 
 class Pipeline(Pass):
     """Runs passes, rules, functions and other pipelines once, in order."""
 
-    _keyword = "pipeline"
-
     def __init__(self, passes: Iterable[object] = (), *, name: str | None = None) -> None:
         self.passes = [as_pass(each) for each in passes]
         self._name = name
-        if self._depth() > MAX_DEPTH:
+        if _depth(self) > MAX_DEPTH:
             raise InputError(f"pipelines may nest at most {MAX_DEPTH} deep")
 
     @staticmethod
     def parse(text: str, *, ir: str = "onnx", plugins: Iterable[object] = ()) -> Pipeline:
         """Read what `str(pipeline)` prints. `plugins` are files, modules or passes that add names."""
-        from passwright.passes.catalog import Catalog
-        from passwright.passes.parser import parse
-
-        return parse(text, Catalog(ir, plugins))
+        return parse_pipeline(text, Catalog(ir, plugins))
 
     @property
     def name(self) -> str:
-        return self._name or self._keyword
+        return self._name or _keyword(self)
 
     def __call__(self, model: Any, *, instruments: Iterable[Instrument] = (), in_place: bool = False) -> Result:
         """Run on a copy of the model or, with `in_place`, on the model itself."""
         dialect = dialect_of(model)
-        context = Context(dialect, instruments)
-        worked, changed = self._run_all(dialect.open(model, private=not in_place), context)
-        return Result(dialect.close(worked, model, in_place=in_place), changed, context.trace, context.notes)
+        result = run_pipeline(self, dialect.open(model, private=not in_place), Context(dialect, instruments))
+        return dataclasses.replace(result, model=dialect.close(result.model, model, in_place=in_place))
 
     def add(self, pass_: object, *, before: str | None = None, after: str | None = None) -> Self:
         """Add a pass at the end, or beside each pass of the given name."""
@@ -89,61 +86,21 @@ class Pipeline(Pass):
 
     def ordered(self) -> Self:
         """A copy that meets every ordering constraint, with the passes moved no more than they must be."""
-        return self._with(ordering.solve([p.ordered() if isinstance(p, Pipeline) else p for p in self.passes]))
+        return with_passes(self, ordering.solve([p.ordered() if isinstance(p, Pipeline) else p for p in self.passes]))
 
     def validate(self) -> None:
         """Raise an `OrderError` if an ordering constraint is broken. Every run starts with this."""
-        ordering.validate(list(self._leaves()))
+        ordering.validate(list(self.leaf_passes()))
 
     def __str__(self) -> str:
-        plain = type(self) is Pipeline and not self._name
-        return ", ".join(self._arguments()) if plain else self._nested_text()
+        return ", ".join(map(_text, self.passes)) if is_plain(self) else _text(self)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self}>"
 
-    def _options(self) -> list[str]:
-        return [f"name={self._name!r}"] if self._name else []
-
-    def _arguments(self) -> list[str]:
-        return [p._nested_text() if isinstance(p, Pipeline) else str(p) for p in self.passes]
-
-    def _nested_text(self) -> str:
-        return f"{self._keyword}({', '.join([*self._arguments(), *self._options()])})"
-
-    def _depth(self) -> int:
-        return 1 + max((p._depth() for p in self.passes if isinstance(p, Pipeline)), default=0)
-
-    def _leaves(self) -> Iterator[Pass]:
+    def leaf_passes(self) -> Iterator[Pass]:
         for each in self.passes:
-            yield from each._leaves()
-
-    def _names(self) -> Iterator[str]:
-        for each in self.passes:
-            yield each.name
-            if isinstance(each, Pipeline):
-                yield from each._names()
-
-    def _with(self, passes: list[Pass]) -> Self:
-        other = copy.copy(self)
-        other.passes = passes
-        return other
-
-    def _edit(self, name: str, change: Callable[[Pass], list[Pass]]) -> Self:
-        if name not in self._names():
-            raise InputError(f"the pipeline has no pass '{name}'{suggestion(name, self._names())}")
-        self.passes = self._edited(name, change)
-        return self
-
-    def _edited(self, name: str, change: Callable[[Pass], list[Pass]]) -> list[Pass]:
-        passes = []
-        for each in self.passes:
-            if each.name == name:
-                passes += change(each)
-            else:
-                # A nested pipeline may be part of others too, so it is copied and not changed.
-                passes.append(each._with(each._edited(name, change)) if isinstance(each, Pipeline) else each)
-        return passes
+            yield from each.leaf_passes()
 
     def _stages(self) -> Iterator[Pass]:
         for are_rules, group in itertools.groupby(self.passes, lambda each: isinstance(each, Rule)):
@@ -152,24 +109,16 @@ class Pipeline(Pass):
             else:
                 yield from group
 
-    def _run_all(self, model: Any, context: Context) -> tuple[Any, bool]:
-        self.validate()
-        model = _run_stage(self, model, context)
-        return model, any(step.changed for step in context.trace)
-
-    def _run(self, model: Any, context: Context) -> Any:
+    def run_with(self, model: Any, context: Context) -> Any:
         for stage in self._stages():
             model = _run_stage(stage, model, context)
         return model
 
-
-def _run_stage(stage: Pass, model: Any, context: Context) -> Any:
-    if context.stopped:
-        return model
-    if isinstance(stage, Pipeline):
-        with context.inside(stage.name):
-            return stage._run(model, context)
-    return context.run_pass(stage, model)[0]
+    def _edit(self, name: str, change: Callable[[Pass], list[Pass]]) -> Self:
+        if name not in (names := [each.name for each in passes_inside(self)]):
+            raise InputError(f"the pipeline has no pass '{name}'{suggestion(name, names)}")
+        self.passes = _edited(self.passes, name, change)
+        return self
 
 
 def _count(option: str, value: object) -> int:
@@ -181,25 +130,18 @@ def _count(option: str, value: object) -> int:
 class Repeat(Pipeline):
     """Runs its passes a fixed number of times."""
 
-    _keyword = "repeat"
-
     def __init__(self, passes: Iterable[object], *, times: int, name: str | None = None) -> None:
         super().__init__(passes, name=name)
         self.times = _count("times", times)
 
-    def _options(self) -> list[str]:
-        return [f"times={self.times}", *super()._options()]
-
-    def _run(self, model: Any, context: Context) -> Any:
+    def run_with(self, model: Any, context: Context) -> Any:
         for _ in range(self.times):
-            model = super()._run(model, context)
+            model = super().run_with(model, context)
         return model
 
 
 class RepeatWhile(Pipeline):
     """Runs its passes for as long as `condition(model)` holds, at most `limit` times."""
-
-    _keyword = "repeat_while"
 
     def __init__(
         self,
@@ -212,33 +154,24 @@ class RepeatWhile(Pipeline):
         super().__init__(passes, name=name)
         self.condition, self.limit = condition, _count("limit", limit)
 
-    def _options(self) -> list[str]:
-        limit = [] if self.limit == 1000 else [f"limit={self.limit}"]
-        return [f"condition={as_pass(self.condition).name}", *limit, *super()._options()]
-
-    def _run(self, model: Any, context: Context) -> Any:
+    def run_with(self, model: Any, context: Context) -> Any:
         rounds = 0
         while not context.stopped and self.condition(model):
             if rounds == self.limit:
                 context.notes.append(f"the condition of '{self.name}' still held after {counted(rounds, 'round')}")
                 break
-            model, rounds = super()._run(model, context), rounds + 1
+            model, rounds = super().run_with(model, context), rounds + 1
         return model
 
 
 class UntilStable(Pipeline):
     """Runs its passes until a round leaves the model as it was, whatever the passes report."""
 
-    _keyword = "until_stable"
-
     def __init__(self, passes: Iterable[object], *, limit: int = 100, name: str | None = None) -> None:
         super().__init__(passes, name=name)
         self.limit = _count("limit", limit)
 
-    def _options(self) -> list[str]:
-        return [*([] if self.limit == 100 else [f"limit={self.limit}"]), *super()._options()]
-
-    def _run(self, model: Any, context: Context) -> Any:
+    def run_with(self, model: Any, context: Context) -> Any:
         state = context.dialect.fingerprint(model)
         movers: list[str] = []
         seen = {state.structure: 0}
@@ -258,3 +191,79 @@ class UntilStable(Pipeline):
             seen[state.structure] = len(movers)
         context.notes.append(f"'{self.name}' still changed the model after {counted(self.limit, 'round')}")
         return model
+
+
+_KINDS = {"repeat": Repeat, "repeat_while": RepeatWhile, "until_stable": UntilStable, "pipeline": Pipeline}
+
+
+def parse_pipeline(text: str, catalog: Catalog) -> Pipeline:
+    passes = parse_passes(text, catalog, _KINDS)
+    if len(passes) == 1 and isinstance(only := passes[0], Pipeline) and not is_plain(only):
+        return with_passes(only, list(only.passes))
+    return Pipeline(passes)
+
+
+def run_pipeline(pipeline: Pipeline, model: Any, context: Context) -> Result:
+    """Run on the model itself."""
+    pipeline.validate()
+    model = _run_stage(pipeline, model, context)
+    return Result(model, any(step.changed for step in context.trace), context.trace, context.notes)
+
+
+def is_plain(pass_: object) -> bool:
+    """Whether it is a pipeline with no name, which runs its passes once."""
+    return type(pass_) is Pipeline and pass_.name == "pipeline"
+
+
+def passes_inside(pipeline: Pipeline) -> Iterator[Pass]:
+    """Its passes and pipelines, at any depth."""
+    for each in pipeline.passes:
+        yield each
+        if isinstance(each, Pipeline):
+            yield from passes_inside(each)
+
+
+def with_passes(pipeline: _P, passes: list[Pass]) -> _P:
+    other = copy.copy(pipeline)
+    other.passes = passes
+    return other
+
+
+def _run_stage(stage: Pass, model: Any, context: Context) -> Any:
+    if context.stopped:
+        return model
+    if not isinstance(stage, Pipeline):
+        return run_pass(stage, model, context)
+    context.path += (stage.name,)
+    model = stage.run_with(model, context)
+    context.path = context.path[:-1]
+    return model
+
+
+def _edited(passes: list[Pass], name: str, change: Callable[[Pass], list[Pass]]) -> list[Pass]:
+    edited = []
+    for each in passes:
+        if each.name == name:
+            edited += change(each)
+        else:
+            # A nested pipeline may be part of others too, so it is copied and not changed.
+            edited.append(with_passes(each, _edited(each.passes, name, change)) if isinstance(each, Pipeline) else each)
+    return edited
+
+
+def _depth(pass_: Pass) -> int:
+    return 1 + max(map(_depth, pass_.passes), default=0) if isinstance(pass_, Pipeline) else 0
+
+
+def _keyword(pipeline: Pipeline) -> str:
+    return next(keyword for keyword, kind in _KINDS.items() if isinstance(pipeline, kind))
+
+
+def _text(pass_: Pass) -> str:
+    if not isinstance(pass_, Pipeline):
+        return str(pass_)
+    keyword, words = _keyword(pass_), list(map(_text, pass_.passes))
+    for option in list(inspect.signature(_KINDS[keyword]).parameters.values())[1:]:
+        if (value := getattr(pass_, option.name)) not in (option.default, keyword):
+            words.append(f"{option.name}={as_pass(value).name if callable(value) else repr(value)}")
+    return f"{keyword}({', '.join(words)})"

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from passwright.errors import InputError
+from passwright.base.errors import InputError
+from passwright.base.wording import suggestion
 from passwright.planning import schedule
 from passwright.planning.groups import Units, contract, find_groups
 from passwright.planning.schedule import FALLBACK, Schedule
 from passwright.planning.support import Support, modules, names
 from passwright.planning.view import GraphView, Op
-from passwright.text import suggestion
 
 
 class Objection(NamedTuple):
@@ -35,7 +35,7 @@ class Target:
     min_size: int = 1
 
     def bind(self, view: GraphView) -> Target:
-        bound = [backend._bind(view) for backend in self.backends]
+        bound = [backend.for_model(view) for backend in self.backends]
         return Target(bound, self.pin, self.exclude, self.together, self.min_size)
 
     def lane_for(self, ops: Sequence[Op]) -> int:
@@ -48,10 +48,10 @@ class Target:
 
 def objection(backend: Support, op: Op) -> Objection | None:
     """Why the backend can't have the node, counting what is inside it; None if it can."""
-    if barred := op._barred():
+    if barred := op.barred():
         return Objection(barred)
     verdict = backend.check(op)
-    inner = [*op._nested(), *(() if backend._lists(op) else op._callee())]
+    inner = [*op.nested_ops(), *(() if backend.lists_op(op) else op.called_ops())]
     if not inner:
         return None if verdict else Objection(verdict.reason, frozenset((op.type,)))
     refused = [] if verdict else [(op.type, verdict.reason)]
@@ -98,7 +98,7 @@ class Assignment:
 
 def assign(view: GraphView, target: Target) -> Assignment:
     """Give each unit to the first backend that takes all of it. The target must be bound to the view."""
-    chains = [chain for backend in target.backends for chain in backend._chains()]
+    chains = [chain for backend in target.backends for chain in backend.op_chains()]
     units = contract(view.predecessors, find_groups(view, [*chains, *target.together]))
     excluded = {node: pattern for pattern in target.exclude for node in _selected(view, pattern)}
     pinned = {node: _lane(target, name) for pattern, name in target.pin.items() for node in _selected(view, pattern)}

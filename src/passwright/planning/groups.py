@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from passwright.errors import InputError
+from passwright.base.errors import InputError
 from passwright.planning.schedule import Edges
 from passwright.planning.support import op_key
 from passwright.planning.view import OUTSIDE, GraphView

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from passwright.errors import InputError
-from passwright.files import StrPath
-from passwright.formats import Format
+from passwright.base.errors import InputError
+from passwright.base.files import StrPath
+from passwright.base.formats import Format
 from passwright.planning.assign import Assignment, Objection
 from passwright.planning.groups import contract
-from passwright.planning.plan import Plan
+from passwright.planning.placement import Placement
 from passwright.planning.schedule import FALLBACK
 from passwright.planning.support import Support
 from passwright.planning.view import GraphView
@@ -15,24 +15,24 @@ from passwright.planning.view import GraphView
 FORMAT = Format("passwright-plan", 1, "plan")
 
 
-def save_plan(plan: Plan, path: StrPath) -> None:
+def save_plan(plan: Placement, path: StrPath) -> None:
     def entry(node: int) -> dict[str, Any]:
-        found = plan._objections.get(node)
+        found = plan.objections.get(node)
         why = {"reason": found.reason, "missing": sorted(found.missing)} if found else {}
-        return {"index": node, "name": plan._view.ops[node].name, **why}
+        return {"index": node, "name": plan.view.ops[node].name, **why}
 
-    stages = [{"backend": stage.backend, "nodes": list(map(entry, stage.members))} for stage in plan._stages]
-    FORMAT.write(path, {"graph": plan._view.signature, "stages": stages})
+    stages = [{"backend": stage.backend, "nodes": list(map(entry, stage.members))} for stage in plan.stages]
+    FORMAT.write(path, {"graph": plan.view.signature, "stages": stages})
 
 
-def read_plan(path: StrPath, view: GraphView) -> Plan:
+def read_plan(path: StrPath, view: GraphView) -> Placement:
     with FORMAT.reading(path) as document:
         if document["graph"] != view.signature:
             raise InputError(f"the plan {path} was made for another graph; partition this model to get one that fits")
         return _rebuilt(document["stages"], view)
 
 
-def _rebuilt(stages: list[dict[str, Any]], view: GraphView) -> Plan:
+def _rebuilt(stages: list[dict[str, Any]], view: GraphView) -> Placement:
     placed: list[tuple[int, int]] = []
     backends: list[str] = []
     objections: dict[int, Objection] = {}
@@ -51,4 +51,4 @@ def _rebuilt(stages: list[dict[str, Any]], view: GraphView) -> Plan:
             raise ValueError(f"it runs '{view.ops[node].name}' before a node that it depends on")
     lanes = [backends.index(backends[slot // 2]) if slot % 2 else FALLBACK for slot in slots]
     objections = dict(sorted(objections.items()))
-    return Plan(view, slots, backends, objections, Assignment(contract(view.predecessors, ()), lanes, objections))
+    return Placement(view, slots, backends, objections, Assignment(contract(view.predecessors, ()), lanes, objections))

@@ -1,12 +1,13 @@
 """From a view and a target to a plan."""
 
-from passwright.errors import InputError
+from passwright.base.errors import InputError
+from passwright.base.wording import counted, printable
 from passwright.planning import cuts
 from passwright.planning.assign import Objection, Target, assign
+from passwright.planning.placement import Placement
 from passwright.planning.plan import Plan
 from passwright.planning.schedule import FALLBACK
 from passwright.planning.view import OUTSIDE, Flow, GraphView
-from passwright.text import counted, printable
 
 
 class CoverageError(InputError):
@@ -40,7 +41,7 @@ def make_plan(view: GraphView, target: Target, *, require_all: bool = False) -> 
         if lanes[unit] == FALLBACK
     }
     backends = [target.backends[lane].name for lane in first.partitions]
-    plan = Plan(view, [slots[unit] for unit in units.of], backends, objections, assignment)
+    plan = Plan(Placement(view, [slots[unit] for unit in units.of], backends, objections, assignment))
     if require_all and objections:
         raise CoverageError(plan)
     return plan

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
-from passwright.errors import InputError
+from passwright.base.errors import InputError
+from passwright.base.wording import suggestion
 from passwright.planning.view import GraphView, Op
-from passwright.text import suggestion
 
 
 class Verdict(NamedTuple):
@@ -30,6 +30,7 @@ class Support:
     """The name of the backend in a plan."""
 
     def check(self, op: Op) -> Verdict:
+        """Whether the backend takes the node, and why or why not."""
         raise NotImplementedError
 
     def named(self, name: str) -> Self:
@@ -53,39 +54,41 @@ class Support:
         return _Any(as_support(other), self)
 
     def __invert__(self) -> Support:
-        return _Not(self)
+        return Negation(self)
 
-    def _bind(self, view: GraphView) -> Support:
+    def for_model(self, view: GraphView) -> Support:
         """The rule for one model. Rules that must see the whole model first override this."""
         return self
 
-    def _lists(self, op: Op) -> bool:
+    def lists_op(self, op: Op) -> bool:
         """Whether the rule names this op's type, and so vouches for a function of that name."""
         return False
 
-    def _chains(self) -> Sequence[Sequence[str]]:
+    def op_chains(self) -> Sequence[Sequence[str]]:
         """Runs of op types that must stay in one partition."""
         return ()
 
 
-class _Combined(Support):
+class Combination(Support):
+    """Rules joined by `&`, `|` or `~`."""
+
     def __init__(self, *parts: Support) -> None:
         self.parts = parts
         self.name = next((part.name for part in parts if part.name != Support.name), Support.name)
 
-    def _bind(self, view: GraphView) -> Support:
+    def for_model(self, view: GraphView) -> Support:
         bound = copy.copy(self)
-        bound.parts = tuple(part._bind(view) for part in self.parts)
+        bound.parts = tuple(part.for_model(view) for part in self.parts)
         return bound
 
-    def _lists(self, op: Op) -> bool:
-        return any(part._lists(op) for part in self.parts)
+    def lists_op(self, op: Op) -> bool:
+        return any(part.lists_op(op) for part in self.parts)
 
-    def _chains(self) -> Sequence[Sequence[str]]:
-        return [chain for part in self.parts for chain in part._chains()]
+    def op_chains(self) -> Sequence[Sequence[str]]:
+        return [chain for part in self.parts for chain in part.op_chains()]
 
 
-class _All(_Combined):
+class _All(Combination):
     def check(self, op: Op) -> Verdict:
         if not (left := self.parts[0].check(op)):
             return left
@@ -93,7 +96,7 @@ class _All(_Combined):
         return Verdict(True, f"{left.reason} and {right.reason}") if right else right
 
 
-class _Any(_Combined):
+class _Any(Combination):
     def check(self, op: Op) -> Verdict:
         if left := self.parts[0].check(op):
             return left
@@ -101,12 +104,12 @@ class _Any(_Combined):
         return right or Verdict(False, " and ".join(dict.fromkeys((left.reason, right.reason))))
 
 
-class _Not(_Combined):
+class Negation(Combination):
     def check(self, op: Op) -> Verdict:
         verdict = self.parts[0].check(op)
         return Verdict(not verdict.supported, f"excluded because {verdict.reason}" if verdict else verdict.reason)
 
-    def _lists(self, op: Op) -> bool:
+    def lists_op(self, op: Op) -> bool:
         return False
 
 
@@ -122,11 +125,11 @@ class _Ops(Support):
     def __init__(self, keys: Iterable[str]) -> None:
         self._keys = frozenset(keys)
 
-    def _lists(self, op: Op) -> bool:
+    def lists_op(self, op: Op) -> bool:
         return not self._keys.isdisjoint(op.aliases)
 
     def check(self, op: Op) -> Verdict:
-        listed = self._lists(op)
+        listed = self.lists_op(op)
         return Verdict(listed, f"{op.type} is listed" if listed else f"{op.type} is not listed")
 
 
@@ -183,7 +186,7 @@ def as_support(candidate: object) -> Support:
     if hasattr(candidate, "is_node_supported"):
         label = type(candidate).__name__
         yes, no = Verdict(True, f"{label} accepts it"), Verdict(False, f"{label} refuses it")
-        return _Test(lambda op: yes if op._ask_torch(candidate) else no)
+        return _Test(lambda op: yes if op.ask_torch(candidate) else no)
     if callable(candidate):
         return predicate(candidate)
     raise InputError(f"{candidate!r} is not a support rule")
@@ -200,7 +203,7 @@ def _matching(what: str, patterns: Sequence[str], texts: Callable[[Op], list[str
 def op_key(op_type: object) -> str:
     """The one spelling under which `Op.aliases` holds an op."""
     if not isinstance(op_type, str):
-        is_torch_op = type(op_type).__module__ == "torch._ops"
+        is_torch_op = type(op_type).__name__.endswith(("OpOverload", "OpOverloadPacket"))
         op_type = str(op_type) if is_torch_op else getattr(op_type, "__name__", str(op_type))
     key = str(op_type).strip().lower().replace("aten::", "aten.").replace("::", ":")
     return re.sub(r"^(ai\.onnx[:.](?=\w+$)|torch\.ops\.)", "", key)

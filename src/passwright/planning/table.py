@@ -1,11 +1,9 @@
 """A support table: op types, and the constraints under which a backend takes them."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from passwright.passes.matcher import same_value
 from passwright.planning.support import Support, Verdict, op_key
 from passwright.planning.view import GraphView, Op, Operand
 
@@ -26,7 +24,7 @@ class Constraints:
         if self.opset and op.opset is not None and not self.opset[0] <= op.opset <= self.opset[1]:
             return f"opset {op.opset} is outside {self.opset[0]} to {self.opset[1]}"
         for name, allowed in self.attributes.items():
-            if not any(_same(op.attribute(name), choice) for choice in allowed):
+            if not any(same_value(op.attribute(name), choice) for choice in allowed):
                 return f"{name} is {op.attribute(name)!r}, not {_either(allowed)}"
         for position in self.constant_inputs:
             if position < len(op.inputs) and (operand := op.inputs[position]) and not operand.constant:
@@ -88,26 +86,16 @@ class Table(Support):
             return Verdict(False, f"{op.type}: {problem}")
         return Verdict(True, f"{op.type} is listed")
 
-    def _bind(self, view: GraphView) -> Support:
+    def for_model(self, view: GraphView) -> Support:
         view.check_op_names(self._spelled, self.name)
         return self
 
-    def _lists(self, op: Op) -> bool:
+    def lists_op(self, op: Op) -> bool:
         return not self._ops.isdisjoint(op.aliases)
 
-    def _chains(self) -> Sequence[Sequence[str]]:
+    def op_chains(self) -> Sequence[Sequence[str]]:
         return self._together
 
 
 def _either(choices: Sequence[object]) -> str:
     return " or ".join(map(str, choices)) or "anything allowed"
-
-
-def _same(value: object, choice: object) -> bool:
-    if isinstance(value, list | tuple) and isinstance(choice, list | tuple):
-        return len(value) == len(choice) and all(map(_same, value, choice))
-    if isinstance(value, float) and isinstance(choice, int | float):
-        return math.isclose(value, choice, rel_tol=1e-6)  # ONNX stores attributes as float32
-    if isinstance(value, str) and isinstance(choice, str):
-        return value.lower() == choice.lower()
-    return value == choice

@@ -68,19 +68,19 @@ class Op(ABC):
     def attribute(self, name: str) -> object:
         """The value of an attribute or a named argument, with its default; None if it has none."""
 
-    def _nested(self) -> Iterable[Op]:
+    def nested_ops(self) -> Iterable[Op]:
         """The ops in its branches and bodies, at any depth. A backend must take them too."""
         return ()
 
-    def _callee(self) -> Iterable[Op]:
+    def called_ops(self) -> Iterable[Op]:
         """The ops of the function that it calls. A backend must take them too, unless it names the function."""
         return ()
 
-    def _barred(self) -> str | None:
+    def barred(self) -> str | None:
         """Why no backend can have it, whatever its rules say."""
         return None
 
-    def _ask_torch(self, support: Any) -> bool:
+    def ask_torch(self, support: Any) -> bool:
         """The answer of one of torch's `OperatorSupportBase` objects."""
         raise TypeError("torch's operator support works on PyTorch programs only")
 

@@ -1,16 +1,11 @@
 """What a picture of a plan shows: its lanes, each stage's work and bytes, and the refusals."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from passwright.planning import cuts
+from passwright.planning.plan import Plan
 from passwright.planning.schedule import FALLBACK
-
-if TYPE_CHECKING:
-    from passwright.planning.plan import Plan
 
 
 @dataclass
@@ -46,13 +41,13 @@ class Layout:
     COLOURS = ("blue", "green", "violet", "pink", "cyan")
 
     def __init__(self, plan: Plan) -> None:
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(plan._backends))}
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(plan.placement.backends))}
         self.lanes = [Lane(name, self.COLOURS[number % len(self.COLOURS)]) for name, number in numbers.items()]
         self.lanes.append(Lane("fallback", "amber"))
-        self.work = [plan._view.work(node) for node in range(len(plan._slots))]
-        partitions = {stage: number for number, stage in enumerate(plan._partition_stages)}
+        self.work = [plan.placement.view.work(node) for node in range(len(plan.placement.slots))]
+        partitions = {stage: number for number, stage in enumerate(plan.placement.partition_stages)}
         self.blocks: list[Block] = []
-        for number, stage in enumerate(plan._stages):
+        for number, stage in enumerate(plan.placement.stages):
             lane = numbers[stage.backend] if stage.backend else len(numbers)
             block = Block(lane, stage.members, sum(self.work[node] for node in stage.members), partitions.get(number))
             self.blocks.append(block)
@@ -68,24 +63,24 @@ class Layout:
     def _count_bytes(self, plan: Plan) -> None:
         entering: Counter[int] = Counter()
         leaving: Counter[int] = Counter()
-        for flow in plan._view.flows():
-            home, *readers = cuts.places(flow, plan._slots)
+        for flow in plan.placement.view.flows():
+            home, *readers = cuts.places(flow, plan.placement.slots)
             if elsewhere := set(readers) - {home}:
-                size = plan._view.nbytes(flow.value)
+                size = plan.placement.view.nbytes(flow.value)
                 leaving[home] += size
                 for place in elsewhere:
                     entering[place] += size
         for block in self.blocks:
-            if (place := cuts.place(plan._slots[block.members[0]])) != FALLBACK:
+            if (place := cuts.place(plan.placement.slots[block.members[0]])) != FALLBACK:
                 block.bytes_in, block.bytes_out = entering[place], leaving[place]
 
     def _trace_paths(self, plan: Plan) -> None:
         latest: dict[int, int] = {}
-        for partition, at in enumerate(plan._partition_stages):
+        for partition, at in enumerate(plan.placement.partition_stages):
             lane = self.blocks[at].lane
             if lane in latest:
-                earlier = self.blocks[plan._partition_stages[latest[lane]]]
-                earlier.successor, earlier.path = at, plan._path(latest[lane], partition)
+                earlier = self.blocks[plan.placement.partition_stages[latest[lane]]]
+                earlier.successor, earlier.path = at, plan.placement.path_between(latest[lane], partition)
             latest[lane] = partition
 
 

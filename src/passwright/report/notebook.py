@@ -1,30 +1,31 @@
 """How plans, results and verdicts display in a notebook: small, with no script and no stylesheet."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
-from typing import TYPE_CHECKING
 
+from passwright.passes.pipeline import Result
 from passwright.planning import explain
+from passwright.planning.plan import Plan
 from passwright.report.layout import Layout, refusal_counts
 from passwright.report.rendering import render
-
-if TYPE_CHECKING:
-    from passwright.passes.pipeline import Result
-    from passwright.planning.plan import Plan
-    from passwright.verification.verifier import Verification
+from passwright.verification.verifier import Verification
 
 _WIDTH = 600
 """Of the picture, in pixels. Blocks that share a pixel are drawn as one, so any plan gives a small picture."""
 
 
-def plan_html(plan: Plan) -> str:
+def as_html(shown: Plan | Result | Verification) -> str:
+    if isinstance(shown, Verification):
+        return render("notebook_verification.html", verification=shown)
+    return _plan_html(shown) if isinstance(shown, Plan) else _result_html(shown)
+
+
+def _plan_html(plan: Plan) -> str:
     layout = Layout(plan)
     return render(
         "notebook_plan.html",
         plan=plan,
-        headline=explain.headline(plan),
+        headline=explain.headline(plan.placement),
         advice=[explain.advice(gain, len(plan.partitions)) for gain in plan.ranking()],
         reasons=refusal_counts(plan),
         lanes=zip(layout.lanes, _spans(layout)),
@@ -32,7 +33,7 @@ def plan_html(plan: Plan) -> str:
     )
 
 
-def result_html(result: Result) -> str:
+def _result_html(result: Result) -> str:
     return render(
         "notebook_result.html",
         result=result,
@@ -40,10 +41,6 @@ def result_html(result: Result) -> str:
         verification=getattr(result, "verification", None),
         skipped=getattr(result, "skipped", ()),
     )
-
-
-def verification_html(verification: Verification) -> str:
-    return render("notebook_verification.html", verification=verification)
 
 
 def _spans(layout: Layout) -> list[list[tuple[int, int]]]:

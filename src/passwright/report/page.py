@@ -1,19 +1,17 @@
 """The page that `--report` writes: one file, which loads nothing else."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from pathlib import PurePath
 from typing import Any
 
-from passwright.files import StrPath, write_text
+from passwright.base.files import StrPath, write_text
+from passwright.base.wording import printable
 from passwright.planning.plan import Plan
 from passwright.planning.view import NOMINAL_SIZE
 from passwright.report.layout import Layout, refusal_counts
 from passwright.report.rendering import packaged, render
 from passwright.report.summary import Summary
-from passwright.text import printable
 
 _SCRIPTS = ("elements.js", "plan.js", "picture.js", "details.js", "search.js", "main.js")
 
@@ -63,7 +61,7 @@ def _script_data(plan: Plan, layout: Layout) -> dict[str, Any]:
     def number(text: str | None) -> int:
         return texts.setdefault(text or "", len(texts))
 
-    ops, objections = plan._view.ops, plan._objections
+    ops, objections = plan.placement.view.ops, plan.placement.objections
     nodes = {
         "name": [printable(op.name) for op in ops],
         "op": [number(op.type) for op in ops],

@@ -6,7 +6,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from passwright.text import byte_size, counted, printable
+from passwright.base.wording import byte_size, counted, printable
 
 
 def render(template: str, **values: object) -> str:

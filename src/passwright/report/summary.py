@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from passwright.passes.context import Step
+from passwright.passes.instrument import Step
 from passwright.planning.plan import Plan
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class Summary:
     reproducer: str | None = None
     approximation_error: float | None = None
     plan: Plan | None = None
+    why: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each rule that was asked about, the reason that it left each node alone."""
     notes: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
@@ -59,8 +61,8 @@ class Summary:
         if self.approximation_error is not None:
             document["approximation_error"] = _finite(self.approximation_error)
         if self.plan is not None:
-            document |= _plan_json(self.plan)
-        return document | {"notes": self.notes}
+            document |= plan_json(self.plan)
+        return document | ({"why": self.why} if self.why else {}) | {"notes": self.notes}
 
 
 def pass_rows(timings: Sequence[tuple[Step, float]], trace: Sequence[Step]) -> list[PassRow]:
@@ -80,7 +82,7 @@ def pass_rows(timings: Sequence[tuple[Step, float]], trace: Sequence[Step]) -> l
 
 
 def verification_json(verification: Verification) -> dict[str, Any]:
-    public = {name: value for name, value in vars(verification).items() if not name.startswith("_")}
+    public = {name: value for name, value in vars(verification).items() if name != "feed_number"}
     return public | {"max_error": _finite(verification.max_error)}
 
 
@@ -89,9 +91,9 @@ def _finite(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
-def _plan_json(plan: Plan) -> dict[str, Any]:
-    ops = plan._view.ops
-    stages = [stage for stage in plan._stages if stage.backend]
+def plan_json(plan: Plan) -> dict[str, Any]:
+    ops = plan.placement.view.ops
+    stages = [stage for stage in plan.placement.stages if stage.backend]
     return {
         "partitions": [{"backend": stage.backend, "nodes": [ops[at].name for at in stage.members]} for stage in stages],
         "lower_bound": plan.lower_bound,

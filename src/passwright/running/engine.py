@@ -1,43 +1,36 @@
 """One model, made ready to run by its first call."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-from passwright.errors import InputError
-from passwright.frontend import frontend_of
+from passwright.backends.handover import Handover
+from passwright.base.errors import InputError
+from passwright.frontend.interface import frontend_of
 from passwright.planning.plan import Plan
 from passwright.running.checking import Checker, Settings
+from passwright.running.compiled_plan import CompiledPlan
 from passwright.running.faults import Fault
-from passwright.running.host import Host
-from passwright.running.schedule import Schedule
 from passwright.running.timing import tuned
-from passwright.verification.harness import Values
+from passwright.verification.harness import Harness, Values
 
 
-def host_for(source: Any) -> Host:
+def harness_for(source: Any) -> Harness:
     frontend = frontend_of(source)
-    model = frontend.open(source, private=True)
-    if frontend.name == "onnx":
-        from passwright.running.onnx_host import OnnxHost
-
-        return OnnxHost(model)
-    from passwright.running.torch_host import ExportedHost
-
-    return ExportedHost(model)
+    return frontend.harness(frontend.open(source, private=True))
 
 
 class Engine:
-    """An input with a default is a constant until a feed overrides it, so there is a schedule for each such set."""
+    """An input with a default is a constant until a feed overrides it, so there is a plan for each such set."""
 
-    def __init__(self, host: Host, settings: Settings) -> None:
-        self.host, self._settings = host, settings
+    def __init__(self, harness: Harness, settings: Settings) -> None:
+        self.harness, self._settings = harness, settings
+        self._defaults = frozenset(spec.name for spec in harness.inputs if spec.default)
         self._lock = threading.RLock()
         self._checkers: dict[frozenset[str], Checker] = {}
-        self._schedules: dict[frozenset[str], Schedule] = {}
-        self._latest: Schedule | None = None
+        self._plans: dict[frozenset[str], CompiledPlan] = {}
+        self._latest: CompiledPlan | None = None
+        self.checker({})  # a model that can't run is refused now
 
     @property
     def plan(self) -> Plan:
@@ -50,34 +43,43 @@ class Engine:
         return list(dict.fromkeys(fault for checker in self._checkers.values() for fault in checker.faults))
 
     def __call__(self, given: object) -> Values:
-        feed = self.host.feed(given)
-        schedule = self.schedule(feed)
-        return schedule.host.outputs(schedule(feed))
+        compiled, arguments = self.prepared(given)
+        return compiled.handover.harness.results(compiled(arguments))
 
-    def schedule(self, feed: Values) -> Schedule:
-        overridden = self.host.overridden(feed)
-        if overridden not in self._schedules:
+    def prepared(self, given: object) -> tuple[CompiledPlan, Values]:
+        """The plan for a feed, checked on it if it is the first of its kind, and the values to call it with."""
+        feed = self.harness.feed(given)
+        if (overridden := self._defaults.intersection(feed)) not in self._plans:
             with self._lock:
-                if overridden not in self._schedules:
+                if overridden not in self._plans:
                     self._settle([feed])
-        return self._schedules[overridden]
+        compiled = self._plans[overridden]
+        return compiled, compiled.handover.harness.arguments(feed)
 
     def check(self, given: Sequence[object]) -> None:
         groups: dict[frozenset[str], list[Values]] = {}
-        for feed in map(self.host.feed, given):
-            groups.setdefault(self.host.overridden(feed), []).append(feed)
+        for feed in map(self.harness.feed, given):
+            groups.setdefault(self._defaults.intersection(feed), []).append(feed)
         with self._lock:
             for feeds in groups.values():
                 self._settle(feeds)
 
     def checker(self, feed: Values) -> Checker:
-        if (overridden := self.host.overridden(feed)) not in self._checkers:
-            self._checkers[overridden] = Checker(self.host.taking(overridden), self._settings)
+        if (overridden := self._defaults.intersection(feed)) not in self._checkers:
+            self._checkers[overridden] = Checker(self._handover(self.harness.in_groups(overridden)), self._settings)
         return self._checkers[overridden]
+
+    def _handover(self, harness: Harness) -> Handover:
+        if harness.view.ir == "onnx":
+            return Handover(harness)
+        from passwright.backends.torch_handover import TorchHandover
+
+        return TorchHandover(harness)
 
     def _settle(self, feeds: Sequence[Values]) -> None:
         checker = self.checker(feeds[0])
-        schedule = checker.schedule(feeds, self._settings.target)
+        arguments = list(map(checker.handover.harness.arguments, feeds))
+        compiled = checker.compile(arguments, self._settings.target)
         if self._settings.tune:
-            schedule = tuned(checker, schedule, feeds)
-        self._latest = self._schedules[self.host.overridden(feeds[0])] = schedule
+            compiled = tuned(checker, compiled, arguments)
+        self._latest = self._plans[self._defaults.intersection(feeds[0])] = compiled

@@ -1,7 +1,5 @@
 """What is known about one model on one runtime: the nodes that it gets wrong, and the partitions that passed."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 from collections.abc import Sequence
@@ -12,16 +10,15 @@ import numpy as np
 
 from passwright.backends import cache
 from passwright.backends.base import Backend
-from passwright.backends.child import Failure, Kind
-from passwright.errors import InputError
-from passwright.files import atomic_folder
-from passwright.formats import Format
-from passwright.onnx import writer
-from passwright.running.host import Host, Members
-from passwright.running.narrowing import Conviction
-from passwright.verification.compare import Tolerance, is_float
-from passwright.verification.feeds import write_npz
-from passwright.verification.harness import Values
+from passwright.backends.handover import Handover
+from passwright.base.child_process import Failure, Kind
+from passwright.base.errors import InputError
+from passwright.base.formats import Format
+from passwright.onnx.io import writer
+from passwright.running.bisect_faults import Finding
+from passwright.verification.harness import Members, Values
+from passwright.verification.reproducer import reproducer_folder
+from passwright.verification.tolerance import Tolerance, is_float
 
 FORMAT = Format("passwright-fault", 1, "record of a fault")
 
@@ -49,9 +46,9 @@ class Fault:
 
 
 class Record:
-    def __init__(self, host: Host, runtime: Backend, tolerance: Tolerance, *, fresh: bool) -> None:
-        self.runtime, self.tolerance, self._host = runtime, tolerance, host
-        self._key = cache.key("checks", host.digest, runtime._identity(), tolerance)
+    def __init__(self, handover: Handover, runtime: Backend, tolerance: Tolerance, *, fresh: bool) -> None:
+        self.runtime, self.tolerance, self._handover = runtime, tolerance, handover
+        self._key = cache.key("checks", handover.harness.digest(), runtime.cache_identity(), tolerance)
         stored = (not fresh and runtime.version is not None and cache.load(self._key)) or {"faults": {}, "passed": []}
         self.faults = {int(node): Fault(**fault) for node, fault in stored["faults"].items()}
         self._passed: list[str] = stored["passed"]
@@ -59,16 +56,16 @@ class Record:
     def has_passed(self, members: Members, feeds: Sequence[Values]) -> bool:
         return all(_trial(members, kind) in self._passed for kind in self._kinds(feeds))
 
-    def acquit(self, members: Members, feeds: Sequence[Values]) -> None:
+    def add_pass(self, members: Members, feeds: Sequence[Values]) -> None:
         self._passed += [_trial(members, kind) for kind in self._kinds(feeds)]
 
-    def convict(self, conviction: Conviction, feeds: Sequence[Values]) -> None:
+    def add_fault(self, finding: Finding, feeds: Sequence[Values]) -> None:
         """`feeds` are the inputs of its window. Faults that are alike share one reproducer."""
-        ops, failure = self._host.view.ops, conviction.failure
-        kind = ops[conviction.culprits[-1]].type, failure.kind
+        ops, failure = self._handover.view.ops, finding.failure
+        kind = ops[finding.culprits[-1]].type, failure.kind
         alike = (fault.reproducer for fault in self.faults.values() if (fault.op, fault.kind) == kind)
-        folder = next(alike, None) or self._reproducer(conviction, feeds)
-        for node in conviction.culprits:
+        folder = next(alike, None) or self._reproducer(finding, feeds)
+        for node in finding.culprits:
             op = ops[node]
             self.faults[node] = Fault(self.runtime.name, op.name, op.type, failure.kind, failure.detail, folder)
 
@@ -78,28 +75,18 @@ class Record:
             cache.store(self._key, {"faults": faults, "passed": self._passed})
 
     def _kinds(self, feeds: Sequence[Values]) -> set[str]:
-        return {cache.digest(sorted((k, _kind(v)) for k, v in self._host.arrays(feed).items())) for feed in feeds}
+        return {cache.digest(sorted((k, _kind(v)) for k, v in self._handover.arrays(feed).items())) for feed in feeds}
 
-    def _reproducer(self, conviction: Conviction, feeds: Sequence[Values]) -> str | None:
-        host, failure, op = self._host, conviction.failure, self._host.view.ops[conviction.culprits[-1]]
+    def _reproducer(self, finding: Finding, feeds: Sequence[Values]) -> str | None:
+        handover, failure, op = self._handover, finding.failure, self._handover.view.ops[finding.culprits[-1]]
         folder = cache.folder() / "reproducers" / cache.digest(self._key, op.name)[:12]
-        inputs = [f"inputs{number or ''}.npz" for number in range(len(feeds))]
-        manifest = {
-            "backend": self.runtime._identity(),
-            "node": op.name,
-            "op": op.type,
-            "kind": failure.kind,
-            "detail": failure.detail,
-            "inputs": inputs,
-        }
+        manifest = {"backend": self.runtime.cache_identity(), "node": op.name, "op": op.type, "kind": failure.kind}
+        manifest["detail"] = failure.detail
         with contextlib.suppress(Failure, InputError, OSError):  # the run goes on without one
             folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
-            with atomic_folder(folder) as scratch:
-                writer.write(host.piece(conviction.window, feeds[0]), scratch / "model.onnx")
-                for name, feed in zip(inputs, feeds):
-                    write_npz(scratch / name, host.arrays(feed))
-                FORMAT.write(scratch / "fault.json", manifest)
+            with reproducer_folder(folder, FORMAT, manifest, list(map(handover.arrays, feeds))) as scratch:
+                writer.write(handover.piece(finding.window, feeds[0]), scratch / "model.onnx")
             return str(folder)
         return None
 

@@ -1,6 +1,4 @@
-"""Timing schedules against each other, and keeping partitions only where they win."""
-
-from __future__ import annotations
+"""Timing plans against each other, and keeping partitions only where they win."""
 
 import functools
 import statistics
@@ -11,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from passwright.backends import cache
-from passwright.running.checking import Bars, Checker
-from passwright.running.schedule import Schedule, Step
-from passwright.targets import runtime_of
+from passwright.backends.targets import runtime_of
+from passwright.running.checking import Checker, Exclusions
+from passwright.running.compiled_plan import CompiledPlan, Step
 from passwright.verification.harness import Values
 
 _SECONDS = 3.0
@@ -47,49 +45,51 @@ def race(
     return [statistics.median(each) for each in times]
 
 
-def step_times(schedule: Schedule, feed: Values, rounds: int | None = None) -> list[StepTime]:
+def step_times(compiled: CompiledPlan, feed: Values, rounds: int | None = None) -> list[StepTime]:
     times = []
 
     def measure(step: Step, inputs: Values) -> None:
         ways = [functools.partial(step, inputs), functools.partial(step.on_fallback, inputs)]
-        own, *other = race(ways if step.stage.backend else ways[:1], rounds, _SECONDS / len(schedule.steps))
+        own, *other = race(ways if step.stage.backend else ways[:1], rounds, _SECONDS / len(compiled.steps))
         times.append(StepTime(step, own, next(iter(other), None)))
 
-    schedule(feed, measure)
+    compiled(feed, measure)
     return times
 
 
-def tuned(checker: Checker, whole: Schedule, feeds: Sequence[Values]) -> Schedule:
+def tuned(checker: Checker, whole: CompiledPlan, feeds: Sequence[Values]) -> CompiledPlan:
     """The fastest of the plan, the plan less its losing partitions, each backend alone, and the fallback alone.
 
     They are timed whole, as a cut also costs the fusions across it, which no partition's own time shows.
     """
-    host, target = checker.host, checker.settings.target
+    handover, target = checker.handover, checker.settings.target
     runtimes = [runtime_of(backend) for backend in target.backends]
-    shapes = {name: np.shape(value) for name, value in host.arrays(feeds[0]).items()}
-    identities = [runtime._identity() for runtime in runtimes]
-    key = cache.key("tuning", host.digest, identities, whole.plan._stages, shapes, checker.settings.threads)
+    shapes = {name: np.shape(value) for name, value in handover.arrays(feeds[0]).items()}
+    identities = [runtime.cache_identity() for runtime in runtimes]
+    key = cache.key(
+        "tuning", handover.harness.digest(), identities, whole.plan.placement.stages, shapes, checker.settings.threads
+    )
     cached = all(runtime.version is not None for runtime in runtimes)
 
-    def without(nodes: dict[str, list[int]]) -> Schedule:
-        bars: Bars = {backend: dict.fromkeys(barred, _SLOWER) for backend, barred in nodes.items()}
-        return checker.schedule(feeds, target, bars) if nodes else whole
+    def without(nodes: dict[str, list[int]]) -> CompiledPlan:
+        exclusions: Exclusions = {backend: dict.fromkeys(barred, _SLOWER) for backend, barred in nodes.items()}
+        return checker.compile(feeds, target, exclusions) if nodes else whole
 
     if cached and not checker.settings.recheck and (choice := cache.load(key)) is not None:
         return without(choice)
-    names, everything = [backend.name for backend in target.backends], list(range(len(host.view.ops)))
+    names, everything = [backend.name for backend in target.backends], list(range(len(handover.view.ops)))
     losing: dict[str, list[int]] = {}
     for step, seconds, on_fallback in step_times(whole, feeds[0]) if len(whole.steps) > 1 else ():
         if step.stage.backend and on_fallback is not None and on_fallback <= seconds:
             losing.setdefault(step.stage.backend, []).extend(step.stage.members)
     sole = [{other: everything for other in names if other != kept} for kept in (None, *names)]
-    candidates: dict[str, tuple[dict[str, list[int]], Schedule]] = {}
+    candidates: dict[str, tuple[dict[str, list[int]], CompiledPlan]] = {}
     for choice in ({}, losing, *sole):
-        schedule = without(choice)
-        candidates.setdefault(repr(schedule.plan._stages), (choice, schedule))
+        compiled = without(choice)
+        candidates.setdefault(repr(compiled.plan.placement.stages), (choice, compiled))
     entries = list(candidates.values())
-    times = race([functools.partial(schedule, feeds[0]) for _, schedule in entries])
-    choice, schedule = entries[times.index(min(times))]
+    times = race([functools.partial(compiled, feeds[0]) for _, compiled in entries])
+    choice, compiled = entries[times.index(min(times))]
     if cached:
         cache.store(key, choice)
-    return schedule
+    return compiled

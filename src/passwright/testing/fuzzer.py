@@ -10,15 +10,15 @@ import onnx
 import onnx_ir as ir
 
 import passwright
-from passwright.onnx.copying import copy_model
-from passwright.onnx.harness import OnnxHarness
-from passwright.passes.base import Rule
-from passwright.passes.context import Instrument, Step, StopRun
+from passwright.onnx.frontend.harness import OnnxHarness
+from passwright.onnx.graph.copying import copy_model
+from passwright.passes.instrument import Instrument, Step, StopRun
+from passwright.passes.rules import Rule
 from passwright.testing.mutations import SPECIAL_FLOATS, mutate
 from passwright.testing.seeds import graph_around
 from passwright.testing.text_models import parse_model
-from passwright.verification.compare import is_float
 from passwright.verification.harness import Values
+from passwright.verification.tolerance import is_float
 from passwright.verification.verifier import Verifier
 
 _MOST_REWRITES = 8
@@ -85,7 +85,7 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
     special = Verifier(OnnxHarness(model), list(_with_special_values(generated.feeds, rng)))
     for verifier in (generated, special):
         if (verdict := verifier.judge(result.model)).outcome == "different":
-            return f"{verdict.reason}, on the inputs {verifier.feeds[verdict._feed] if verifier.feeds else None}"
+            return f"{verdict.reason}, on the inputs {verifier.feeds[verdict.feed_number] if verifier.feeds else None}"
     return True
 
 

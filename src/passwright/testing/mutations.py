@@ -8,11 +8,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from passwright.onnx import reader, weights
-from passwright.onnx.annotation import InferShapes
-from passwright.onnx.builder import attribute_kinds
-from passwright.onnx.cleanup import LiftConstants
-from passwright.onnx.graphs import Names, defined, schema
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.names import Names
+from passwright.onnx.graph.operators import attribute_kinds, schema
+from passwright.onnx.graph.walk import defined
+from passwright.onnx.io import reader
+from passwright.onnx.rules.annotation import InferShapes
+from passwright.onnx.rules.cleanup import LiftConstants
 
 SPECIAL_FLOATS = (0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan)
 

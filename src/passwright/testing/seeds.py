@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx import weights
-from passwright.onnx.annotation import InferShapes
-from passwright.onnx.graphs import schema
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.operators import schema
+from passwright.onnx.rules.annotation import InferShapes
 
 _OPSET, _SIDE = 18, 3
 _CONSTANT_SHAPES = ((), (), (_SIDE,), (_SIDE, _SIDE), (1, 1, 1), (2, 1, _SIDE))

@@ -9,11 +9,11 @@ import onnx
 import onnx_ir as ir
 
 import passwright
-from passwright.onnx import reader
-from passwright.onnx.annotation import InferShapes
-from passwright.onnx.dialect import DIALECT
-from passwright.onnx.graphs import is_standard, op_name, subgraphs
-from passwright.onnx.operators import stored_tensor
+from passwright.onnx.frontend.dialect import DIALECT
+from passwright.onnx.graph.operators import stored_tensor
+from passwright.onnx.graph.walk import is_standard, op_name, subgraphs
+from passwright.onnx.io import reader
+from passwright.onnx.rules.annotation import InferShapes
 
 
 def parse_model(text: str, *, opset: int = 18) -> ir.Model:

@@ -1,14 +1,12 @@
 """Find the steps of a run that changed the model's results, by running it again with fewer of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from passwright.errors import PasswrightError
+from passwright.base.errors import PasswrightError
 from passwright.passes.base import Pass
-from passwright.passes.context import Instrument, Step, StopRun
+from passwright.passes.instrument import Instrument, Step, StopRun
 from passwright.passes.pipeline import Result
 from passwright.verification.verifier import Verification, Verifier
 
@@ -48,7 +46,7 @@ class MismatchError(PasswrightError):
         super().__init__("; ".join([said, *notes]))
 
 
-class Conviction(NamedTuple):
+class Finding(NamedTuple):
     """A culprit, with what it takes to reproduce its fault."""
 
     culprit: Culprit
@@ -58,8 +56,8 @@ class Conviction(NamedTuple):
     feed: int
 
 
-class Findings(NamedTuple):
-    convictions: list[Conviction]
+class SearchResult(NamedTuple):
+    findings: list[Finding]
     result: Result
     """The run without the guilty steps."""
     verification: Verification
@@ -87,35 +85,35 @@ class _Veto(Instrument):
         if self.made == self.limit:
             raise StopRun
 
-    def _bars(self, rule: str, node: str) -> bool:
+    def forbids_call(self, rule: str, node: str) -> bool:
         return (rule, node) in self.guilty
 
 
-class Search:
+class CulpritSearch:
     def __init__(self, verifier: Verifier, replay: Replay) -> None:
         self._verifier, self._replay = verifier, replay
         self._guilty: set[object] = set()
 
-    def run(self, result: Result, verdict: Verification, limit: int | None) -> Findings:
-        """Convict one step after another, until the rest are right or `limit` steps are convicted."""
-        convictions: list[Conviction] = []
+    def run(self, result: Result, verdict: Verification, limit: int | None) -> SearchResult:
+        """Find one culprit after another, until the other steps are right or `limit` are found."""
+        findings: list[Finding] = []
         good = 0
-        while verdict.outcome == "different" and len(convictions) != limit:
+        while verdict.outcome == "different" and len(findings) != limit:
             steps = [step for step in result.trace if step.atomic]
             # A rule that was wrong once is likely to be wrong the next time too.
-            repeats = (at for at in range(good, len(steps)) if convictions and steps[at].owner is convictions[-1].owner)
+            repeats = (at for at in range(good, len(steps)) if findings and steps[at].owner is findings[-1].owner)
             found = self._bisect(steps, good, next(repeats, None))
             if found is None:
                 break
-            at, conviction = found
-            convictions.append(conviction)
+            at, finding = found
+            findings.append(finding)
             self._guilty.add(_key(steps[at]))
             good = list(map(_key, steps)).index(_key(steps[at]))  # a pass may have run before, without harm
             result = self._replay(_Veto(self._guilty))
             verdict = self._verifier.judge(result.model)
-        return Findings(convictions, result, verdict)
+        return SearchResult(findings, result, verdict)
 
-    def _bisect(self, steps: Sequence[Step], good: int, hunch: int | None) -> tuple[int, Conviction] | None:
+    def _bisect(self, steps: Sequence[Step], good: int, hunch: int | None) -> tuple[int, Finding] | None:
         """Find the step that turns a right model into a wrong one. The first `good` steps are known to be right."""
         bad = len(steps)
         hunches = [] if hunch is None else [hunch, hunch + 1]
@@ -139,18 +137,18 @@ class Search:
                 return None
         if verdict.outcome != "different":
             return None
-        return good, self._convict(steps[good], right, after, verdict)
+        return good, self._finding(steps[good], right, after, verdict)
 
     def _probe(self, count: int) -> tuple[Any, Verification]:
         model = self._replay(_Veto(self._guilty, count)).model
         return model, self._verifier.judge(model)
 
-    def _convict(self, step: Step, before: Any, after: Any, verdict: Verification) -> Conviction:
+    def _finding(self, step: Step, before: Any, after: Any, verdict: Verification) -> Finding:
         verdict = self._verifier.located(verdict, after)
         node, source = step.node, step.source
         if node is None and verdict.first_node is not None:
             node = verdict.first_node
-            source = next(link.source for link in self._verifier.harness.links(after) if link.name == node)
+            source = next(op.source for op in self._verifier.harness.rewritten(after).view.ops if op.name == node)
         assert step.owner is not None
         culprit = Culprit(step.name, node, source, verdict.first_value, step.path, verdict.reason)
-        return Conviction(culprit, step.owner, before, verdict._feed)
+        return Finding(culprit, step.owner, before, verdict.feed_number)

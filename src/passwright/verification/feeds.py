@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from passwright.errors import InputError
-from passwright.files import StrPath, open_binary
-from passwright.text import first_line, suggestion
-from passwright.verification.compare import is_float
+from passwright.base.errors import InputError, first_line
+from passwright.base.files import StrPath, open_binary
+from passwright.base.wording import suggestion
 from passwright.verification.harness import Harness, InputSpec, Values
+from passwright.verification.tolerance import is_float
 
 
 def read_npz(path: StrPath) -> Values:
@@ -39,12 +39,8 @@ def write_npz(file: Any, arrays: Values) -> None:
 
 def given_feeds(given: object, harness: Harness) -> list[Values]:
     """One feed or a list of them. A feed is a file, a mapping by name, or a tuple by position."""
-    if (native := harness.feeds(given)) is not None:
-        return native
-    specs = harness.inputs()
-    positional = isinstance(given, list) and all(hasattr(each, "shape") for each in given)
-    feeds = given if isinstance(given, list) and not positional else [given]
-    return [conformed(each, specs) for each in feeds]
+    several = isinstance(given, list) and not all(hasattr(each, "shape") for each in given)
+    return [harness.feed(each) for each in (given if isinstance(given, list) and several else [given])]
 
 
 def conformed(given: Any, specs: Sequence[InputSpec]) -> Values:

@@ -1,16 +1,28 @@
-"""What verification needs from an IR and its reference runtime."""
+"""What verifying and running need from an IR: its reference runtime, for a whole model or for a group of nodes."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
+from passwright.base.errors import InputError, first_line
+from passwright.planning.view import GraphView
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Values = dict[str, Any]
 """NumPy arrays by name. A value may also be a list of arrays, or None."""
+
+Members = Sequence[int]
+"""A group of nodes, by their numbers in the view, in an order in which they can run."""
+
+Compiled = Callable[[Values], Sequence[Any]]
+"""From the inputs of a group by name to its outputs in order. It must not write to the inputs."""
 
 
 @dataclass(frozen=True)
@@ -31,39 +43,40 @@ class InputSpec:
     """The numbers that it is compared to, such as the padding token, which a random draw would miss."""
 
 
-class Link(NamedTuple):
-    """A top-level node, with the names of the computed values that it reads and makes."""
-
-    name: str
-    op: str
-    source: str | None
-    reads: Sequence[str]
-    makes: Sequence[str]
-
-
 class Harness(ABC):
-    """Runs an original model and its rewritten forms alike: random ops draw the same on each."""
+    """Runs one model on the reference runtime: onnxruntime with its optimisations off, or eager PyTorch.
+
+    The whole model takes and gives NumPy arrays. Between groups of its nodes, values are of the IR's own types.
+    """
 
     suffix: str
     """Of the files that models are saved in."""
 
-    def __init__(self, original: Any) -> None:
-        self.original = original
+    def __init__(self, model: Any, original: Self | None = None) -> None:
+        """A rewritten model is fed like its `original`, and its random ops draw the same numbers."""
+        self.model, self.original = model, original or self
+
+    def rewritten(self, model: Any) -> Self:
+        return type(self)(model, self)
+
+    @functools.cached_property
+    def view(self) -> GraphView:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def inputs(self) -> list[InputSpec]:
+        raise NotImplementedError
 
     @abstractmethod
-    def inputs(self) -> list[InputSpec]:
-        """Those of the original."""
-
-    def feeds(self, given: object) -> list[Values] | None:
-        """The user's inputs as feeds, where they come in a form that only this IR knows. Else None."""
-        return None
+    def feed(self, given: Any) -> Values:
+        """One set of the user's inputs, checked, as arrays in a dict of their own."""
 
     def examples(self) -> list[Values]:
-        """Inputs that are stored with the original."""
+        """Inputs that are stored with the model."""
         return []
 
     def sizes(self, wanted: dict[str, int]) -> dict[str, int]:
-        """The nearest sizes of the dynamic dimensions that the original declares it takes."""
+        """The nearest sizes of the dynamic dimensions that the model declares it takes."""
         return wanted
 
     def narrowest_float(self) -> str | None:
@@ -71,11 +84,11 @@ class Harness(ABC):
         return None
 
     @abstractmethod
-    def interface_change(self, model: Any) -> str | None:
-        """How the model's inputs or outputs differ from the original's, if they do."""
+    def interface_change(self) -> str | None:
+        """How the inputs or outputs differ from the original's, if they do."""
 
     @abstractmethod
-    def load(self, model: Any) -> Callable[[Values], Values]:
+    def load(self) -> Callable[[Values], Values]:
         """Make the model callable, from a feed to its outputs. Raise if it is not valid.
 
         An `InputError` means that the fault is not the model's, as with a full disk.
@@ -83,19 +96,69 @@ class Harness(ABC):
         """
 
     @abstractmethod
-    def values(self, model: Any, feed: Values, forced: Values | None = None) -> Values:
+    def values(self, feed: Values, forced: Values | None = None) -> Values:
         """Every top-level value that the model computes, by name and in order.
 
         Nodes read a value that `forced` holds from there, so that a difference does not spread beyond it.
         """
 
     @abstractmethod
-    def nudged(self, model: Any, nudge: Callable[[np.ndarray], np.ndarray]) -> Any:
-        """A copy with `nudge` applied to each floating-point weight."""
+    def maker(self, value: str) -> int | None:
+        """The number of the node that computes the value of this name."""
 
     @abstractmethod
-    def links(self, model: Any) -> list[Link]: ...
+    def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Any:
+        """A copy of the model with `nudge` applied to each floating-point weight."""
 
     @abstractmethod
-    def cut(self, model: Any, nodes: Collection[str], values: Values) -> tuple[Any, Values]:
+    def cut(self, members: Members, values: Values) -> tuple[Any, Values]:
         """A model of just these nodes and their weights, and its feed, taken from `values`."""
+
+    @abstractmethod
+    def in_groups(self, overridden: Collection[str]) -> Self:
+        """A harness for running the model a group at a time. Defaults that are not `overridden` become constants."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Equal for equal models with equal weights, across processes."""
+
+    @abstractmethod
+    def edges(self, members: Members) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of the inputs and of the outputs of a group. Weights are not inputs."""
+
+    @abstractmethod
+    def load_group(self, members: Members) -> Compiled | None:
+        """Make a group callable. None if the reference lacks one of its ops."""
+
+    def isolation(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which running a group leaves no trace in the caller's random state."""
+        return contextlib.nullcontext()
+
+    def arguments(self, feed: Values) -> Values:
+        """The values from which the first group starts."""
+        return feed
+
+    @abstractmethod
+    def result_names(self) -> Sequence[str]:
+        """The values that `results` needs."""
+
+    @abstractmethod
+    def results(self, values: Values) -> Values:
+        """What the caller gets once every group has run."""
+
+    def ties(self) -> list[list[str]]:
+        """Names of nodes between which there can be no cut."""
+        return []
+
+    def fallback_only(self) -> dict[int, str]:
+        """The nodes that no other runtime may have, with the reasons."""
+        return {}
+
+    def has_effects(self, members: Members) -> bool:
+        """Whether the group must run even if nothing takes its outputs."""
+        return False
+
+    def refusal(self, error: Exception) -> Exception:
+        """What to raise when the reference itself fails on the user's inputs."""
+        who = "onnxruntime can't run the model" if self.view.ir == "onnx" else "PyTorch can't run the program"
+        return error if isinstance(error, InputError) else InputError(f"{who} on these inputs: {first_line(error)}")

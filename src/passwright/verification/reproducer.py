@@ -1,17 +1,19 @@
 """A reproducer: the smallest cut-out graph on which a step goes wrong, in a folder that one command replays."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from passwright.errors import PasswrightError
-from passwright.files import StrPath, atomic_folder, read_text
-from passwright.formats import Format
+from passwright.base.errors import PasswrightError
+from passwright.base.files import StrPath, atomic_folder, read_text
+from passwright.base.formats import Format
 from passwright.passes.pipeline import Pipeline
-from passwright.verification.blame import Conviction
-from passwright.verification.compare import Tolerance
+from passwright.planning.schedule import Edges, reverse
+from passwright.verification.blame import Finding
 from passwright.verification.feeds import write_npz
-from passwright.verification.harness import Harness, Link, Values
+from passwright.verification.harness import Members, Values
+from passwright.verification.tolerance import Tolerance
 from passwright.verification.verifier import Verifier
 
 FORMAT = Format("passwright-reproducer", 1, "reproducer's manifest")
@@ -32,22 +34,33 @@ class Reproducer(NamedTuple):
 
 
 def write_reproducer(
-    folder: StrPath, conviction: Conviction, verifier: Verifier, replay: Replay, save: Callable[[Any, Path], None]
+    folder: StrPath, finding: Finding, verifier: Verifier, replay: Replay, save: Callable[[Any, Path], None]
 ) -> None:
-    pipeline = Pipeline([conviction.owner])
-    model, feed = _smallest(conviction, verifier, lambda cut: replay(pipeline, cut))
+    pipeline = Pipeline([finding.owner])
+    model, feed = _smallest(finding, verifier, lambda cut: replay(pipeline, cut))
     manifest = {
         "model": f"model{verifier.harness.suffix}",
-        "culprit": {"step": conviction.culprit.step, "node": conviction.culprit.node},
-        "reason": conviction.culprit.reason,
+        "culprit": {"step": finding.culprit.step, "node": finding.culprit.node},
+        "reason": finding.culprit.reason,
         "tolerance": {"rtol": verifier.tolerance.rtol, "atol": verifier.tolerance.atol},
         "replay": "passwright replay FOLDER, with --plugin FILE.py for a step that is not built in",
     }
-    with atomic_folder(folder) as scratch:
+    with reproducer_folder(folder, FORMAT, manifest, [feed]) as scratch:
         save(model, scratch / f"model{verifier.harness.suffix}")
-        write_npz(scratch / INPUTS, feed)
         (scratch / PIPELINE).write_text(f"{pipeline}\n", encoding="utf-8")
-        FORMAT.write(scratch / MANIFEST, manifest)
+
+
+@contextlib.contextmanager
+def reproducer_folder(
+    folder: StrPath, kind: Format, manifest: Mapping[str, object], feeds: Sequence[Values]
+) -> Iterator[Path]:
+    """Write the manifest and the inputs of a pass's or a runtime's fault, and yield the folder for its model."""
+    names = [f"inputs{number or ''}.npz" for number in range(len(feeds))]
+    with atomic_folder(folder) as scratch:
+        for name, feed in zip(names, feeds):
+            write_npz(scratch / name, feed)
+        kind.write(scratch / f"{kind.name.removeprefix('passwright-')}.json", {**manifest, "inputs": names})
+        yield scratch
 
 
 def read_reproducer(folder: StrPath) -> Reproducer:
@@ -57,44 +70,40 @@ def read_reproducer(folder: StrPath) -> Reproducer:
     return Reproducer(model, read_text(path / PIPELINE), path / INPUTS, tolerance)
 
 
-def _smallest(conviction: Conviction, verifier: Verifier, rewrite: Callable[[Any], Any]) -> tuple[Any, Values]:
-    harness, whole = verifier.harness, conviction.before
+def _smallest(finding: Finding, verifier: Verifier, rewrite: Callable[[Any], Any]) -> tuple[Any, Values]:
     if not verifier.feeds:
-        return whole, {}
-    feed = verifier.feeds[conviction.feed]
-    links, culprit = harness.links(whole), conviction.culprit
-    centre = [link for link in links if link.name == culprit.node] or [x for x in links if culprit.value in x.makes]
-    values = feed | harness.values(whole, feed)
+        return finding.before, {}
+    harness, feed, culprit = verifier.harness.rewritten(finding.before), verifier.feeds[finding.feed], finding.culprit
+    named = (number for number, op in enumerate(harness.view.ops) if op.name == culprit.node)
+    centre, values = next(named, harness.maker(culprit.value or "")), feed | harness.values(feed)
 
-    def shows_fault(nodes: Collection[str]) -> bool:
-        kind: Callable[[Any], Harness] = type(harness)
+    def shows_fault(members: Members) -> bool:
         try:
-            cut, cut_feed = harness.cut(whole, nodes, values)
-            return Verifier(kind(cut), cut_feed, None, verifier.tolerance).judge(rewrite(cut)).outcome == "different"
+            cut, cut_feed = harness.cut(sorted(members), values)
+            return (
+                Verifier(type(harness)(cut), cut_feed, None, verifier.tolerance).judge(rewrite(cut)).outcome
+                == "different"
+            )
         except PasswrightError:
             return False  # the step did not find what it expects in so small a graph
 
-    for nodes in _neighbourhoods(links, centre):
-        if shows_fault(nodes):
-            for name in nodes[:0:-1] if len(nodes) <= _SHRUNK_UP_TO else ():
-                if shows_fault(fewer := [each for each in nodes if each != name]):
-                    nodes = fewer
-            return harness.cut(whole, nodes, values)
-    return whole, feed
+    for members in () if centre is None else _neighbourhoods(harness.view.predecessors, centre):
+        if shows_fault(members):
+            for member in members[:0:-1] if len(members) <= _SHRUNK_UP_TO else ():
+                if shows_fault(fewer := [each for each in members if each != member]):
+                    members = fewer
+            return harness.cut(sorted(members), values)
+    return finding.before, feed
 
 
-def _neighbourhoods(links: Sequence[Link], centre: Sequence[Link]) -> Iterator[list[str]]:
+def _neighbourhoods(predecessors: Edges, centre: int) -> Iterator[list[int]]:
     """The nodes within 0, 1, 2, 4, ... edges of the centre, nearest first."""
-    makers = {value: link.name for link in links for value in link.makes}
-    neighbours: dict[str, list[str]] = {link.name: [] for link in links}
-    for link in links:
-        for maker in (makers[value] for value in link.reads if value in makers):
-            neighbours[link.name].append(maker)
-            neighbours[maker].append(link.name)
-    frontier = [link.name for link in centre[:1]]
-    found, radius = dict.fromkeys(frontier), 0
+    successors, frontier, radius = reverse(predecessors), [centre], 0
+    found = dict.fromkeys(frontier)
     while frontier:
-        near = dict.fromkeys(other for name in frontier for other in neighbours[name] if other not in found)
+        near = {
+            other: None for node in frontier for other in (*predecessors[node], *successors[node]) if other not in found
+        }
         if radius & (radius - 1) == 0 or not near:
             yield list(found)
         frontier, found, radius = list(near), found | near, radius + 1

@@ -1,19 +1,21 @@
 """Judging models against one original: equal, different or inconclusive."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from passwright.errors import InputError
-from passwright.text import counted, first_line
-from passwright.verification.compare import (
+from passwright.base.display import Displayable
+from passwright.base.errors import InputError, first_line
+from passwright.base.wording import counted
+from passwright.verification.feeds import given_feeds
+from passwright.verification.generated_inputs import CannotGenerate, Generator
+from passwright.verification.harness import Harness, Values
+from passwright.verification.tolerance import (
+    DEFAULT_RTOL,
     Difference,
     Tolerance,
     all_empty,
@@ -22,9 +24,6 @@ from passwright.verification.compare import (
     largest_error,
     nudged,
 )
-from passwright.verification.feeds import given_feeds
-from passwright.verification.generate import CannotGenerate, Generator
-from passwright.verification.harness import Harness, Values
 
 _NUDGES = (8, 64)
 """In units in the last place: about what a short and a long sum lose when they are reordered."""
@@ -35,7 +34,7 @@ _SLACK = 8
 
 
 @dataclass(frozen=True)
-class Verification:
+class Verification(Displayable):
     """The verdict on two models. It is true only if they were shown to be equal."""
 
     outcome: Literal["equal", "different", "inconclusive"]
@@ -48,7 +47,8 @@ class Verification:
     """The first value that differs, where the models share its name."""
     first_node: str | None = None
     """The node that makes that value."""
-    _feed: int = field(default=0, repr=False, compare=False)
+    feed_number: int = field(default=0, repr=False, compare=False)
+    """Which set of inputs shows the difference."""
 
     def __bool__(self) -> bool:
         return self.outcome == "equal"
@@ -56,10 +56,6 @@ class Verification:
     def __str__(self) -> str:
         where = f"; they first part at '{self.first_value}', made by '{self.first_node}'" if self.first_value else ""
         return f"{self.outcome}: {self.reason}{where}"
-
-    def _repr_html_(self) -> str:
-        notebook = importlib.import_module("passwright.report.notebook")
-        return str(notebook.verification_html(self))
 
 
 class Verifier:
@@ -72,7 +68,9 @@ class Verifier:
         shapes: Mapping[str, Sequence[int]] | None = None,
         tolerance: Tolerance | None = None,
     ) -> None:
-        self.harness, self.tolerance = harness, (tolerance or Tolerance())._defaulting_to(harness.narrowest_float())
+        self.harness, self.tolerance = harness, tolerance or Tolerance()
+        if self.tolerance.rtol is None and (narrowest := harness.narrowest_float()):
+            self.tolerance = Tolerance(DEFAULT_RTOL[narrowest], self.tolerance.atol)
         self.feeds: list[Values] = []
         self.runs = 0
         """How many models were loaded and run."""
@@ -83,10 +81,10 @@ class Verifier:
         self._noise: dict[int, list[dict[str, float]]] = {}
         self._kept_values: tuple[int, Values] | None = None
         given = None if inputs is None else given_feeds(inputs, harness)
-        self._prepare(given, Generator(harness.inputs(), shapes or {}, harness.sizes))
+        self._prepare(given, Generator(harness.inputs, shapes or {}, harness.sizes))
 
     def judge(self, model: Any) -> Verification:
-        if change := self.harness.interface_change(model):
+        if change := self.harness.rewritten(model).interface_change():
             return Verification("different", change)
         if not self._loads:
             return Verification("inconclusive", str(self._doubt))
@@ -101,11 +99,11 @@ class Verifier:
             try:
                 actual = run(feed)
             except Exception as error:
-                return Verification("different", f"the model fails to run: {first_line(error)}", _feed=number)
+                return Verification("different", f"the model fails to run: {first_line(error)}", feed_number=number)
             error_seen = max(error_seen, largest_error(expected, actual))
             if found := list(differences(expected, actual, self.tolerance)):
-                if not self._within_noise(found, number) or self._first_local_difference(model, number):
-                    return Verification("different", f"the output {found[0]}", max_error=error_seen, _feed=number)
+                if not self.within_noise(found, number) or self._first_local_difference(model, number):
+                    return Verification("different", f"the output {found[0]}", max_error=error_seen, feed_number=number)
                 amplified = found[0]
         if self._doubt:
             return Verification("inconclusive", self._doubt)
@@ -122,12 +120,13 @@ class Verifier:
         if verdict.outcome != "different" or not self.feeds:
             return verdict
         # A difference too small to see where it starts, like a lost epsilon, shows only once it has spread.
-        found = self._first_local_difference(model, verdict._feed)
-        found = found or self._first_difference(model, verdict._feed, forced=False)
+        found = self._first_local_difference(model, verdict.feed_number)
+        found = found or self._first_difference(model, verdict.feed_number, forced=False)
         if not isinstance(found, Difference):
             return verdict
-        maker = next((link.name for link in self.harness.links(model) if found.name in link.makes), None)
-        return dataclasses.replace(verdict, first_value=found.name, first_node=maker)
+        other = self.harness.rewritten(model)
+        node = None if (maker := other.maker(found.name)) is None else other.view.ops[maker].name
+        return dataclasses.replace(verdict, first_value=found.name, first_node=node)
 
     def measure(self, model: Any) -> float | None:
         """The largest absolute error in any output, for a model that is not meant to be exact."""
@@ -138,11 +137,11 @@ class Verifier:
 
     def _load(self, model: Any) -> Callable[[Values], Values]:
         self.runs += 1
-        return self.harness.load(model)
+        return (self.harness if model is self.harness.model else self.harness.rewritten(model)).load()
 
     def _prepare(self, given: list[Values] | None, generator: Generator) -> None:
         try:
-            run = self._load(self.harness.original)
+            run = self._load(self.harness.model)
         except InputError:
             raise
         except Exception as error:
@@ -157,7 +156,7 @@ class Verifier:
             for feed in given:
                 self._adopt(run, [feed])
         if self._attempts > len(self.feeds) > 0:  # the discarded runs used up random draws
-            self._expected = list(map(self._load(self.harness.original), self.feeds))
+            self._expected = list(map(self._load(self.harness.model), self.feeds))
         if self._refusals and (given is not None or not self.feeds):
             advice = "" if given else "; pass --inputs or --shape"
             whose = "the given" if given else "all generated"
@@ -206,7 +205,7 @@ class Verifier:
             self.feeds.append(feed)
             self._expected.append(outputs)
 
-    def _within_noise(self, found: Sequence[Difference], number: int) -> bool:
+    def within_noise(self, found: Sequence[Difference], number: int) -> bool:
         """Whether the original itself moves about as far when its weights and inputs are rounded otherwise."""
         moved: dict[str, float] = {}
         for steps in _NUDGES:
@@ -224,7 +223,7 @@ class Verifier:
             return array if array.size <= _LARGEST_SETTING else nudge(array)
 
         try:
-            run = self._load(self.harness.nudged(self.harness.original, nudge_weight))
+            run = self._load(self.harness.nudged(nudge_weight))
             results = [run({name: nudge(array) for name, array in feed.items()}) for feed in self.feeds]
         except Exception:
             return [{} for _ in self.feeds]  # a nudge that breaks the model excuses nothing
@@ -239,10 +238,10 @@ class Verifier:
         try:
             if self._kept_values is None or self._kept_values[0] != number:
                 self.runs += 1
-                self._kept_values = number, self.harness.values(self.harness.original, self.feeds[number])
+                self._kept_values = number, self.harness.values(self.feeds[number])
             self.runs += 1
             expected = self._kept_values[1]
-            actual = self.harness.values(model, self.feeds[number], expected if forced else None)
+            actual = self.harness.rewritten(model).values(self.feeds[number], expected if forced else None)
         except Exception as error:
             return error
         return next(differences(expected, actual, self.tolerance), None)

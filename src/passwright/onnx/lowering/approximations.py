@@ -4,12 +4,12 @@ import math
 
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement
-from passwright.onnx.lowering.conditions import lowering, operands
-from passwright.onnx.rules.matching import inputs
+from passwright.onnx.lowering.conditions import lowering_rule, operands
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs
 
 
-@lowering("Erf")
+@lowering_rule("Erf")
 def erf_by_tanh(node: ir.Node, op: Builder) -> Replacement:
     """Erf(x) ≈ Tanh(2 / √π * (x + 0.08943 x³)), within 4e-4."""
     (x,) = operands(node, op)
@@ -17,19 +17,19 @@ def erf_by_tanh(node: ir.Node, op: Builder) -> Replacement:
     return op.Tanh(op.Mul(x, op.Add(op.Mul(op.Mul(x, x), 0.08943 * slope), slope)))
 
 
-@lowering("Tanh")
+@lowering_rule("Tanh")
 def tanh_by_sigmoid(node: ir.Node, op: Builder) -> Replacement:
     """Tanh(x) = 2 Sigmoid(2x) - 1, which loses the digits of a small result."""
     return op.Sub(op.Mul(op.Sigmoid(op.Mul(*operands(node, op), 2)), 2), 1)
 
 
-@lowering("Sigmoid")
+@lowering_rule("Sigmoid")
 def sigmoid_by_tanh(node: ir.Node, op: Builder) -> Replacement:
     """Sigmoid(x) = (Tanh(x / 2) + 1) / 2, which loses the digits of a small result."""
     return op.Mul(op.Add(op.Tanh(op.Mul(*operands(node, op), 0.5)), 1), 0.5)
 
 
-@lowering("Where")
+@lowering_rule("Where")
 def where_by_blending(node: ir.Node, op: Builder) -> Replacement:
     """Where(c, a, b) = c * a + (1 - c) * b, but for a NaN or an infinity on the side not chosen."""
     condition, a, b = inputs(node)

@@ -6,78 +6,78 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement
-from passwright.onnx.lowering.conditions import FLOATS, INTEGERS, NUMBERS, lowering, operands, require_non_negative
-from passwright.onnx.operators import attribute, optional_input
-from passwright.onnx.rules.matching import scalar
+from passwright.onnx.graph.operators import attribute, optional_input
+from passwright.onnx.lowering.conditions import FLOATS, INTEGERS, NUMBERS, lowering_rule, operands, require_non_negative
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import scalar
 
 
-@lowering("Neg")
+@lowering_rule("Neg")
 def neg_as_mul(node: ir.Node, op: Builder) -> Replacement:
     """-x = x * -1."""
     return op.Mul(operands(node, op, NUMBERS)[0], -1)
 
 
-@lowering("Neg")
+@lowering_rule("Neg")
 def neg_as_sub(node: ir.Node, op: Builder) -> Replacement:
     """-x = -0 - x."""
     return op.Sub(-0.0, operands(node, op, NUMBERS)[0])
 
 
-@lowering("Neg")
+@lowering_rule("Neg")
 def neg_as_div(node: ir.Node, op: Builder) -> Replacement:
     """-x = x / -1, for floats."""
     return op.Div(operands(node, op)[0], -1)
 
 
-@lowering("Add", "Sub")
+@lowering_rule("Add", "Sub")
 def add_the_opposite(node: ir.Node, op: Builder) -> Replacement:
     """a - b = a + -b, and a + b = a - -b."""
     a, b = operands(node, op, NUMBERS)
     return (op.Add if node.op_type == "Sub" else op.Sub)(a, op.Neg(b))
 
 
-@lowering("Add")
+@lowering_rule("Add")
 def add_as_sum(node: ir.Node, op: Builder) -> Replacement:
     """a + b = Sum(a, b), from opset 8."""
     return op.Sum(*operands(node, op)) if op.opset >= 8 else None
 
 
-@lowering("Mean", "Sum", rounds=True)
+@lowering_rule("Mean", "Sum", rounds=True)
 def sum_as_adds(node: ir.Node, op: Builder) -> Replacement:
     """Sum(a, b, ...) = a + b + ..., and Mean is that over their number."""
     total = functools.reduce(op.Add, operands(node, op))
     return total if node.op_type == "Sum" else op.Div(total, len(node.inputs))
 
 
-@lowering("Reciprocal")
+@lowering_rule("Reciprocal")
 def reciprocal_as_div(node: ir.Node, op: Builder) -> Replacement:
     """Reciprocal(x) = 1 / x."""
     return op.Div(1, *operands(node, op))
 
 
-@lowering("Reciprocal", rounds=True)
+@lowering_rule("Reciprocal", rounds=True)
 def reciprocal_as_pow(node: ir.Node, op: Builder) -> Replacement:
     """Reciprocal(x) = x ** -1."""
     (x,) = operands(node, op)
     return op.Pow(x, op.constant(-1, op.dtype(x)))
 
 
-@lowering("Div", rounds=True)
+@lowering_rule("Div", rounds=True)
 def div_as_mul(node: ir.Node, op: Builder) -> Replacement:
     """a / b = a * Reciprocal(b), for float32."""
     a, b = operands(node, op, (ir.DataType.FLOAT,))
     return op.Mul(a, op.Reciprocal(b))
 
 
-@lowering("Mul")
+@lowering_rule("Mul")
 def square_as_pow(node: ir.Node, op: Builder) -> Replacement:
     """x * x = x ** 2."""
     a, b = operands(node, op)
     return op.Pow(a, op.constant(2, op.dtype(a))) if a is b else None
 
 
-@lowering("Pow", rounds=True)
+@lowering_rule("Pow", rounds=True)
 def pow_as_product(node: ir.Node, op: Builder) -> Replacement:
     """x ** n is a product for n = 2, 3 or 4, and its reciprocal for n = -1 or -2."""
     x, power = operands(node, op)
@@ -87,7 +87,7 @@ def pow_as_product(node: ir.Node, op: Builder) -> Replacement:
     return product if exponent > 0 else op.Reciprocal(product)
 
 
-@lowering("Pow", rounds=True)
+@lowering_rule("Pow", rounds=True)
 def pow_as_sqrt(node: ir.Node, op: Builder) -> Replacement:
     """x ** 0.5 = Sqrt(x) and x ** -0.5 is its reciprocal, where x is never negative: they differ at -inf."""
     x, power = operands(node, op)
@@ -97,7 +97,7 @@ def pow_as_sqrt(node: ir.Node, op: Builder) -> Replacement:
     return op.Sqrt(x) if exponent == 0.5 else op.Reciprocal(op.Sqrt(x))
 
 
-@lowering("Sqrt", rounds=True)
+@lowering_rule("Sqrt", rounds=True)
 def sqrt_as_pow(node: ir.Node, op: Builder) -> Replacement:
     """Sqrt(x) = x ** 0.5, where x is never negative."""
     (x,) = operands(node, op)
@@ -105,7 +105,7 @@ def sqrt_as_pow(node: ir.Node, op: Builder) -> Replacement:
     return op.Pow(x, op.constant(0.5, op.dtype(x)))
 
 
-@lowering("Mod")
+@lowering_rule("Mod")
 def mod_as_div(node: ir.Node, op: Builder) -> Replacement:
     """For integers, fmod(a, b) = a - a / b * b. For a constant b > 0, a mod b = fmod(fmod(a, b) + b, b)."""
     a, b = operands(node, op, INTEGERS)
@@ -118,29 +118,29 @@ def mod_as_div(node: ir.Node, op: Builder) -> Replacement:
     return remainder(op.Add(remainder(a), b)) if ((op.array(b) > 0) & (op.array(b) < 2**30)).all() else None
 
 
-@lowering("Abs")
+@lowering_rule("Abs")
 def abs_as_max(node: ir.Node, op: Builder) -> Replacement:
     """|x| = Max(x, -x)."""
     (x,) = operands(node, op, NUMBERS)
     return op.Max(x, op.Neg(x))
 
 
-@lowering("Abs")
+@lowering_rule("Abs")
 def abs_as_relus(node: ir.Node, op: Builder) -> Replacement:
     """|x| = Relu(x) + Relu(-x)."""
     (x,) = operands(node, op)
     return op.Add(op.Relu(x), op.Relu(op.Neg(x)))
 
 
-@lowering("Ceil", "Floor", "Max", "Min")
+@lowering_rule("Ceil", "Floor", "Max", "Min")
 def mirror(node: ir.Node, op: Builder) -> Replacement:
     """Min(a, b) = -Max(-a, -b) and Floor(x) = -Ceil(-x), and the other way round. Integers mirror as -1 - x."""
     other = {"Ceil": "Floor", "Floor": "Ceil", "Max": "Min", "Min": "Max"}[node.op_type]
     flip = op.Neg if op.dtype(node.inputs[0]) in FLOATS else functools.partial(op.Sub, -1)
-    return flip(op._build(other, *map(flip, operands(node, op, NUMBERS))))
+    return flip(op.build(other, *map(flip, operands(node, op, NUMBERS))))
 
 
-@lowering("Max", "Min")
+@lowering_rule("Max", "Min")
 def extreme_as_clip(node: ir.Node, op: Builder) -> Replacement:
     """Max(x, c) and Min(x, c), for a number c, are a Clip."""
     given = operands(node, op)
@@ -151,7 +151,7 @@ def extreme_as_clip(node: ir.Node, op: Builder) -> Replacement:
     return None
 
 
-@lowering("Max")
+@lowering_rule("Max")
 def max_as_relu(node: ir.Node, op: Builder) -> Replacement:
     """Max(x, 0) = Relu(x)."""
     given = operands(node, op)
@@ -159,13 +159,13 @@ def max_as_relu(node: ir.Node, op: Builder) -> Replacement:
     return op.Relu(zeros[0]) if zeros else None
 
 
-@lowering("Relu")
+@lowering_rule("Relu")
 def relu_as_max(node: ir.Node, op: Builder) -> Replacement:
     """Relu(x) = Max(x, 0), from opset 8."""
     return op.Max(*operands(node, op, NUMBERS), 0) if op.opset >= 8 else None
 
 
-@lowering("Clip")
+@lowering_rule("Clip")
 def clip_as_extremes(node: ir.Node, op: Builder) -> Replacement:
     """Clip(x, low, high) = Min(Max(x, low), high), from opset 8. A missing bound is the dtype's own.
 
@@ -184,13 +184,13 @@ def clip_as_extremes(node: ir.Node, op: Builder) -> Replacement:
     return x if op.opset >= 8 else None
 
 
-@lowering("LeakyRelu")
+@lowering_rule("LeakyRelu")
 def leaky_relu_as_prelu(node: ir.Node, op: Builder) -> Replacement:
     """LeakyRelu(x) = PRelu(x, alpha)."""
     return op.PRelu(*operands(node, op), attribute(node, "alpha", 0.01))
 
 
-@lowering("LeakyRelu", "PRelu")
+@lowering_rule("LeakyRelu", "PRelu")
 def leaky_relu_as_relus(node: ir.Node, op: Builder) -> Replacement:
     """LeakyRelu(x) = Relu(x) - alpha * Relu(-x), and PRelu likewise."""
     x, *slope = operands(node, op)
@@ -199,7 +199,7 @@ def leaky_relu_as_relus(node: ir.Node, op: Builder) -> Replacement:
     return op.Sub(op.Relu(x), op.Mul(op.Relu(op.Neg(x)), slope[0] if slope else attribute(node, "alpha", 0.01)))
 
 
-@lowering("Elu", rounds=True)
+@lowering_rule("Elu", rounds=True)
 def elu_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Elu(x) = Relu(x) + alpha * (Exp(-Relu(-x)) - 1)."""
     (x,) = operands(node, op)
@@ -207,27 +207,27 @@ def elu_as_exp(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(op.Relu(x), op.Mul(below, attribute(node, "alpha", 1.0)))
 
 
-@lowering("HardSigmoid", rounds=True)
+@lowering_rule("HardSigmoid", rounds=True)
 def hard_sigmoid_as_clip(node: ir.Node, op: Builder) -> Replacement:
     """HardSigmoid(x) = Clip(alpha * x + beta, 0, 1)."""
     line = op.Add(op.Mul(*operands(node, op), attribute(node, "alpha", 0.2)), attribute(node, "beta", 0.5))
     return op.Clip(line, min=0.0, max=1.0)
 
 
-@lowering("HardSwish", rounds=True)
+@lowering_rule("HardSwish", rounds=True)
 def hard_swish_as_gate(node: ir.Node, op: Builder) -> Replacement:
     """HardSwish(x) = x * HardSigmoid(x) with alpha 1/6."""
     (x,) = operands(node, op)
     return op.Mul(x, op.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 
 
-@lowering("Sigmoid", rounds=True)
+@lowering_rule("Sigmoid", rounds=True)
 def sigmoid_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Sigmoid(x) = 1 / (1 + Exp(-x))."""
     return op.Reciprocal(op.Add(op.Exp(op.Neg(*operands(node, op))), 1))
 
 
-@lowering("Softplus", rounds=True)
+@lowering_rule("Softplus", rounds=True)
 def softplus_as_log(node: ir.Node, op: Builder) -> Replacement:
     """Softplus(x) = Relu(x) + Log(1 + e) with e = Exp(-|x|), plus the part of e that 1 + e rounds away."""
     (x,) = operands(node, op)
@@ -236,21 +236,21 @@ def softplus_as_log(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(op.Relu(x), op.Add(op.Log(total), op.Sub(small, op.Sub(total, 1))))
 
 
-@lowering("Cos", rounds=True)
+@lowering_rule("Cos", rounds=True)
 def cos_as_sin(node: ir.Node, op: Builder) -> Replacement:
     """Cos(x) = 1 - 2 Sin(x / 2)². Adding π/2 to a large angle would lose its low bits."""
     half = op.Sin(op.Mul(*operands(node, op, (ir.DataType.FLOAT,)), 0.5))
     return op.Add(op.Mul(op.Mul(half, half), -2), 1)
 
 
-@lowering("Tan", rounds=True)
+@lowering_rule("Tan", rounds=True)
 def tan_as_ratio(node: ir.Node, op: Builder) -> Replacement:
     """Tan(x) = Sin(x) / Cos(x)."""
     (x,) = operands(node, op)
     return op.Div(op.Sin(x), op.Cos(x))
 
 
-@lowering("Gelu", rounds=True)
+@lowering_rule("Gelu", rounds=True)
 def gelu_as_formula(node: ir.Node, op: Builder) -> Replacement:
     """Gelu(x) is its definition, with Erf or with Tanh."""
     (x,) = operands(node, op)

@@ -8,11 +8,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.graphs import schema, subgraphs
-from passwright.onnx.operators import Unknown
-from passwright.onnx.rules.matching import made_by, require_smooth_users, uniform
-from passwright.passes.base import Rule
+from passwright.onnx.graph.operators import schema
+from passwright.onnx.graph.walk import subgraphs
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import made_by, require_smooth_users, uniform
+from passwright.onnx.rewriting.patterns import rule
+from passwright.passes.errors import Unknown
+from passwright.passes.rules import Rule
 
 # onnxruntime, which verifies the result, has kernels for few ops in other dtypes.
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -20,30 +22,34 @@ INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 NUMBERS = (*FLOATS, *INTEGERS)
 
 
-Lowering = Callable[[ir.Node, Builder], Replacement]
+def lowering_rule(*op_types: str, rounds: bool = False) -> Callable[[Callable[..., Replacement]], Rule]:
+    """Like `rule`, for another way to compute an op, which the `lower` pass tries where a backend refuses the op.
 
-
-def lowering(*op_types: str, rounds: bool = False) -> Callable[[Lowering], Rule]:
-    """Like `rule`, but it holds back where the model's opset lacks an op that it builds, or that op's dtype.
-
+    It holds back where the model's opset lacks an op that it builds, or that op's dtype.
     One that `rounds` floats differently also holds back where a step function would show that.
     """
 
-    def decorate(function: Lowering) -> Rule:
+    def decorate(function: Callable[..., Replacement]) -> Rule:
         @functools.wraps(function)
-        def checked(node: ir.Node, op: Builder) -> Replacement:
-            mark = len(op._built)
-            replacement = function(node, op)
+        def checked(node: ir.Node, op: Builder, **matched: Any) -> Replacement:
+            mark = len(op.built)
+            replacement = function(node, op, **matched)
             if rounds and replacement is not None and op.dtype(node.inputs[0]).is_floating_point():
                 require_smooth_users(node, op)
-            return replacement if all(_is_in_opset(new, op) for new in op._built[mark:]) else None
+            if lacking := [new.op_type for new in op.built[mark:] if not _is_in_opset(new, op)]:
+                raise Unknown(f"the model's opset lacks {lacking[0]}, or lacks it for this dtype")
+            return replacement
 
-        return rule(*op_types)(checked)
+        made = rule(*op_types)(checked)
+        made.is_lowering = True
+        return made
 
     return decorate
 
 
 def _is_in_opset(node: ir.Node, op: Builder) -> bool:
+    if node.domain:  # a plug-in knows its own ops
+        return True
     found = schema(node.op_type, node.domain, op.opset)
     if found is None or subgraphs(node):
         return False
@@ -51,7 +57,7 @@ def _is_in_opset(node: ir.Node, op: Builder) -> bool:
     return all(
         f"tensor({dtype.name.lower()})" in allowed[min(at, len(allowed) - 1)]
         for at, value in enumerate(node.inputs)
-        if value is not None and (dtype := op._facts[value].dtype)
+        if value is not None and (dtype := op.facts[value].dtype)
     )
 
 
@@ -63,13 +69,13 @@ def _allowed_types(found: onnx.defs.OpSchema) -> list[set[str]]:
 def operands(node: ir.Node, op: Builder, dtypes: tuple[ir.DataType, ...] = FLOATS) -> Any:
     """The node's inputs, if the first has one of these dtypes."""
     if op.dtype(node.inputs[0]) not in dtypes:
-        raise Unknown
+        raise Unknown(f"it is not for {op.dtype(node.inputs[0]).name.lower()}")
     return node.inputs
 
 
 def require_non_negative(value: ir.Value | None, op: Builder) -> None:
     if not _is_non_negative(value, op, 5):
-        raise Unknown
+        raise Unknown("its operand may be negative")
 
 
 def _is_non_negative(value: ir.Value | None, op: Builder, reach: int) -> bool:

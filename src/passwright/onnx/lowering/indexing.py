@@ -7,14 +7,14 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx import sizes
-from passwright.onnx.builder import Builder, Replacement
-from passwright.onnx.facts import axes_in, static
-from passwright.onnx.inference import slices, static_slice
-from passwright.onnx.lowering.conditions import INTEGERS, NUMBERS, lowering, operands
+from passwright.onnx.analysis import sizes
+from passwright.onnx.analysis.arguments import slices, static_slice
+from passwright.onnx.analysis.facts import axes_in, static
+from passwright.onnx.graph.operators import INT64_MAX, attribute
+from passwright.onnx.lowering.conditions import INTEGERS, NUMBERS, lowering_rule, operands
 from passwright.onnx.lowering.movement import reshape_to, size_vector
-from passwright.onnx.operators import INT64_MAX, attribute
-from passwright.onnx.rules.matching import inputs
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs
 
 _MOST_PIECES = 64
 _MOST_INDICES = 4096
@@ -24,13 +24,13 @@ def _axis(node: ir.Node, op: Builder) -> int:
     return axes_in([attribute(node, "axis", 0)], len(op.dims(node.inputs[0])))[0]
 
 
-@lowering("Gather")
+@lowering_rule("Gather")
 def gather_as_slices(node: ir.Node, op: Builder) -> Replacement:
     """A Gather at constant indices is a Slice for each run of them, joined by a Concat."""
     (x, indices), axis = inputs(node), _axis(node, op)
     if not 0 < math.prod(static(op.dims(indices))) <= _MOST_INDICES:
         return None
-    flat = op._facts.ints(indices)
+    flat = op.facts.ints(indices)
     runs = [[i for _, i in run] for _, run in itertools.groupby(enumerate(flat), lambda p: (p[1] - p[0], p[1] < 0))]
     if len(runs) > _MOST_PIECES:
         return None
@@ -41,7 +41,7 @@ def gather_as_slices(node: ir.Node, op: Builder) -> Replacement:
     return joined if op.dims(indices) else op.Squeeze(joined, axes=[axis])
 
 
-@lowering("Gather")
+@lowering_rule("Gather")
 def gather_as_gather_nd(node: ir.Node, op: Builder) -> Replacement:
     """Gather(x, i) = GatherND(x, i[..., None]), with the axis moved to the front and back again."""
     (x, indices), axis = inputs(node), _axis(node, op)
@@ -53,7 +53,7 @@ def gather_as_gather_nd(node: ir.Node, op: Builder) -> Replacement:
     )
 
 
-@lowering("GatherND")
+@lowering_rule("GatherND")
 def gather_nd_as_gather(node: ir.Node, op: Builder) -> Replacement:
     """GatherND is a Gather at flat offsets, from the input with its indexed axes merged."""
     x, indices = inputs(node)
@@ -73,7 +73,7 @@ def gather_nd_as_gather(node: ir.Node, op: Builder) -> Replacement:
     return op.Gather(reshape_to(x, [sizes.product(dims[:depth]), *dims[depth:]], node, op), offset)
 
 
-@lowering("Split")
+@lowering_rule("Split")
 def split_as_slices(node: ir.Node, op: Builder) -> Replacement:
     """Each output of a Split is a Slice."""
     x, axis = inputs(node)[0], _axis(node, op)
@@ -86,10 +86,10 @@ def split_as_slices(node: ir.Node, op: Builder) -> Replacement:
 
 def _kept(node: ir.Node, op: Builder) -> dict[int, range]:
     dims = op.dims(node.inputs[0])
-    return {axis: static_slice(*static([*cut, dims[axis]])) for axis, cut in slices(node, op._facts).items()}
+    return {axis: static_slice(*static([*cut, dims[axis]])) for axis, cut in slices(node, op.facts).items()}
 
 
-@lowering("Slice")
+@lowering_rule("Slice")
 def slice_as_split(node: ir.Node, op: Builder) -> Replacement:
     """A Slice of fixed axes with step 1 is one output of a Split along each."""
     x = inputs(node)[0]
@@ -102,7 +102,7 @@ def slice_as_split(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@lowering("Slice")
+@lowering_rule("Slice")
 def slice_as_gather(node: ir.Node, op: Builder) -> Replacement:
     """A Slice of fixed axes is a Gather along each."""
     x = inputs(node)[0]
@@ -113,11 +113,11 @@ def slice_as_gather(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@lowering("CumSum", rounds=True)
+@lowering_rule("CumSum", rounds=True)
 def cumsum_as_shifts(node: ir.Node, op: Builder) -> Replacement:
     """A CumSum along a fixed axis of n takes log2(n) additions, each of the running total shifted twice as far."""
     x = operands(node, op, (ir.DataType.FLOAT, *INTEGERS))[0]
-    (axis,) = axes_in(op._facts.ints(node.inputs[1]), len(op.dims(x)))
+    (axis,) = axes_in(op.facts.ints(node.inputs[1]), len(op.dims(x)))
     (length,) = static([op.dims(x)[axis]])
     if attribute(node, "exclusive", 0) or attribute(node, "reverse", 0) or not length:
         return None
@@ -127,7 +127,7 @@ def cumsum_as_shifts(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@lowering("Range")
+@lowering_rule("Range")
 def range_as_cumsum(node: ir.Node, op: Builder) -> Replacement:
     """An integer Range is its start plus the running total of its step."""
     start, _, step = operands(node, op, INTEGERS)
@@ -135,11 +135,11 @@ def range_as_cumsum(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(op.CumSum(steps, op.constant(0), exclusive=1), start)
 
 
-@lowering("Trilu")
+@lowering_rule("Trilu")
 def trilu_as_where(node: ir.Node, op: Builder) -> Replacement:
     """Trilu of small fixed matrices = Where(mask, x, 0)."""
     x, *diagonal = operands(node, op, NUMBERS)
-    shape, (offset,) = static(op.dims(x)[-2:]), op._facts.ints(diagonal[0]) if diagonal and diagonal[0] else [0]
+    shape, (offset,) = static(op.dims(x)[-2:]), op.facts.ints(diagonal[0]) if diagonal and diagonal[0] else [0]
     if shape[0] * shape[1] > _MOST_INDICES:
         return None
     return op.Where((np.triu if attribute(node, "upper", 1) else np.tril)(np.ones(shape, bool), offset), x, 0)

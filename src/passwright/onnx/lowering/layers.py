@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx import sizes
-from passwright.onnx.builder import Builder, Replacement
-from passwright.onnx.facts import axes_in, static
-from passwright.onnx.graphs import use_count
-from passwright.onnx.inference import reduced_axes
-from passwright.onnx.lowering.conditions import lowering, operands
+from passwright.onnx.analysis import sizes
+from passwright.onnx.analysis.arguments import reduced_axes
+from passwright.onnx.analysis.facts import axes_in, static
+from passwright.onnx.graph.operators import attribute, optional_input
+from passwright.onnx.graph.walk import use_count
+from passwright.onnx.lowering.conditions import lowering_rule, operands
 from passwright.onnx.lowering.movement import reshape_to, size_vector
-from passwright.onnx.operators import attribute, optional_input
+from passwright.onnx.rewriting.builder import Builder, Replacement
 
 _FLOAT32 = (ir.DataType.FLOAT,)
 """A sum in a narrower dtype would overflow, where the op that it stands for sums in float32."""
@@ -32,7 +32,7 @@ def _per_channel(value: ir.Value, rank: int, op: Builder) -> Any:
     return op.Reshape(value, [-1] + [1] * (rank - 2))
 
 
-@lowering("LayerNormalization", "RMSNormalization", rounds=True)
+@lowering_rule("LayerNormalization", "RMSNormalization", rounds=True)
 def layer_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     """LayerNormalization and RMSNormalization are their definitions, with the mean taken out before squaring."""
     x, scale, *_ = operands(node, op)
@@ -44,7 +44,7 @@ def layer_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     return scaled if bias is None else op.Add(scaled, bias)
 
 
-@lowering("InstanceNormalization", rounds=True)
+@lowering_rule("InstanceNormalization", rounds=True)
 def instance_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     """InstanceNormalization is its definition."""
     x, scale, bias = operands(node, op)
@@ -55,7 +55,7 @@ def instance_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(scaled, _per_channel(bias, rank, op))
 
 
-@lowering("GroupNormalization", rounds=True)
+@lowering_rule("GroupNormalization", rounds=True)
 def group_norm_as_instance_norm(node: ir.Node, op: Builder) -> Replacement:
     """GroupNormalization is InstanceNormalization with each group as one channel, from opset 21."""
     x, scale, bias = operands(node, op)
@@ -68,7 +68,7 @@ def group_norm_as_instance_norm(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(scaled, _per_channel(bias, len(dims), op))
 
 
-@lowering("BatchNormalization", rounds=True)
+@lowering_rule("BatchNormalization", rounds=True)
 def batch_norm_as_affine(node: ir.Node, op: Builder) -> Replacement:
     """BatchNormalization in inference = x * scale + shift."""
     x, gamma, beta, mean, variance = operands(node, op, _FLOAT32)
@@ -81,7 +81,7 @@ def batch_norm_as_affine(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(op.Mul(x, _per_channel(scale, rank, op)), _per_channel(op.Sub(beta, op.Mul(mean, scale)), rank, op))
 
 
-@lowering("LogSoftmax", "Softmax", rounds=True)
+@lowering_rule("LogSoftmax", "Softmax", rounds=True)
 def softmax_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Softmax(x) = e / sum(e) with e = Exp(x - max(x)), over every axis from `axis` on before opset 13."""
     (x,) = operands(node, op, _FLOAT32)
@@ -94,15 +94,15 @@ def softmax_as_exp(node: ir.Node, op: Builder) -> Replacement:
 
 
 def _reduced(op_type: str, x: ir.Value, node: ir.Node, op: Builder) -> Any:
-    axes = reduced_axes(node, op._facts)
-    return op._build(op_type, x, axes=axes, keepdims=attribute(node, "keepdims", 1)) if axes else x
+    axes = reduced_axes(node, op.facts)
+    return op.build(op_type, x, axes=axes, keepdims=attribute(node, "keepdims", 1)) if axes else x
 
 
-@lowering("ReduceMean", "ReduceSum", rounds=True)
+@lowering_rule("ReduceMean", "ReduceSum", rounds=True)
 def mean_as_sum(node: ir.Node, op: Builder) -> Replacement:
     """A mean is a sum over the count, and a sum over fixed axes is a mean times the count."""
     x = operands(node, op, _FLOAT32)[0]
-    count = sizes.product([op.dims(x)[axis] for axis in reduced_axes(node, op._facts)])
+    count = sizes.product([op.dims(x)[axis] for axis in reduced_axes(node, op.facts)])
     if node.op_type == "ReduceSum":
         return op.Mul(_reduced("ReduceMean", x, node, op), count) if static([count])[0] else None
     if sizes.least(count) < 1:  # onnxruntime gives 0 for the mean of nothing
@@ -111,25 +111,25 @@ def mean_as_sum(node: ir.Node, op: Builder) -> Replacement:
     return op.Div(_reduced("ReduceSum", x, node, op), divisor)
 
 
-@lowering("ReduceMean", "ReduceSum", rounds=True)
+@lowering_rule("ReduceMean", "ReduceSum", rounds=True)
 def sum_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """A sum or a mean over the last axis is a MatMul with a constant column."""
     x = operands(node, op, _FLOAT32)[0]
     last = len(op.dims(x)) - 1
-    if reduced_axes(node, op._facts) != [last] or not 0 < (length := static(op.dims(x)[last:])[0]) <= 2**16:
+    if reduced_axes(node, op.facts) != [last] or not 0 < (length := static(op.dims(x)[last:])[0]) <= 2**16:
         return None
     total = op.MatMul(x, np.full((length, 1), 1 / length if node.op_type == "ReduceMean" else 1, np.float32))
     return total if attribute(node, "keepdims", 1) else op.Squeeze(total, axes=[last])
 
 
-@lowering("ReduceMax", "ReduceMin")
+@lowering_rule("ReduceMax", "ReduceMin")
 def mirror_reduction(node: ir.Node, op: Builder) -> Replacement:
     """ReduceMin(x) = -ReduceMax(-x), and the other way round."""
     other = "ReduceMax" if node.op_type == "ReduceMin" else "ReduceMin"
     return op.Neg(_reduced(other, op.Neg(operands(node, op)[0]), node, op))
 
 
-@lowering("ReduceL1", "ReduceL2", "ReduceSumSquare", rounds=True)
+@lowering_rule("ReduceL1", "ReduceL2", "ReduceSumSquare", rounds=True)
 def norm_as_sum(node: ir.Node, op: Builder) -> Replacement:
     """ReduceL1, ReduceL2 and ReduceSumSquare are their definitions."""
     x = operands(node, op, _FLOAT32)[0]
@@ -137,7 +137,7 @@ def norm_as_sum(node: ir.Node, op: Builder) -> Replacement:
     return op.Sqrt(total) if node.op_type == "ReduceL2" else total
 
 
-@lowering("GlobalAveragePool", "GlobalMaxPool", rounds=True)
+@lowering_rule("GlobalAveragePool", "GlobalMaxPool", rounds=True)
 def pool_as_reduction(node: ir.Node, op: Builder) -> Replacement:
     """A global pool is a reduction over the spatial axes."""
     (x,) = operands(node, op)
@@ -145,25 +145,25 @@ def pool_as_reduction(node: ir.Node, op: Builder) -> Replacement:
     return reduce(x, axes=list(range(2, len(op.dims(x)))))
 
 
-@lowering("GlobalAveragePool", "GlobalMaxPool", rounds=True)
+@lowering_rule("GlobalAveragePool", "GlobalMaxPool", rounds=True)
 def global_pool_as_window(node: ir.Node, op: Builder) -> Replacement:
     """A global pool over fixed axes is a pool with one window."""
     (x,) = operands(node, op)
-    return op._build(node.op_type.removeprefix("Global"), x, kernel_shape=static(op.dims(x)[2:]))
+    return op.build(node.op_type.removeprefix("Global"), x, kernel_shape=static(op.dims(x)[2:]))
 
 
-@lowering("ReduceMax", "ReduceMean", rounds=True)
+@lowering_rule("ReduceMax", "ReduceMean", rounds=True)
 def reduction_as_pool(node: ir.Node, op: Builder) -> Replacement:
     """A reduction over all axes after the second is a global pool. onnxruntime's gives the lowest float for -inf."""
     x = operands(node, op)[0]
-    axes = reduced_axes(node, op._facts)
+    axes = reduced_axes(node, op.facts)
     if not 0 < len(axes) <= 3 or axes != list(range(2, len(op.dims(x)))):
         return None
     pooled = (op.GlobalAveragePool if node.op_type == "ReduceMean" else op.GlobalMaxPool)(x)
     return pooled if attribute(node, "keepdims", 1) else op.Squeeze(pooled, axes=axes)
 
 
-@lowering("Gemm", rounds=True)
+@lowering_rule("Gemm", rounds=True)
 def gemm_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """Gemm(a, b, c) = alpha * MatMul(a, b) + beta * c."""
     sides = zip(operands(node, op), ("transA", "transB"))
@@ -173,7 +173,7 @@ def gemm_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(product, op.Mul(c, beta)) if c is not None and beta else product
 
 
-@lowering("MatMul")
+@lowering_rule("MatMul")
 def matmul_as_gemm(node: ir.Node, op: Builder) -> Replacement:
     """A MatMul by a matrix is a Gemm of the flattened batch."""
     a, b = operands(node, op)
@@ -183,7 +183,7 @@ def matmul_as_gemm(node: ir.Node, op: Builder) -> Replacement:
     return reshape_to(op.Gemm(rows, b, 0 if op.opset < 11 else None), op.dims(node.outputs[0]), node, op)
 
 
-@lowering("AveragePool", "Conv", "ConvTranspose", "MaxPool")
+@lowering_rule("AveragePool", "Conv", "ConvTranspose", "MaxPool")
 def line_as_image(node: ir.Node, op: Builder) -> Replacement:
     """A one-dimensional convolution or pool is a two-dimensional one, on an image one pixel high."""
     given = operands(node, op)
@@ -197,7 +197,7 @@ def line_as_image(node: ir.Node, op: Builder) -> Replacement:
     return op.Squeeze(op.copy(node, *tall, *given[2:], **widened), axes=[2])
 
 
-@lowering("Conv", rounds=True)
+@lowering_rule("Conv", rounds=True)
 def pointwise_conv_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """A Conv with a 1x1 kernel and no stride, pads or groups is a MatMul over the channels."""
     x, weight, *_ = operands(node, op)

@@ -3,34 +3,34 @@
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement
-from passwright.onnx.lowering.conditions import INTEGERS, lowering, operands
-from passwright.onnx.rules.matching import inputs
+from passwright.onnx.lowering.conditions import INTEGERS, lowering_rule, operands
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs
 
 _BOOL, _INT32 = ir.DataType.BOOL, ir.DataType.INT32
 _SWAPPED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual", "Less": "Greater", "LessOrEqual": "GreaterOrEqual"}
 
 
-@lowering(*_SWAPPED)
+@lowering_rule(*_SWAPPED)
 def swap_comparison(node: ir.Node, op: Builder) -> Replacement:
     """a < b is b > a, and so on."""
-    return op._build(_SWAPPED[node.op_type], *reversed(node.inputs))
+    return op.build(_SWAPPED[node.op_type], *reversed(node.inputs))
 
 
-@lowering("Greater", "Less")
+@lowering_rule("Greater", "Less")
 def compare_by_max(node: ir.Node, op: Builder) -> Replacement:
     """For integers, a < b where Max(a, b) - a is not 0."""
     a, b = operands(node, op, INTEGERS)
     return op.Cast(op.Sub(op.Max(a, b), a if node.op_type == "Less" else b), to=_BOOL)
 
 
-@lowering("GreaterOrEqual", "LessOrEqual")
+@lowering_rule("GreaterOrEqual", "LessOrEqual")
 def compare_by_opposite(node: ir.Node, op: Builder) -> Replacement:
     """For integers, a <= b is Not(a > b)."""
     return op.Not((op.Greater if node.op_type == "LessOrEqual" else op.Less)(*operands(node, op, INTEGERS)))
 
 
-@lowering("Equal")
+@lowering_rule("Equal")
 def equal_by_difference(node: ir.Node, op: Builder) -> Replacement:
     """a == b where a - b is 0, for integers, and for float32 if b is a finite constant."""
     a, b = operands(node, op, (*INTEGERS, ir.DataType.FLOAT))
@@ -39,14 +39,14 @@ def equal_by_difference(node: ir.Node, op: Builder) -> Replacement:
     return op.Not(op.Cast(op.Sub(a, b), to=_BOOL))
 
 
-@lowering("IsNaN")
+@lowering_rule("IsNaN")
 def nan_as_unequal(node: ir.Node, op: Builder) -> Replacement:
     """IsNaN(x) = Not(x == x)."""
     (x,) = operands(node, op)
     return op.Not(op.Equal(x, x))
 
 
-@lowering("And", "Not", "Or", "Xor")
+@lowering_rule("And", "Not", "Or", "Xor")
 def logic_as_arithmetic(node: ir.Node, op: Builder) -> Replacement:
     """On 0 and 1, And is a product, Or a sum, Xor a difference, and Not is 1 - x."""
     numbers = [op.Cast(value, to=_INT32) for value in node.inputs]
@@ -54,7 +54,7 @@ def logic_as_arithmetic(node: ir.Node, op: Builder) -> Replacement:
     return op.Cast(combine(*[1] * (node.op_type == "Not"), *numbers), to=_BOOL)
 
 
-@lowering("Where")
+@lowering_rule("Where")
 def where_as_gather(node: ir.Node, op: Builder) -> Replacement:
     """Where(c, a, b), for single constants a and b, = Gather([b, a], c)."""
     condition, a, b = inputs(node)
@@ -64,7 +64,7 @@ def where_as_gather(node: ir.Node, op: Builder) -> Replacement:
     return op.Gather(choices, op.Cast(condition, to=ir.DataType.INT64))
 
 
-@lowering("Where")
+@lowering_rule("Where")
 def where_as_arithmetic(node: ir.Node, op: Builder) -> Replacement:
     """For integers, Where(c, a, b) = b + c * (a - b). A float's NaN or infinity would leak through."""
     condition, a, b = inputs(node)
@@ -73,7 +73,7 @@ def where_as_arithmetic(node: ir.Node, op: Builder) -> Replacement:
     return op.Add(b, op.Mul(op.Cast(condition, to=op.dtype(a)), op.Sub(a, b)))
 
 
-@lowering("Max", "Min")
+@lowering_rule("Max", "Min")
 def extreme_as_where(node: ir.Node, op: Builder) -> Replacement:
     """For integers, Max(a, b) = Where(a > b, a, b)."""
     if len(node.inputs) != 2:
@@ -82,7 +82,7 @@ def extreme_as_where(node: ir.Node, op: Builder) -> Replacement:
     return op.Where((op.Greater if node.op_type == "Max" else op.Less)(a, b), a, b)
 
 
-@lowering("Sign")
+@lowering_rule("Sign")
 def sign_as_extremes(node: ir.Node, op: Builder) -> Replacement:
     """For integers, Sign(x) = Clip(x, -1, 1)."""
     (x,) = operands(node, op, INTEGERS)

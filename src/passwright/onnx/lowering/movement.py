@@ -7,27 +7,28 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx import sizes
-from passwright.onnx.arrangement import Arrangement
-from passwright.onnx.builder import Builder, Replacement
-from passwright.onnx.elements import OPS
-from passwright.onnx.facts import static
-from passwright.onnx.inference import pad_amounts, permutation
-from passwright.onnx.lowering.conditions import NUMBERS, lowering, operands
-from passwright.onnx.operators import INT64_MAX, RESHAPES, Unknown, attribute, optional_input
+from passwright.onnx.analysis import sizes
+from passwright.onnx.analysis.arguments import pad_amounts, permutation
+from passwright.onnx.analysis.element_order import ElementOrder
+from passwright.onnx.analysis.elements import OPS
+from passwright.onnx.analysis.facts import static
+from passwright.onnx.analysis.sizes import Dim
+from passwright.onnx.graph.operators import INT64_MAX, RESHAPES, attribute, optional_input
+from passwright.onnx.lowering.conditions import NUMBERS, lowering_rule, operands
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs, made_by
+from passwright.onnx.rewriting.size_builder import SizeBuilder, reshape_target
 from passwright.onnx.rules.layout import reshaped
-from passwright.onnx.rules.matching import inputs, made_by
-from passwright.onnx.size_builder import SizeBuilder, reshape_target
-from passwright.onnx.sizes import Dim
+from passwright.passes.errors import Unknown
 
 _MOST_COPIES = 64
 _MOST_ONES = 4096
 
 
-@lowering(*OPS)
+@lowering_rule(*OPS)
 def size_from_inputs(node: ir.Node, op: Builder) -> Replacement:
     """Shape arithmetic is computed from the shapes of the graph's inputs, once and up front."""
-    dtype, dims, elements = op._facts[node.outputs[0]]
+    dtype, dims, elements = op.facts[node.outputs[0]]
     if elements is None or dims is None or dtype != ir.DataType.INT64:
         return None
     if node.op_type == "Shape" and inputs(node)[0].is_graph_input():
@@ -49,19 +50,19 @@ def reshape_to(x: ir.Value, wanted: Sequence[Dim], node: ir.Node, op: Builder) -
     return op.Reshape(x, size_vector(node, wanted, op), allowzero=1 if op.opset >= 14 else None)
 
 
-@lowering("Flatten", "Identity", "Squeeze", "Transpose", "Unsqueeze")
+@lowering_rule("Flatten", "Identity", "Squeeze", "Transpose", "Unsqueeze")
 def move_as_reshape(node: ir.Node, op: Builder) -> Replacement:
     """Flatten, Identity, Squeeze, Unsqueeze, and a Transpose that moves only axes of 1, are a Reshape."""
     x = inputs(node)[0]
     if node.op_type == "Transpose":
-        arrangement = Arrangement(op.dims(x))
-        arrangement.transpose(permutation(node, op._facts))
-        if not arrangement.keeps_order():
+        order = ElementOrder(op.dims(x))
+        order.transpose(permutation(node, op.facts))
+        if not order.keeps_order():
             return None
     return reshape_to(x, op.dims(node.outputs[0]), node, op)
 
 
-@lowering(*RESHAPES)
+@lowering_rule(*RESHAPES)
 def reshape_as_squeeze_or_flatten(node: ir.Node, op: Builder) -> Replacement:
     """A reshape that makes a matrix is a Flatten, and one that adds or drops axes of 1 an Unsqueeze or a Squeeze."""
     x = inputs(node)[0]
@@ -84,14 +85,14 @@ def _repeats(node: ir.Node, op: Builder) -> tuple[ir.Value, list[Dim]]:
     return x, [1 if have == want else want for have, want in zip(source, wanted)]
 
 
-@lowering("Expand")
+@lowering_rule("Expand")
 def expand_as_tile(node: ir.Node, op: Builder) -> Replacement:
     """An Expand is a Tile of the axes that grow."""
     x, repeats = _repeats(node, op)
     return op.Tile(x, size_vector(node, repeats, op))
 
 
-@lowering("Expand")
+@lowering_rule("Expand")
 def expand_as_mul(node: ir.Node, op: Builder) -> Replacement:
     """Expand(x, shape) = x * ones, with ones along the axes that grow."""
     x, shape = inputs(node)
@@ -107,10 +108,10 @@ def _ones(node: ir.Node, shape: ir.Value, dtype: ir.DataType, op: Builder) -> An
     return op.ConstantOfShape(shape, value=np.ones(1, dtype.numpy()))
 
 
-@lowering("Tile")
+@lowering_rule("Tile")
 def tile_as_concat(node: ir.Node, op: Builder) -> Replacement:
     """A Tile by fixed numbers is a Concat of copies along each axis."""
-    x, repeats = inputs(node)[0], op._facts.ints(node.inputs[1])
+    x, repeats = inputs(node)[0], op.facts.ints(node.inputs[1])
     if not all(0 < times <= _MOST_COPIES for times in repeats):
         return None
     for axis, times in enumerate(repeats):
@@ -118,11 +119,11 @@ def tile_as_concat(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@lowering("Tile")
+@lowering_rule("Tile")
 def tile_as_gather(node: ir.Node, op: Builder) -> Replacement:
     """A Tile of fixed axes by fixed numbers is a Gather along each."""
     x = inputs(node)[0]
-    for axis, (dim, times) in enumerate(zip(op.dims(x), op._facts.ints(node.inputs[1]))):
+    for axis, (dim, times) in enumerate(zip(op.dims(x), op.facts.ints(node.inputs[1]))):
         if times != 1:
             if not 0 < static([dim])[0] * times <= _MOST_ONES:
                 return None
@@ -136,19 +137,19 @@ def _fill(node: ir.Node, op: Builder, size: int) -> tuple[np.ndarray, int]:
     return np.full([size] * rank, np.float32(0) if held is None else held.numpy().flat[0]), rank
 
 
-@lowering("ConstantOfShape")
+@lowering_rule("ConstantOfShape")
 def fill_as_expand(node: ir.Node, op: Builder) -> Replacement:
     """ConstantOfShape(shape) = Expand(value, shape)."""
     return op.Expand(_fill(node, op, 1)[0], node.inputs[0])
 
 
-@lowering("ConstantOfShape")
+@lowering_rule("ConstantOfShape")
 def fill_as_tile(node: ir.Node, op: Builder) -> Replacement:
     """ConstantOfShape(shape) = Tile(value, shape)."""
     return op.Tile(_fill(node, op, 1)[0], node.inputs[0])
 
 
-@lowering("ConstantOfShape")
+@lowering_rule("ConstantOfShape")
 def fill_as_pad(node: ir.Node, op: Builder) -> Replacement:
     """ConstantOfShape(shape) is an empty tensor, padded by the shape, from opset 11."""
     (empty, rank), value = _fill(node, op, 0), _fill(node, op, 1)[0]
@@ -157,7 +158,7 @@ def fill_as_pad(node: ir.Node, op: Builder) -> Replacement:
     return op.Pad(empty, op.Concat(np.zeros(rank, np.int64), node.inputs[0], axis=0), value.reshape(()))
 
 
-@lowering("Pad")
+@lowering_rule("Pad")
 def pad_as_concat(node: ir.Node, op: Builder) -> Replacement:
     """A Pad by a constant is a Concat with filled blocks, and a Pad by a negative amount is a Slice."""
     if attribute(node, "mode", "constant") != "constant":
@@ -165,7 +166,7 @@ def pad_as_concat(node: ir.Node, op: Builder) -> Replacement:
     x, given = inputs(node)[0], optional_input(node, 2)
     fill = np.full(1, attribute(node, "value", 0) if given is None else op.array(given).flat[0], op.dtype(x).numpy())
     dims = list(op.dims(x))
-    for axis, (before, after) in enumerate(pad_amounts(node, op._facts, symbolic=True)):
+    for axis, (before, after) in enumerate(pad_amounts(node, op.facts, symbolic=True)):
         if sizes.least(before) < 0 or sizes.least(after) < 0:
             start, end = (max(0, -amount) for amount in static([before, after]))
             if not sizes.at_most(start + end, dims[axis]) and max(before, after) > 0:
@@ -181,13 +182,13 @@ def pad_as_concat(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@lowering("Pad")
+@lowering_rule("Pad")
 def mirror_pad_as_slices(node: ir.Node, op: Builder) -> Replacement:
     """A Pad by reflection, or by repeating the edge, is a Concat with Slices of the input."""
     x, mode = inputs(node)[0], attribute(node, "mode")
     if mode not in ("edge", "reflect") or op.opset < 10:
         return None
-    for axis, (before, after) in enumerate(pad_amounts(node, op._facts)):
+    for axis, (before, after) in enumerate(pad_amounts(node, op.facts)):
         if not (0 <= before <= _MOST_COPIES and 0 <= after <= _MOST_COPIES):
             return None
         if mode == "edge":
@@ -201,7 +202,7 @@ def mirror_pad_as_slices(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
-@lowering("DepthToSpace", "SpaceToDepth")
+@lowering_rule("DepthToSpace", "SpaceToDepth")
 def shuffle_as_transpose(node: ir.Node, op: Builder) -> Replacement:
     """DepthToSpace and SpaceToDepth are a Transpose between two Reshapes."""
     x, block = inputs(node)[0], attribute(node, "blocksize")

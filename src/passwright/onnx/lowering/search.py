@@ -1,150 +1,151 @@
-"""Finding a chain of lowerings that ends in ops the backend takes, whatever its table holds."""
+"""The `lower` pass for ONNX: what the lowering search needs to try a lowering, and to make it."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
-from onnx_ir import Node
 
-from passwright.onnx import weights
-from passwright.onnx.builder import Builder, Replacement
-from passwright.onnx.fingerprint import attribute_key
-from passwright.onnx.graphs import is_standard, label, outer_reads, subgraphs
+from passwright.base.errors import InputError
+from passwright.base.garbage import full_collections_deferred
+from passwright.onnx.analysis.view import OnnxOp, OnnxView
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.fingerprint import attribute_key
+from passwright.onnx.graph.walk import is_standard, label, op_name, outer_reads, subgraphs
 from passwright.onnx.lowering import approximations, arithmetic, indexing, layers, logic, movement, standard
-from passwright.onnx.operators import Unknown
-from passwright.onnx.rules import algebra, folding, no_ops, rules_in, shapes
-from passwright.onnx.surgery import patch_for
-from passwright.onnx.view import OnnxOp
-from passwright.passes.base import Rule
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.driver import Driver, apply_rules
+from passwright.onnx.rewriting.replace import patch_for
+from passwright.onnx.rules import TOPICS as RULE_TOPICS
+from passwright.onnx.rules import algebra, constant_folding, no_ops, shapes
+from passwright.onnx.rules.annotation import InferShapes
+from passwright.onnx.rules.cleanup import DeadCode, LiftConstants
+from passwright.passes.base import Pass
+from passwright.passes.catalog import rules_in
 from passwright.passes.context import Context
-from passwright.planning.assign import Target
-from passwright.planning.schedule import FALLBACK
+from passwright.passes.errors import Unknown
+from passwright.passes.rules import FunctionRule, Rule
+from passwright.planning.assign import objection
+from passwright.planning.lowering import LoweringSearch
 
 TOPICS = (arithmetic, logic, movement, indexing, layers, standard)
-"""For each op, lowerings are tried in this order, and the first chain that ends well is taken."""
+"""For each op, lowerings are tried in this order, after those of plug-ins."""
 
-_LONGEST_CHAIN = 4
-_MOST_NODES = 400
-
-
-class Offer(NamedTuple):
-    """A refused node could be replaced."""
-
-    rule: Rule
-    lane: int
-    sources: list[ir.Node]
-    """The nodes whose outputs the replacement would read."""
+_SIMPLIFIERS = (
+    *rules_in([no_ops]),
+    shapes.fold_known_size,
+    constant_folding.FoldConstants(),
+    algebra.cast_to_known_dtype,
+)
+_MOST_ROUNDS = 8
 
 
-class _Chain(Rule):
-    """A lowering, followed by those that its own result needs. It is one step, under the first one's name."""
+@dataclass(frozen=True)
+class Lower(Pass):
+    """Rewrite refused nodes into ops that the backend takes, wherever that makes for fewer partitions."""
 
-    ir = "onnx"
+    is_atomic = False
+    approximate: bool = False
 
-    def __init__(self, search: Search, first: Rule, lane: int) -> None:
-        self._search, self._first, self._lane = search, first, lane
+    def run_with(self, model: ir.Model, context: Context) -> bool:
+        if context.target is None:
+            raise InputError("it rewrites toward a backend; name one with --backend")
+        rules, changed = [*context.lowerings, *rules_in([*TOPICS, *[approximations] * self.approximate])], False
+        for _ in range(_MOST_ROUNDS):  # lowering one node can make another worth lowering
+            with full_collections_deferred():
+                if context.stopped or not _Search(OnnxView(model), context, rules).lower_needed():
+                    break
+            changed = True
+            apply_rules(model, rules_in(RULE_TOPICS), context)
+            for tidy in (DeadCode(), LiftConstants(), InferShapes()):
+                tidy.run(model)
+        return changed
 
-    @property
-    def name(self) -> str:
-        return self._first.name
 
-    def apply(self, node: Node, op: Builder) -> Replacement:
-        return self._search.follow(self._first, node, self._lane, ())
+class _Trial:
+    def __init__(self, rule: Rule, node: ir.Node, op: Builder) -> None:
+        self.rule, self._node, self._op, self._mark = rule, node, op, len(op.built)
+        self.values = _applied(rule, node, op)
 
-
-class Search:
-    def __init__(self, op: Builder, target: Target, context: Context, *, approximate: bool) -> None:
-        self._op, self._context = op, context
-        self._lanes = [Target([backend]) for backend in target.backends]
-        self._rules = rules_in([*TOPICS, *([approximations] if approximate else [])])
-        self._simplifiers = [
-            *rules_in([no_ops]),
-            shapes.fold_known_size,
-            folding.FoldConstants(),
-            algebra.cast_to_known_dtype,
-        ]
-        self._hopeless: set[Hashable] = set()
-
-    def offer(self, node: ir.Node) -> Offer | None:
-        for lane in range(len(self._lanes)) if not node.domain and not subgraphs(node) else ():
-            found = self._first_that_works(node, lane, ())
-            if found is not None:
-                rule, values = found
-                patch = patch_for(node, values)
-                read = [*outer_reads(patch.nodes), *(value for value in patch.values if value is not None)]
-                self._op._discard()
-                return Offer(_Chain(self, rule, lane), lane, [maker for value in read if (maker := value.producer())])
-        return None
-
-    def follow(self, rule: Rule, node: ir.Node, lane: int, within: tuple[str, ...]) -> list[ir.Value | None] | None:
-        """Apply a lowering, and lower in turn each node of its result that is refused."""
-        if (values := self._applied(rule, node)) is None:
-            return None
-        pending = patch_for(node, values).nodes[::-1]
+    def new_nodes(self) -> Iterator[ir.Node]:
+        """Those that can be simplified away are, first."""
+        pending = patch_for(self._node, self.values).nodes[::-1]
         while pending:
-            new = pending.pop()
+            new, mark = pending.pop(), len(self._op.built)
             if is_standard(new, "Constant"):
                 continue
-            mark = len(self._op._built)
-            if simpler := next(filter(None, (self._applied(each, new) for each in self._simplifiers)), None):
-                pending += self._op._built[mark:]
-            elif self._takes(new, lane) or _is_up_front(new):
-                continue
-            elif found := self._first_that_works(new, lane, (*within, node.op_type)):
-                simpler = found[1]
+            if simpler := next(filter(None, (_applied(each, new, self._op) for each in _SIMPLIFIERS)), None):
+                pending += self._op.built[mark:]
+                self._replace(new, simpler)
             else:
-                return None
-            for old, value in zip(new.outputs, simpler):
-                if value is not None:
-                    old.replace_all_uses_with(value)
-                    values = [value if each is old else each for each in values]
-        return values if len(patch_for(node, values).nodes) <= _MOST_NODES else None
+                yield new
 
-    def _first_that_works(
-        self, node: ir.Node, lane: int, within: tuple[str, ...]
-    ) -> tuple[Rule, list[ir.Value | None]] | None:
-        if len(within) >= _LONGEST_CHAIN or node.op_type in within:
-            return None
-        key = lane, within, self._likeness(node)
-        if key in self._hopeless:
-            return None
-        for rule in self._rules:
-            if not within and self._context.bars(rule, label(node)):
-                continue
-            mark = len(self._op._built)
-            if (values := self.follow(rule, node, lane, within)) is not None:
-                return rule, values
-            self._op._discard(since=mark)
-        self._hopeless.add(key)
+    def adopt(self, node: ir.Node, inner: _Trial) -> None:
+        self._replace(node, inner.values)
+
+    def sources(self) -> list[ir.Node]:
+        patch = patch_for(self._node, self.values)
+        return [maker for value in (*outer_reads(patch.nodes), *patch.values) if value and (maker := value.producer())]
+
+    def discard(self) -> None:
+        self._op.discard(since=self._mark)
+
+    def _replace(self, node: ir.Node, values: Sequence[ir.Value | None]) -> None:
+        for old, new in zip(node.outputs, values):
+            if new is not None:
+                old.replace_all_uses_with(new)
+                self.values = [new if each is old else each for each in self.values]
+
+
+class _Search(LoweringSearch[_Trial]):
+    longest_chain = 4
+
+    def __init__(self, view: OnnxView, context: Context, rules: Sequence[Rule]) -> None:
+        super().__init__(view, context.target.bind(view), context)
+        self._rules, self._driver, self._facts = rules, Driver(view.model.graph, view.facts, context), view.facts
+
+    def lowerings_for(self, node: ir.Node) -> list[Rule]:
+        return [rule for rule in self._rules if not subgraphs(node) and op_name(node) in (rule.roots or [node.op_type])]
+
+    def try_rule(self, rule: Rule, node: ir.Node) -> _Trial | None:
+        if (trial := _Trial(rule, node, self._driver.op)).values:
+            return trial
+        if node.graph is not None:
+            self.context.decline(rule.name, label(node), lambda: rule.why_not(node, self._driver.op))
+        trial.discard()
         return None
 
-    def _applied(self, rule: Rule, node: ir.Node) -> list[ir.Value | None] | None:
-        if rule.roots and node.op_type not in rule.roots:
-            return None
-        try:
-            returned = rule.apply(node, self._op)
-        except Unknown:
-            return None
-        if returned is None:
-            return None
-        values = list(returned) if isinstance(returned, Sequence) else [returned]
-        in_use = [at for at, output in enumerate(node.outputs) if output.uses() or output.is_graph_output()]
-        return values if all(at < len(values) and values[at] is not None for at in in_use) else None
+    def takes(self, node: ir.Node, lane: int) -> bool:
+        # Reading the size of an input cuts nothing: it runs before the first partition.
+        up_front = node.op_type == "Shape" and inputs(node)[0].is_graph_input()
+        return up_front or not objection(self.target.backends[lane], OnnxOp(node, self._facts))
 
-    def _takes(self, node: ir.Node, lane: int) -> bool:
-        return self._lanes[lane].lane_for([OnnxOp(node, self._op._facts)]) != FALLBACK
-
-    def _likeness(self, node: ir.Node) -> tuple[object, ...]:
-        """Models repeat their layers, so a search that failed once is not made again."""
-        facts = self._op._facts
-        tensors = [facts.tensor(value) for value in node.inputs]
+    def signature(self, node: ir.Node) -> tuple[str, Any]:
+        tensors = [self._facts.tensor(value) for value in node.inputs]
         constants = tuple(t and (weights.content(t) if t.size <= 8 else True) for t in tensors)
         makers = tuple(value and (maker := value.producer()) and maker.op_type for value in node.inputs)
-        return node.op_type, attribute_key(node), tuple(v and facts[v] for v in node.inputs), constants, makers
+        operands = tuple(value and self._facts[value] for value in node.inputs)
+        return op_name(node), (op_name(node), attribute_key(node), operands, constants, makers)
+
+    def commit(self, trial: _Trial, node: ir.Node, lane: int) -> bool:
+        """A lowering and those that its result needs are one step, under the first one's name."""
+
+        def chain(node: ir.Node, op: Builder) -> Replacement:
+            return (again := self.follow(trial.rule, node, lane, (op_name(node),))) and again.values
+
+        chain.__name__ = trial.rule.name
+        return self._driver.attempt(FunctionRule(chain, "onnx", ()), node)
 
 
-def _is_up_front(node: ir.Node) -> bool:
-    """Reading the size of an input cuts nothing: it runs before the first partition."""
-    return node.op_type == "Shape" and all(value is not None and value.is_graph_input() for value in node.inputs)
+def _applied(rule: Rule, node: ir.Node, op: Builder) -> list[ir.Value | None]:
+    """What the rule puts in the place of each output; empty unless it replaces all that are in use."""
+    try:
+        returned = rule.apply(node, op) if op_name(node) in (rule.roots or [node.op_type]) else None
+    except Unknown:
+        return []
+    values = list(returned) if isinstance(returned, Sequence) else [returned] * (returned is not None)
+    in_use = [at for at, output in enumerate(node.outputs) if output.uses() or output.is_graph_output()]
+    return values if all(at < len(values) and values[at] is not None for at in in_use) else []

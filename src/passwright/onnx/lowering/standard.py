@@ -5,16 +5,17 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement, attribute_kinds
-from passwright.onnx.graphs import RANDOM_OPS, lone_proto, schema
-from passwright.onnx.lowering.conditions import NUMBERS, lowering
+from passwright.onnx.graph.operators import RANDOM_OPS, attribute_kinds, schema
+from passwright.onnx.graph.walk import lone_proto
+from passwright.onnx.lowering.conditions import NUMBERS, lowering_rule
+from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rules.control import expand
 
 _UNSTABLE = ("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization", "ReduceLogSumExp", "Softplus")
 """Their bodies overflow, or take a variance as E[x²] - E[x]², where a runtime's own kernel does not."""
 
 
-@lowering(rounds=True)
+@lowering_rule(rounds=True)
 def standard_function_body(node: ir.Node, op: Builder) -> Replacement:
     """An op that the standard defines as a function is that function's body."""
     found = schema(node.op_type, node.domain, op.opset)

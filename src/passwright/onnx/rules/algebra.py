@@ -3,9 +3,14 @@
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.operators import attribute, optional_input
-from passwright.onnx.rules.matching import WIDE_FLOATS, both_ways, made_by, private_to, require_smooth_users, scalar
+from passwright.onnx.graph.operators import attribute, optional_input
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import (
+    WIDE_FLOATS,
+    private_to,
+    require_smooth_users,
+)
+from passwright.onnx.rewriting.patterns import rule
 
 _KIND = ir.DataType
 _PLAIN = (_KIND.BOOL, _KIND.FLOAT16, *WIDE_FLOATS, _KIND.INT8, _KIND.INT16, _KIND.INT32, _KIND.INT64, _KIND.UINT8)
@@ -18,12 +23,9 @@ def cast_to_known_dtype(node: ir.Node, op: Builder) -> Replacement:
     return op.Cast(node.inputs[0], to=op.dtype(node.inputs[1]), **node.attributes)
 
 
-@rule("Cast")
-def merge_casts(node: ir.Node, op: Builder) -> Replacement:
+@rule("Cast(shared(Cast(x)))")
+def merge_casts(node: ir.Node, op: Builder, x: ir.Value) -> Replacement:
     """Cast(Cast(x)) = Cast(x), if the first loses nothing."""
-    if not (inner := made_by(node.inputs[0], "Cast")):
-        return None
-    x = inner.inputs[0]
     source, middle, wanted = op.dtype(x), op.dtype(node.inputs[0]), attribute(node, "to")
     if not all(kind in _PLAIN for kind in (source, middle, wanted)) or not np.can_cast(source.numpy(), middle.numpy()):
         return None
@@ -33,54 +35,42 @@ def merge_casts(node: ir.Node, op: Builder) -> Replacement:
     return x if wanted == source else op.copy(node, x)
 
 
-@rule("Mul")
-def divide_instead_of_reciprocal(node: ir.Node, op: Builder) -> Replacement:
+@rule("Mul(x, Reciprocal(y) | Div(1, y))")
+def divide_instead_of_reciprocal(node: ir.Node, op: Builder, x: ir.Value, y: ir.Value) -> Replacement:
     """x * Reciprocal(y) = x / y, and so is x * (1 / y)."""
-    for x, other in both_ways(node):
-        if (inverse := private_to(other, "Div", "Reciprocal")) and op.dtype(x) in WIDE_FLOATS:
-            y = inverse.inputs[-1]
-            if y is not None and (inverse.op_type == "Reciprocal" or scalar(inverse.inputs[0], op, beside=y) == 1):
-                require_smooth_users(node, op)
-                return op.Div(x, y)
-    return None
-
-
-@rule("Add", "Sub")
-def absorb_negation(node: ir.Node, op: Builder) -> Replacement:
-    """x + Neg(y) = x - y, and x - Neg(y) = x + y."""
-    for x, other in both_ways(node):
-        if negation := private_to(other, "Neg"):
-            return (op.Sub if node.op_type == "Add" else op.Add)(x, negation.inputs[0])
-    return None
-
-
-@rule("Add", "Mul")
-def merge_integer_constants(node: ir.Node, op: Builder) -> Replacement:
-    """(x + a) + b = x + (a + b) and (x * a) * b = x * (a * b), for integers."""
-    for value, b in both_ways(node):
-        if op.is_constant(b) and op.dtype(b).is_integer() and (inner := private_to(value, node.op_type)):
-            for x, a in both_ways(inner):
-                if op.is_constant(a) and 1 in (op.array(a).size, op.array(b).size):
-                    with np.errstate(all="ignore"):
-                        combined = (np.add if node.op_type == "Add" else np.multiply)(op.array(a), op.array(b))
-                    return op.copy(node, x, combined)
-    return None
-
-
-@rule("Where")
-def swap_negated_where(node: ir.Node, op: Builder) -> Replacement:
-    """Where(Not(c), a, b) = Where(c, b, a)."""
-    condition, a, b = node.inputs
-    return op.copy(node, negation.inputs[0], b, a) if (negation := made_by(condition, "Not")) else None
-
-
-@rule("Not")
-def invert_integer_comparison(node: ir.Node, op: Builder) -> Replacement:
-    """Not(a < b) = a >= b and the like, for integers, which are never NaN."""
-    comparison = private_to(node.inputs[0], *_OPPOSITE)
-    if op.opset < 12 or not comparison or op.dtype(comparison.inputs[0]) not in (_KIND.INT32, _KIND.INT64):
+    if op.dtype(x) not in WIDE_FLOATS:
         return None
-    return op._build(_OPPOSITE[comparison.op_type], *comparison.inputs)
+    require_smooth_users(node, op)
+    return op.Div(x, y)
+
+
+@rule("(Add | Sub)(x, Neg(y))")
+def absorb_negation(node: ir.Node, op: Builder, x: ir.Value, y: ir.Value) -> Replacement:
+    """x + Neg(y) = x - y, and x - Neg(y) = x + y."""
+    return (op.Sub if node.op_type == "Add" else op.Add)(x, y)
+
+
+@rule("Add(Add(x, a := constant), b := constant) | Mul(Mul(x, a := constant), b := constant)")
+def merge_integer_constants(node: ir.Node, op: Builder, x: ir.Value, a: ir.Value, b: ir.Value) -> Replacement:
+    """(x + a) + b = x + (a + b) and (x * a) * b = x * (a * b), for integers."""
+    if not op.dtype(b).is_integer() or 1 not in (op.array(a).size, op.array(b).size):
+        return None
+    with np.errstate(all="ignore"):
+        return op.copy(node, x, (np.add if node.op_type == "Add" else np.multiply)(op.array(a), op.array(b)))
+
+
+@rule("Where(shared(Not(c)), a, b)")
+def swap_negated_where(node: ir.Node, op: Builder, c: ir.Value, a: ir.Value, b: ir.Value) -> Replacement:
+    """Where(Not(c), a, b) = Where(c, b, a)."""
+    return op.copy(node, c, b, a)
+
+
+@rule("Not(comparison := (Greater | GreaterOrEqual | Less | LessOrEqual)(a, b))")
+def invert_integer_comparison(node: ir.Node, op: Builder, comparison: ir.Node, a: ir.Value, b: ir.Value) -> Replacement:
+    """Not(a < b) = a >= b and the like, for integers, which are never NaN."""
+    if op.opset < 12 or op.dtype(a) not in (_KIND.INT32, _KIND.INT64):
+        return None
+    return op.build(_OPPOSITE[comparison.op_type], a, b)
 
 
 @rule("Clip", "Relu")

@@ -5,12 +5,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.facts import static
-from passwright.onnx.graphs import use_count
-from passwright.onnx.inference import permutation, reduced_axes
-from passwright.onnx.operators import Unknown, attribute, optional_input
-from passwright.onnx.rules.matching import (
+from passwright.onnx.analysis.arguments import permutation, reduced_axes
+from passwright.onnx.analysis.facts import static
+from passwright.onnx.graph.operators import attribute
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import (
     WIDE_FLOATS,
     both_ways,
     inputs,
@@ -19,8 +18,9 @@ from passwright.onnx.rules.matching import (
     private_to,
     require_smooth_users,
     scalar,
-    with_number,
 )
+from passwright.onnx.rewriting.patterns import rule
+from passwright.passes.errors import Unknown
 
 _FUSED_DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 """The fused ops compute in float32, which would lose the precision of a double."""
@@ -75,9 +75,8 @@ def fuse_gelu(node: ir.Node, op: Builder) -> Replacement:
     half, factors = _product(node, op)
     if half != 0.5 or len(factors) != 2:
         return None
-    x, gate = factors if _is_gate(factors[1]) else reversed(factors)
-    curved, one = with_number(gate, "Add", op)
-    if one != 1 or not (curve := private_to(curved, "Erf", "Tanh")):
+    x, gate = factors if _curve_in(factors[1], op) else reversed(factors)
+    if not (curve := _curve_in(gate, op)):
         return None
     require_smooth_users(node, op)
     slope, argument = _product_of(curve.inputs[0], op)
@@ -88,9 +87,10 @@ def fuse_gelu(node: ir.Node, op: Builder) -> Replacement:
     return op.Gelu(x, approximate="tanh")
 
 
-def _is_gate(value: ir.Value) -> bool:
-    add = made_by(value, "Add")
-    return bool(add and any(made_by(each, "Erf", "Tanh") for each in add.inputs))
+def _curve_in(gate: ir.Value, op: Builder) -> ir.Node | None:
+    """The Erf or Tanh in `curve + 1`."""
+    pairs = both_ways(add) if (add := private_to(gate, "Add")) else ()
+    return next((private_to(a, "Erf", "Tanh") for a, b in pairs if scalar(b, op, beside=a) == 1), None)
 
 
 def _is_cubic(factors: list[ir.Value], x: ir.Value, op: Builder) -> bool:
@@ -105,28 +105,23 @@ def _is_cubic(factors: list[ir.Value], x: ir.Value, op: Builder) -> bool:
     return False
 
 
-@rule("Mul")
-def fuse_hard_swish(node: ir.Node, op: Builder) -> Replacement:
+@rule("Mul(x, gate := HardSigmoid(x, beta=0.5))")
+def fuse_hard_swish(node: ir.Node, op: Builder, x: ir.Value, gate: ir.Node) -> Replacement:
     """x * HardSigmoid(x) with alpha 1/6 and beta 1/2 = HardSwish(x), from opset 14."""
-    for x, other in both_ways(node) if op.opset >= 14 else ():
-        if (gate := private_to(other, "HardSigmoid")) and gate.inputs[0] is x and op.dtype(x) in _FUSED_DTYPES:
-            if _is(attribute(gate, "alpha", 0.2), 1 / 6, ir.DataType.FLOAT) and attribute(gate, "beta", 0.5) == 0.5:
-                return op.HardSwish(x)
-    return None
+    if op.opset < 14 or op.dtype(x) not in _FUSED_DTYPES:
+        return None
+    return op.HardSwish(x) if _is(attribute(gate, "alpha", 0.2), 1 / 6, ir.DataType.FLOAT) else None
 
 
-@rule("Div")
-def fuse_normalization(node: ir.Node, op: Builder) -> Replacement:
+@rule("Div(x, Sqrt(Add(mean := ReduceMean(square, ...), epsilon := number)))")
+def fuse_normalization(
+    node: ir.Node, op: Builder, x: ir.Value, mean: ir.Node, square: ir.Value, epsilon: float
+) -> Replacement:
     """x / Sqrt(mean(x²) + ε) over the last axes = RMSNormalization(x), from opset 23.
 
     Where x is y - mean(y), it is LayerNormalization(y), from opset 17.
     """
-    x = inputs(node)[0]
-    if op.opset < 17 or not (root := private_to(node.inputs[1], "Sqrt")) or op.dtype(x) not in _FUSED_DTYPES:
-        return None
-    variance, epsilon = with_number(root.inputs[0], "Add", op)
-    mean = private_to(variance, "ReduceMean")
-    if not mean or _product_of(mean.inputs[0], op) != (1, [x, x]):
+    if op.opset < 17 or op.dtype(x) not in _FUSED_DTYPES or _product_of(square, op) != (1, [x, x]):
         return None
     require_smooth_users(node, op)
     axis = _first_of_last_axes(mean, op)
@@ -141,47 +136,43 @@ def fuse_normalization(node: ir.Node, op: Builder) -> Replacement:
 
 
 def _first_of_last_axes(mean: ir.Node, op: Builder) -> int:
-    axes, rank = reduced_axes(mean, op._facts), len(op.dims(mean.inputs[0]))
+    axes, rank = reduced_axes(mean, op.facts), len(op.dims(mean.inputs[0]))
     if not axes or axes != list(range(axes[0], rank)) or not attribute(mean, "keepdims", 1):
-        raise Unknown
+        raise Unknown("the mean is not over the last axes, or does not keep them")
     return axes[0] - rank
 
 
-@rule("Div")
-def fuse_softmax(node: ir.Node, op: Builder) -> Replacement:
+@rule("Div(e := Exp(Sub(x, peak := ReduceMax(x, ..., keepdims=1))), total := ReduceSum(e, ..., keepdims=1))")
+def fuse_softmax(node: ir.Node, op: Builder, x: ir.Value, peak: ir.Node, total: ir.Node) -> Replacement:
     """e / sum(e), where e = Exp(x - max(x)) along one axis, = Softmax(x). Before opset 13 it must be the last."""
-    powers, total = made_by(node.inputs[0], "Exp"), private_to(node.inputs[1], "ReduceSum")
-    if not powers or not total or total.inputs[0] is not node.inputs[0] or use_count(powers.outputs[0]) != 2:
-        return None
-    shift = private_to(powers.inputs[0], "Sub")
-    if not shift or not (peak := private_to(shift.inputs[1], "ReduceMax")) or peak.inputs[0] is not shift.inputs[0]:
-        return None
-    axes, x = reduced_axes(total, op._facts), shift.inputs[0]
-    if len(axes) != 1 or reduced_axes(peak, op._facts) != axes or (op.opset < 13 and axes != [len(op.dims(x)) - 1]):
+    axes = reduced_axes(total, op.facts)
+    if len(axes) != 1 or reduced_axes(peak, op.facts) != axes or (op.opset < 13 and axes != [len(op.dims(x)) - 1]):
         return None
     require_smooth_users(node, op)
-    return op.Softmax(x, axis=axes[0]) if all(attribute(each, "keepdims", 1) for each in (total, peak)) else None
+    return op.Softmax(x, axis=axes[0])
 
 
-@rule("Add")
-def fuse_gemm(node: ir.Node, op: Builder) -> Replacement:
+@rule("Add(product := (Gemm | MatMul)(a, b), c)")
+def fuse_gemm(node: ir.Node, op: Builder, product: ir.Node, a: ir.Value, b: ir.Value, c: ir.Value) -> Replacement:
     """MatMul(a, b) + c = Gemm(a, b, c) for float matrices, unless c widens the product."""
-    for value, addend in both_ways(node):
-        product = private_to(value, "Gemm", "MatMul")
-        if product and optional_input(product, 2) is None and op.dtype(value) in (*WIDE_FLOATS, ir.DataType.FLOAT16):
-            if any(made_by(each, "DequantizeLinear") for each in product.inputs):
-                return None  # runtimes look for the quantised MatMul by its neighbours
-            if [len(op.dims(each)) for each in product.inputs[:2]] == [2, 2] and keeps_shape(node, value, op):
-                require_smooth_users(node, op)  # a long sum then starts from c
-                return op.Gemm(*product.inputs[:2], addend, **(dict(product.attributes) | {"beta": None}))
-    return None
+    if op.dtype(c) not in (*WIDE_FLOATS, ir.DataType.FLOAT16) or (len(op.dims(a)), len(op.dims(b))) != (2, 2):
+        return None
+    # Runtimes look for a quantised MatMul by its neighbours.
+    if (
+        made_by(a, "DequantizeLinear")
+        or made_by(b, "DequantizeLinear")
+        or not keeps_shape(node, product.outputs[0], op)
+    ):
+        return None
+    require_smooth_users(node, op)  # a long sum then starts from c
+    return op.Gemm(a, b, c, **(dict(product.attributes) | {"beta": None}))
 
 
 @rule("Gemm", "MatMul")
 def transpose_inside_gemm(node: ir.Node, op: Builder) -> Replacement:
     """A Gemm, or a MatMul of float matrices, reads a transposed operand through transA or transB."""
     for position, flag in enumerate(("transA", "transB")):
-        if (swap := private_to(node.inputs[position], "Transpose")) and permutation(swap, op._facts) == [1, 0]:
+        if (swap := private_to(node.inputs[position], "Transpose")) and permutation(swap, op.facts) == [1, 0]:
             if op.dtype(node.outputs[0]) not in WIDE_FLOATS or len(op.dims(node.inputs[1 - position])) != 2:
                 return None
             if node.op_type == "MatMul" and (op.opset < 11 or made_by(swap.inputs[0], "DequantizeLinear")):

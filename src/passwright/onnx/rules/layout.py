@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.arrangement import Arrangement
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.facts import static
-from passwright.onnx.inference import broadcast_dims, permutation
-from passwright.onnx.operators import BROADCASTING, RESHAPES, UNARY, Unknown, attribute
-from passwright.onnx.rules.matching import inputs, made_by, private_to, scalar
-from passwright.onnx.size_builder import reshape_target
-from passwright.onnx.sizes import Dim
+from passwright.onnx.analysis.arguments import permutation
+from passwright.onnx.analysis.element_order import ElementOrder
+from passwright.onnx.analysis.facts import static
+from passwright.onnx.analysis.inference import broadcast_dims
+from passwright.onnx.analysis.sizes import Dim
+from passwright.onnx.graph.operators import BROADCASTING, RESHAPES, UNARY, attribute
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs, made_by, private_to, scalar
+from passwright.onnx.rewriting.patterns import rule
+from passwright.onnx.rewriting.size_builder import reshape_target
+from passwright.passes.errors import Unknown
 
 _MOVES = (*RESHAPES, "Transpose")
 _LONGEST_CHAIN = 6
@@ -33,7 +36,7 @@ def reshaped(
         return op.Unsqueeze(x, axes=axes)
     if (axes := _extra_ones(wanted, source)) is not None:
         return op.Squeeze(x, axes=axes)
-    entries = op._facts[inputs(like)[1]].elements if like and like.op_type == "Reshape" else None
+    entries = op.facts[inputs(like)[1]].elements if like and like.op_type == "Reshape" else None
     if (target := reshape_target(source, wanted, entries.index(-1) if entries and -1 in entries else None)) is not None:
         return op.Reshape(x, target)
     if like and entries is not None:
@@ -55,16 +58,14 @@ def _extra_ones(short: Sequence[Dim], long: Sequence[Dim]) -> list[int] | None:
     return None if rest else extra
 
 
-@rule("Transpose")
-def merge_transposes(node: ir.Node, op: Builder) -> Replacement:
+@rule("Transpose(inner := shared(Transpose(x)))")
+def merge_transposes(node: ir.Node, op: Builder, inner: ir.Node, x: ir.Value) -> Replacement:
     """Transpose(Transpose(x, p), q) = Transpose(x, p[q])."""
-    if not (inner := made_by(node.inputs[0], "Transpose")):
-        return None
-    first = permutation(inner, op._facts)
-    perm = [first[axis] for axis in permutation(node, op._facts)]
+    first = permutation(inner, op.facts)
+    perm = [first[axis] for axis in permutation(node, op.facts)]
     if perm == sorted(perm):
-        return inner.inputs[0]
-    return op.Transpose(inner.inputs[0], perm=perm) if private_to(node.inputs[0], "Transpose") else None
+        return x
+    return op.Transpose(x, perm=perm) if private_to(node.inputs[0], "Transpose") else None
 
 
 @rule(*RESHAPES)
@@ -73,10 +74,10 @@ def merge_reshapes(node: ir.Node, op: Builder) -> Replacement:
     if not (inner := made_by(node.inputs[0], *RESHAPES)):
         return None
     x = inputs(inner)[0]
-    if op._facts[x].dims is not None:
+    if op.facts[x].dims is not None:
         return reshaped(x, op.dims(x), op.dims(node.outputs[0]), op, node)
     copies_nothing = node.op_type == "Reshape" and (
-        attribute(node, "allowzero") or 0 not in op._facts.ints(node.inputs[1])
+        attribute(node, "allowzero") or 0 not in op.facts.ints(node.inputs[1])
     )
     return op.copy(node, x, node.inputs[1]) if copies_nothing else None
 
@@ -91,26 +92,26 @@ def shorten_moves(node: ir.Node, op: Builder) -> Replacement:
         try:
             return _shorter(chain[start:], op)
         except Unknown:
-            op._discard()
+            op.discard()
     return None
 
 
 def _shorter(chain: Sequence[ir.Node], op: Builder) -> Any:
     x, last = inputs(chain[0])[0], chain[-1]
     source, wanted = op.dims(x), op.dims(last.outputs[0])
-    arrangement = Arrangement(source)
+    order = ElementOrder(source)
     for step in chain:
         if step.op_type == "Transpose":
-            arrangement.transpose(permutation(step, op._facts))
+            order.transpose(permutation(step, op.facts))
         else:
-            arrangement.reshape(op.dims(step.outputs[0]))
-    if arrangement.keeps_order():
+            order.reshape(op.dims(step.outputs[0]))
+    if order.keeps_order():
         return reshaped(x, source, wanted, op, last)
 
     def cost(grouped: Sequence[Dim], perm: Sequence[int]) -> int:
         return 1 + (tuple(grouped) != source) + (tuple(grouped[axis] for axis in perm) != wanted)
 
-    grouped, perm = min(arrangement.routes(), key=lambda route: cost(*route))
+    grouped, perm = min(order.routes(), key=lambda route: cost(*route))
     if cost(grouped, perm) >= len(chain):
         raise Unknown
     first = chain[0] if op.dims(chain[0].outputs[0]) == tuple(grouped) else None
@@ -134,8 +135,8 @@ def cancel_moves_around_elementwise(node: ir.Node, op: Builder) -> Replacement:
             or op.dims(value) != op.dims(node.inputs[0])
         ):
             return None
-        if node.op_type == "Transpose" and np.argsort(permutation(maker, op._facts)).tolist() != permutation(
-            node, op._facts
+        if node.op_type == "Transpose" and np.argsort(permutation(maker, op.facts)).tolist() != permutation(
+            node, op.facts
         ):
             return None
         sources[value] = maker.inputs[0]
@@ -144,11 +145,9 @@ def cancel_moves_around_elementwise(node: ir.Node, op: Builder) -> Replacement:
     return op.copy(middle, *(sources.get(value, value) for value in middle.inputs))
 
 
-@rule("Reshape")
-def multiply_unflattened(node: ir.Node, op: Builder) -> Replacement:
+@rule("Reshape(product := MatMul(_, _), _)")
+def multiply_unflattened(node: ir.Node, op: Builder, product: ir.Node) -> Replacement:
     """A MatMul of flattened batches, reshaped back, is a MatMul of the batches as they were."""
-    if not (product := private_to(node.inputs[0], "MatMul")):
-        return None
     wanted, flat = op.dims(node.outputs[0]), op.dims(product.outputs[0])
     a, b = (inputs(inner)[0] if (inner := made_by(value, *RESHAPES)) else None for value in product.inputs)
     left, right = map(op.dims, product.inputs)
@@ -162,12 +161,9 @@ def multiply_unflattened(node: ir.Node, op: Builder) -> Replacement:
     return op.copy(product, a, b) if fits else None
 
 
-@rule("Reshape")
-def gather_repeats(node: ir.Node, op: Builder) -> Replacement:
+@rule("Reshape(expand := Expand((Flatten | Reshape | Squeeze | Transpose | Unsqueeze)(...), _), _)")
+def gather_repeats(node: ir.Node, op: Builder, expand: ir.Node) -> Replacement:
     """Unsqueeze, Expand and Reshape that repeat each slice of one axis, as grouped attention does, are one Gather."""
-    expand = private_to(node.inputs[0], "Expand")
-    if not expand or not private_to(expand.inputs[0], *_MOVES):
-        return None
     source, spread, wanted = op.dims(expand.inputs[0]), op.dims(expand.outputs[0]), op.dims(node.outputs[0])
     grown = [axis for axis, (before, after) in enumerate(zip(source, spread)) if before != after]
     if len(source) != len(spread) or len(grown) != 1 or grown == [0]:
@@ -199,9 +195,7 @@ def merge_expands(node: ir.Node, op: Builder) -> Replacement:
     """Expand(Expand(x, s), t) = Expand(x, t) where t covers s. One that only adds axes of 1 is an Unsqueeze."""
     x, shape = node.inputs
     wanted = op.dims(node.outputs[0])
-    if (inner := made_by(x, "Expand")) and broadcast_dims(
-        op.dims(inner.inputs[0]), op._facts.elements(shape)
-    ) == wanted:
+    if (inner := made_by(x, "Expand")) and broadcast_dims(op.dims(inner.inputs[0]), op.facts.elements(shape)) == wanted:
         return op.copy(node, inner.inputs[0], shape)
     added = len(wanted) - len(op.dims(x))
     return op.Unsqueeze(x, axes=list(range(added))) if added and wanted == (1,) * added + op.dims(x) else None

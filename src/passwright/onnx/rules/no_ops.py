@@ -3,11 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.graphs import use_count
-from passwright.onnx.inference import pad_amounts, permutation, slices
-from passwright.onnx.operators import RESHAPES, attribute, optional_input
-from passwright.onnx.rules.matching import both_ways, feeds, inputs, keeps_shape, made_by, scalar, uniform
+from passwright.onnx.analysis.arguments import pad_amounts, permutation, slices
+from passwright.onnx.graph.operators import RESHAPES, attribute, optional_input
+from passwright.onnx.graph.walk import use_count
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import both_ways, feeds, inputs, keeps_shape, made_by, scalar, uniform
+from passwright.onnx.rewriting.patterns import rule
 
 _NEUTRAL = {"Add": 0, "And": 1, "Div": 1, "Mul": 1, "Or": 0, "Pow": 1, "Sub": 0}
 
@@ -43,14 +44,14 @@ def drop_reshape(node: ir.Node, op: Builder) -> Replacement:
 @rule("Transpose")
 def drop_transpose(node: ir.Node, op: Builder) -> Replacement:
     """A Transpose that moves no axis is x."""
-    perm = permutation(node, op._facts)
+    perm = permutation(node, op.facts)
     return node.inputs[0] if perm == sorted(perm) else None
 
 
 @rule("Slice")
 def drop_slice(node: ir.Node, op: Builder) -> Replacement:
     """A forward Slice that keeps the shape is x."""
-    forward = all(step > 0 for _, _, step in slices(node, op._facts).values())
+    forward = all(step > 0 for _, _, step in slices(node, op.facts).values())
     return node.inputs[0] if forward and keeps_shape(node, node.inputs[0], op) else None
 
 
@@ -66,7 +67,7 @@ def drop_gather(node: ir.Node, op: Builder) -> Replacement:
 @rule("Pad")
 def drop_pad(node: ir.Node, op: Builder) -> Replacement:
     """A Pad by nothing is x."""
-    return node.inputs[0] if all(amount == (0, 0) for amount in pad_amounts(node, op._facts)) else None
+    return node.inputs[0] if all(amount == (0, 0) for amount in pad_amounts(node, op.facts)) else None
 
 
 @rule(*_NEUTRAL)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx import weights
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.facts import static
-from passwright.onnx.graphs import use_count
-from passwright.onnx.operators import RESHAPES, Unknown, attribute
-from passwright.onnx.rules.matching import (
+from passwright.onnx.analysis.facts import static
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.operators import RESHAPES, attribute
+from passwright.onnx.graph.walk import use_count
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import (
     WIDE_FLOATS,
     both_ways,
     inputs,
@@ -19,8 +19,9 @@ from passwright.onnx.rules.matching import (
     private_to,
     require_smooth_users,
     scalar,
-    with_number,
 )
+from passwright.onnx.rewriting.patterns import rule
+from passwright.passes.errors import Unknown
 
 _LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "LayerNormalization", "RMSNormalization")
 _LARGEST_WEIGHT = 64 * 2**20
@@ -37,11 +38,10 @@ class _Affine(NamedTuple):
     shift: Any
 
 
-@rule("BatchNormalization")
-def fold_batch_norm(node: ir.Node, op: Builder) -> Replacement:
+@rule("BatchNormalization(layer := (BatchNormalization | Conv | ConvTranspose | Gemm)(...), ...)")
+def fold_batch_norm(node: ir.Node, op: Builder, layer: ir.Node) -> Replacement:
     """BatchNormalization in inference moves into the weights of a Conv, ConvTranspose or Gemm before it."""
-    layer = private_to(node.inputs[0], "BatchNormalization", "Conv", "ConvTranspose", "Gemm")
-    if not layer or not _is_inference(node):
+    if not _is_inference(node):
         return None
     gamma, beta, mean, variance = (op.array(value).astype(np.float64) for value in node.inputs[1:])
     with np.errstate(all="ignore"):
@@ -135,7 +135,7 @@ def _small(value: ir.Value | None, op: Builder, most: int = 2**18) -> np.ndarray
 
 def _times(value: Any, factor: np.ndarray, op: Builder) -> ir.Value:
     """A constant times a factor. A large one that others read too would be stored twice, so it is refused."""
-    tensor = op._facts.tensor(value)
+    tensor = op.facts.tensor(value)
     if tensor is None or tensor.nbytes > (_LARGEST_WEIGHT if use_count(value) == 1 else _LARGEST_COPIED):
         raise Unknown
     factor = factor.astype(np.float64 if tensor.dtype == ir.DataType.DOUBLE else np.float32)
@@ -196,10 +196,9 @@ def _is_moderate(array: np.ndarray) -> bool:
     return bool(((np.abs(array) <= _MODERATE) & ((np.abs(array) >= 1 / _MODERATE) | (array == 0))).all())
 
 
-@rule("MatMul")
-def merge_factors_of_product(node: ir.Node, op: Builder) -> Replacement:
+@rule("MatMul(Mul(a, s := number), Mul(b, t := number))")
+def merge_factors_of_product(node: ir.Node, op: Builder, a: ir.Value, s: float, b: ir.Value, t: float) -> Replacement:
     """MatMul(a * s, b * t) = MatMul(a * (s * t), b) for numbers s and t."""
-    (a, s), (b, t) = (with_number(value, "Mul", op) for value in node.inputs)
     if op.dtype(a) not in WIDE_FLOATS or not _is_moderate(np.array([s, t])):
         return None
     require_smooth_users(node, op)

@@ -2,20 +2,20 @@
 
 import onnx_ir as ir
 
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.facts import axes_in, static
-from passwright.onnx.operators import Unknown, attribute, optional_input
-from passwright.onnx.rules.matching import inputs, made_by
+from passwright.onnx.analysis.facts import axes_in, static
+from passwright.onnx.graph.operators import attribute, optional_input
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs, made_by
+from passwright.onnx.rewriting.patterns import rule
+from passwright.passes.errors import Unknown
 
 _MOST_PARTS = 256
 
 
-@rule("SequenceAt")
-def index_split(node: ir.Node, op: Builder) -> Replacement:
+@rule("SequenceAt(split := shared(SplitToSequence(...)), _)")
+def index_split(node: ir.Node, op: Builder, split: ir.Node) -> Replacement:
     """SequenceAt(SplitToSequence(x), i) = Split(x)[i], where the sizes of the parts are fixed."""
-    if not (split := made_by(node.inputs[0], "SplitToSequence")):
-        return None
-    x, (index,) = split.inputs[0], op._facts.ints(node.inputs[1])
+    x, (index,) = split.inputs[0], op.facts.ints(node.inputs[1])
     (axis,) = axes_in([attribute(split, "axis", 0)], len(op.dims(x)))
     parts = _part_sizes(split, axis, op)
     (index,) = axes_in([index], len(parts))
@@ -28,8 +28,8 @@ def index_split(node: ir.Node, op: Builder) -> Replacement:
 def _part_sizes(split: ir.Node, axis: int, op: Builder) -> list[int]:
     given = optional_input(split, 1)
     if given is not None and op.dims(given):
-        return op._facts.ints(given)
-    (length,), (each,) = static([op.dims(split.inputs[0])[axis]]), [1] if given is None else op._facts.ints(given)
+        return op.facts.ints(given)
+    (length,), (each,) = static([op.dims(split.inputs[0])[axis]]), [1] if given is None else op.facts.ints(given)
     if each <= 0 or length > each * _MOST_PARTS:
         raise Unknown
     return [min(each, length - start) for start in range(0, length, each)]
@@ -42,7 +42,7 @@ def read_known_sequence(node: ir.Node, op: Builder) -> Replacement:
     if node.op_type == "SequenceLength":
         return op.constant(len(items))
     if node.op_type == "SequenceAt":
-        return items[axes_in(op._facts.ints(node.inputs[1]), len(items))[0]]
+        return items[axes_in(op.facts.ints(node.inputs[1]), len(items))[0]]
     axis = attribute(node, "axis")
     if attribute(node, "new_axis", 0):
         return None  # an Unsqueeze for each item would be more nodes

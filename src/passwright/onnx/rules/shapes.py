@@ -5,14 +5,15 @@ from collections.abc import Container
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx import sizes
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.elements import OPS
-from passwright.onnx.graphs import reads, use_count
-from passwright.onnx.inference import slices
-from passwright.onnx.operators import INT64_MAX, attribute
-from passwright.onnx.rules.matching import inputs
-from passwright.onnx.size_builder import SizeBuilder, known_sizes, reshape_target
+from passwright.onnx.analysis import sizes
+from passwright.onnx.analysis.arguments import slices
+from passwright.onnx.analysis.elements import OPS
+from passwright.onnx.graph.operators import INT64_MAX, attribute
+from passwright.onnx.graph.walk import reads, use_count
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.patterns import rule
+from passwright.onnx.rewriting.size_builder import SizeBuilder, known_sizes, reshape_target
 
 _DEEPEST = 24
 
@@ -20,7 +21,7 @@ _DEEPEST = 24
 @rule(*OPS)
 def fold_known_size(node: ir.Node, op: Builder) -> Replacement:
     """Shape arithmetic that gives the same numbers at every input size is a constant."""
-    dtype, dims, elements = op._facts[node.outputs[0]]
+    dtype, dims, elements = op.facts[node.outputs[0]]
     if elements is None or not all(isinstance(each, int) for each in elements) or all(map(op.is_constant, node.inputs)):
         return None
     return op.constant(np.reshape(elements, dims or ()), dtype)  # type: ignore[arg-type]
@@ -30,11 +31,11 @@ def fold_known_size(node: ir.Node, op: Builder) -> Replacement:
 def share_size(node: ir.Node, op: Builder) -> Replacement:
     """Shape arithmetic that gives the same sizes as an earlier node, at every input size, is that node."""
     output = node.outputs[0]
-    fact = op._facts[output]
+    fact = op.facts[output]
     if fact.elements is None:
         return None
     earlier = known_sizes(op).get(fact)
-    if earlier is not None and op._precedes(earlier, node) and not _would_delay(output, earlier, op):
+    if earlier is not None and op.precedes(earlier, node) and not _would_delay(output, earlier, op):
         return None if earlier.is_graph_output() and output.is_graph_output() else earlier
     known_sizes(op)[fact] = output
     return None
@@ -43,19 +44,19 @@ def share_size(node: ir.Node, op: Builder) -> Replacement:
 @rule(*OPS)
 def shorten_size(node: ir.Node, op: Builder) -> Replacement:
     """Sizes are read from the first tensor that has them, if that takes fewer nodes or spares a later tensor."""
-    dtype, dims, elements = op._facts[node.outputs[0]]
+    dtype, dims, elements = op.facts[node.outputs[0]]
     if elements is None or dims is None or dtype != ir.DataType.INT64 or all(map(op.is_constant, node.inputs)):
         return None
     spared = _spared(node)
     if spared == 1 and node.op_type != "Shape":
         return None
     made = SizeBuilder(node, op).tensor(elements, dims)
-    if node.op_type == "Shape" and len(op._built) == 1 and op._built[0].op_type == "Shape":
-        return made if op._built[0].inputs[0] is not node.inputs[0] else None
+    if node.op_type == "Shape" and len(op.built) == 1 and op.built[0].op_type == "Shape":
+        return made if op.built[0].inputs[0] is not node.inputs[0] else None
     if _would_delay(node.outputs[0], made, op):
         return None
-    kept = {value.producer() for new in op._built for value in new.inputs if value} | {made.producer()}
-    return made if len(op._built) < _spared(node, kept, set(op._built)) else None
+    kept = {value.producer() for new in op.built for value in new.inputs if value} | {made.producer()}
+    return made if len(op.built) < _spared(node, kept, set(op.built)) else None
 
 
 def _would_delay(old: ir.Value, new: ir.Value, op: Builder) -> bool:
@@ -69,7 +70,7 @@ def _would_delay(old: ir.Value, new: ir.Value, op: Builder) -> bool:
             makers += [each for each in node.predecessors() if each not in makers and len(makers) < _DEEPEST]
         return False
 
-    return op._target is not None and waits(new) and not waits(old)
+    return op.target is not None and waits(new) and not waits(old)
 
 
 def _spared(root: ir.Node, kept: Container[object] = (), ignored: Container[object] = ()) -> int:
@@ -89,7 +90,7 @@ def _spared(root: ir.Node, kept: Container[object] = (), ignored: Container[obje
 @rule("Range")
 def scalar_range_bounds(node: ir.Node, op: Builder) -> Replacement:
     """A Range's one-element vectors become scalars. onnxruntime takes them only while it can't infer their rank."""
-    is_vector = [op._facts[value].dims == (1,) for value in inputs(node)]
+    is_vector = [op.facts[value].dims == (1,) for value in inputs(node)]
     scalars = [op.Squeeze(value, axes=[0]) if flag else value for value, flag in zip(node.inputs, is_vector)]
     return op.copy(node, *scalars) if any(is_vector) else None
 
@@ -100,7 +101,7 @@ def constant_reshape_target(node: ir.Node, op: Builder) -> Replacement:
     x, shape = node.inputs
     if op.is_constant(shape):
         return None
-    entries, source = op._facts.elements(shape), op._facts[inputs(node)[0]].dims or ()
+    entries, source = op.facts.elements(shape), op.facts[inputs(node)[0]].dims or ()
     inferred = entries.index(-1) if -1 in entries else None
     wanted = list(op.dims(node.outputs[0]))
     if (target := reshape_target(source, wanted, inferred)) is None:
@@ -136,7 +137,7 @@ def constant_slice_bounds(node: ir.Node, op: Builder) -> Replacement:
             return INT64_MAX
         return bound - dim if sizes.least(bound) >= 0 and isinstance(bound - dim, int) else bound
 
-    dims, cuts = op.dims(node.inputs[0]), slices(node, op._facts)
+    dims, cuts = op.dims(node.inputs[0]), slices(node, op.facts)
     starts = [constant(start, dims[axis]) for axis, (start, _, _) in cuts.items()]
     ends = [constant(end, dims[axis]) for axis, (_, end, _) in cuts.items()]
     if any(step < 0 for _, _, step in cuts.values()) or not all(isinstance(each, int) for each in (*starts, *ends)):

@@ -2,24 +2,24 @@
 
 import onnx_ir as ir
 
-from passwright.onnx import sizes
-from passwright.onnx.builder import Builder, Replacement, rule
-from passwright.onnx.facts import axes_in, static
-from passwright.onnx.graphs import is_standard, use_count
-from passwright.onnx.inference import pad_amounts, slices, static_slice
-from passwright.onnx.operators import Unknown, attribute, optional_input
-from passwright.onnx.rules.matching import inputs, made_by, private_to
-from passwright.onnx.size_builder import SizeBuilder
+from passwright.onnx.analysis import sizes
+from passwright.onnx.analysis.arguments import pad_amounts, slices, static_slice
+from passwright.onnx.analysis.facts import axes_in, static
+from passwright.onnx.graph.operators import attribute, optional_input
+from passwright.onnx.graph.walk import is_standard, use_count
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs, made_by
+from passwright.onnx.rewriting.patterns import rule
+from passwright.onnx.rewriting.size_builder import SizeBuilder
+from passwright.passes.errors import Unknown
 
 _MOST_SIBLINGS = 64
 
 
-@rule("Slice")
-def merge_slices(node: ir.Node, op: Builder) -> Replacement:
+@rule("Slice(inner := Slice(...), ...)")
+def merge_slices(node: ir.Node, op: Builder, inner: ir.Node) -> Replacement:
     """Slices of different axes, one after the other, are one Slice."""
-    if not (inner := private_to(node.inputs[0], "Slice")):
-        return None
-    first, second = slices(inner, op._facts), slices(node, op._facts)
+    first, second = slices(inner, op.facts), slices(node, op.facts)
     if first.keys() & second.keys():
         return None
     starts, ends, steps = zip(*(first | second).values())
@@ -27,7 +27,7 @@ def merge_slices(node: ir.Node, op: Builder) -> Replacement:
         return op.Slice(inner.inputs[0], starts=starts, ends=ends, axes=[*first, *second])
     builder = SizeBuilder(node, op)
     merged = op.Slice(inner.inputs[0], *map(builder.vector, (starts, ends, [*first, *second], steps)))
-    return merged if len(op._built) == 1 else None
+    return merged if len(op.built) == 1 else None
 
 
 @rule("Slice")
@@ -54,7 +54,7 @@ def split_instead_of_slices(node: ir.Node, op: Builder) -> Replacement:
 
 
 def _piece(node: ir.Node, op: Builder) -> tuple[int, tuple[int, int]]:
-    cuts = slices(node, op._facts)
+    cuts = slices(node, op.facts)
     if len(cuts) != 1:
         raise Unknown
     ((axis, cut),) = cuts.items()
@@ -81,27 +81,23 @@ def rejoin_split(node: ir.Node, op: Builder) -> Replacement:
     return split.inputs[0] if axes[0] == axes[1] else None
 
 
-@rule("Split")
-def unjoin_concat(node: ir.Node, op: Builder) -> Replacement:
+@rule("Split(concat := shared(Concat(...)), ...)")
+def unjoin_concat(node: ir.Node, op: Builder, concat: ir.Node) -> Replacement:
     """A Split of a Concat into the very parts that it joined is those parts."""
-    concat = made_by(node.inputs[0], "Concat")
-    if not concat or len(concat.inputs) != len(node.outputs):
+    if len(concat.inputs) != len(node.outputs):
         return None
     axes = axes_in([attribute(node, "axis", 0), attribute(concat, "axis")], len(op.dims(node.inputs[0])))
     same = all(op.dims(part) == op.dims(output) for part, output in zip(concat.inputs, node.outputs))
     return concat.inputs if same and axes[0] == axes[1] else None
 
 
-@rule("Conv")
-def pad_inside_conv(node: ir.Node, op: Builder) -> Replacement:
+@rule("Conv(pad := Pad(..., mode='constant'), ..., auto_pad='NOTSET')")
+def pad_inside_conv(node: ir.Node, op: Builder, pad: ir.Node) -> Replacement:
     """Conv(Pad(x)) is a Conv with larger pads, if the Pad adds zeros and only to the spatial axes."""
-    pad = private_to(node.inputs[0], "Pad")
-    if not pad or attribute(pad, "mode", "constant") != "constant" or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
-        return None
     fill = optional_input(pad, 2)
     if attribute(pad, "value", 0) != 0 or (fill is not None and op.array(fill).any()):
         return None
-    amounts = pad_amounts(pad, op._facts)
+    amounts = pad_amounts(pad, op.facts)
     added = [before for before, _ in amounts[2:]] + [after for _, after in amounts[2:]]
     if amounts[:2] != [(0, 0)] * 2 or not all(sizes.at_most(0, amount) for amount in added):
         return None

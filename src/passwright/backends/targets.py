@@ -1,0 +1,55 @@
+"""Backends as users name them."""
+
+import os
+from collections.abc import Mapping
+
+from passwright.backends.base import Backend
+from passwright.backends.names import runtime_named, runtime_names
+from passwright.backends.onnxruntime import OnnxRuntime
+from passwright.base.errors import InputError
+from passwright.base.wording import suggestion
+from passwright.planning.support import Combination, Negation, Support, as_support
+from passwright.planning.table_reader import table, table_names
+
+
+def backends_from(given: object) -> list[Support]:
+    """One backend or several by priority. Each is a runtime, a table, `TABLE@RUNTIME` or a support rule."""
+    if isinstance(given, Mapping):
+        backends = [_backend(each).named(name) for name, each in given.items()]
+    else:
+        backends = [_backend(each) for each in (given if isinstance(given, list | tuple) else [given])]
+    if not backends:
+        raise InputError("no backend was given")
+    names = [backend.name for backend in backends]
+    return [each.named(f"{each.name}{at}") if names.count(each.name) > 1 else each for at, each in enumerate(backends)]
+
+
+def runtime_of(backend: Support) -> Backend:
+    """The runtime that runs its partitions. A bare table or rule is rehearsed on onnxruntime."""
+    runtimes = _runtimes_in(backend)
+    if len({each.cache_identity() for each in runtimes}) > 1:
+        raise InputError(f"'{backend.name}' combines several runtimes; give them as a list, in order of priority")
+    return runtimes[0] if runtimes else OnnxRuntime()
+
+
+def _runtimes_in(rule: Support) -> list[Backend]:
+    if isinstance(rule, Combination) and not isinstance(rule, Negation):
+        return [runtime for part in rule.parts for runtime in _runtimes_in(part)]
+    return [rule] if isinstance(rule, Backend) else []
+
+
+def _backend(given: object) -> Support:
+    if not isinstance(given, str):
+        return table(given) if isinstance(given, os.PathLike) else as_support(given)
+    if given.lower() in table_names():
+        return table(given)
+    if (is_file := os.path.isfile(given)) and os.path.splitext(given)[1]:  # noqa: PTH113, PTH122
+        return table(given)
+    restriction, _, name = given.rpartition("@")
+    if (runtime := runtime_named(name)) is not None:
+        return table(restriction) & runtime if restriction else runtime
+    if is_file or "." in name.partition(":")[0]:
+        return table(given)
+    known = [*(() if restriction else table_names()), *runtime_names()]
+    hint = suggestion(name, known) or f"; give {'' if restriction else 'a table file or '}one of {', '.join(known)}"
+    raise InputError(f"unknown backend '{name}'{hint}")

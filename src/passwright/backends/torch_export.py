@@ -1,0 +1,139 @@
+"""Exporting PyTorch nodes to ONNX, and telling beforehand which can be."""
+
+import contextlib
+import functools
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
+
+import onnx_ir as ir
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from passwright.base.child_process import Failure
+from passwright.base.errors import InputError, first_line, root_cause
+from passwright.fx.analysis.view import FxView
+from passwright.fx.graph.nodes import candidates_for, value_of
+from passwright.fx.graph.torch_internals import OpOverload, decomposition_table, is_composite, onnx_registry, pytree
+from passwright.onnx.graph.names import Names
+from passwright.onnx.graph.walk import defined, nested_graphs
+from passwright.planning.support import Support, Verdict
+from passwright.planning.view import GraphView, Op
+
+_DTYPES = frozenset(getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 half float double".split())  # noqa: SIM905
+_OPSET = 20
+
+
+class Exportable(Support):
+    """The exporter's registry errs both ways, so a yes holds only once the partition is built and checked."""
+
+    def __init__(self, view: GraphView) -> None:
+        if importlib.util.find_spec("onnxscript") is None:
+            raise InputError("running PyTorch programs on a runtime needs the 'torch' extra: install passwright[torch]")
+        self._effects = cast(FxView, view).effects
+
+    def check(self, op: Op) -> Verdict:
+        reason = self._objection(op.node)
+        return Verdict(reason is None, reason or f"{op.type} has a form in ONNX")
+
+    def _objection(self, node: Node) -> str | None:
+        effects = self._effects
+        if (behaviour := effects.behaviours.get(node)) is not None:
+            if not behaviour._replace(checks=False).pure:
+                return "it has an effect that only eager PyTorch can have"
+            if behaviour.views and effects.has_writes and effects.memory(node).written():
+                return "it is a view of memory that is written to"
+        for value in pytree.tree_leaves([value_of(each) for each in (node, *node.all_input_nodes)]):
+            if isinstance(value, torch.Tensor):
+                if value.device.type != "cpu" or value.layout != torch.strided:
+                    return "only dense tensors on the CPU are handed over"
+                if value.dtype not in _DTYPES:
+                    return f"{value.dtype} is not handed over"
+            if isinstance(value, torch.SymFloat | torch.SymBool):
+                return "symbolic floats and bools are not handed over"
+            if isinstance(value, torch.Tensor | torch.SymInt) and free_unbacked_symbols(value):
+                return "it has a size that depends on data"
+        if not any(map(_translates, (node.target, *candidates_for(node)))):
+            return "PyTorch can't export it to ONNX"
+        return None
+
+
+def export(module: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node]) -> ir.Model:
+    """The module as ONNX, with the nodes' names at its edges. Sizes cross as scalars. Raises a `Failure`."""
+    try:
+        # A new thread is in none of the caller's modes, such as those of torch.compile, which break tracing.
+        with ThreadPoolExecutor(1) as fresh:
+            model = fresh.submit(_traced, module, [value_of(node) for node in inputs]).result()
+    except Exception as error:
+        raise Failure("refused", f"PyTorch can't export it: {first_line(root_cause(error))}") from error
+    graph = model.graph
+    if (len(graph.inputs), len(graph.outputs)) != (len(inputs), len(outputs)):
+        raise Failure("refused", "PyTorch exports it with other inputs or outputs")
+
+    edges = [node.name for node in (*inputs, *outputs)]
+    taken = Names([*edges, *(value.name for each in nested_graphs(graph) for value in defined(each))])
+    for value in [value for each in nested_graphs(graph) for value in defined(each) if value.name in edges]:
+        value.name = taken.claim(value.name or "")
+    for value, node in zip(graph.inputs, inputs):
+        value.name = node.name
+    for at, (value, node) in enumerate(zip(list(graph.outputs), outputs)):
+        op_type = "Identity" if isinstance(value_of(node), torch.Tensor) else "Squeeze"
+        graph.append(last := ir.node(op_type, [value], outputs=[ir.val(node.name, value.dtype)]))
+        graph.outputs[at] = last.outputs[0]
+    for step in graph:
+        step.metadata_props.clear()  # stack traces, which would differ between equal models
+    return model
+
+
+def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
+    with _quietly(), torch.no_grad():
+        # Each example is a tensor of its own, as one that is passed twice would merge the two inputs.
+        examples, dynamic = tuple(map(_example, inputs)), tuple(map(_dynamic, inputs))
+        program = torch.export.export(module, examples, dynamic_shapes=dynamic)
+        exported = torch.onnx.export(program, opset_version=_OPSET, optimize=False, verbose=False)
+    assert exported is not None
+    return exported.model
+
+
+def _example(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty([_example(size) for size in value.shape], dtype=value.dtype)
+    return value.node.hint if isinstance(value, torch.SymInt) else value
+
+
+def _dynamic(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return {axis: kind for axis, size in enumerate(value.shape) if (kind := _dynamic(size))}
+    return torch.export.Dim.AUTO if isinstance(value, torch.SymInt) else None
+
+
+@functools.cache
+def _translates(target: Any) -> bool:
+    if _registry().is_registered(target):
+        return True
+    if not isinstance(target, OpOverload):
+        return False
+    return is_composite(target) or target in decomposition_table or "_assert" in str(target)
+
+
+@functools.cache
+def _registry() -> Any:
+    with _quietly():
+        return onnx_registry(_OPSET)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter reports on much that is no concern of the user, who never asked for an export."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,84 @@
+"""Handing groups of PyTorch nodes to a backend: as exported ONNX, with tensors crossing as arrays."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch.fx import GraphModule, Node
+
+from passwright.backends.handover import Handover
+from passwright.backends.torch_export import export
+from passwright.base.child_process import Failure
+from passwright.base.errors import PasswrightError, first_line
+from passwright.fx.frontend.harness import FxHarness
+from passwright.fx.graph.nodes import value_of
+from passwright.fx.io.arrays import laid_out_like, to_numpy
+from passwright.onnx.frontend.pipelines import default
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.copying import copy_model
+from passwright.verification.harness import Compiled, Members, Values
+
+_EXPORTS: weakref.WeakKeyDictionary[GraphModule, dict[tuple[int, ...], ir.Model]] = weakref.WeakKeyDictionary()
+"""Groups of nodes as ONNX with their weights as inputs, so that other weights need no new export."""
+
+
+class TorchHandover(Handover):
+    harness: FxHarness
+    trials = 48  # each takes an export
+
+    def piece(self, members: Members, values: Values) -> ir.Model:
+        exports = _EXPORTS.setdefault(self.harness.program.module, {})
+        if (key := tuple(members)) not in exports:
+            exports[key] = export(*self.harness.subgraph(members))
+        model, baked = copy_model(exports[key]), {node.name: each for node, each in self.harness.weights.items()}
+        for value in [value for value in model.graph.inputs if value.name in baked]:
+            model.graph.inputs.remove(value)
+            value.const_value = weights.from_array(_array(baked[value.name or ""].detach().clone()))
+            model.graph.initializers.add(value)
+        try:
+            piece: ir.Model = default()(model, in_place=True).model  # it is checked against eager next
+        except PasswrightError as error:
+            raise Failure("refused", f"its ONNX form is not valid: {first_line(error)}") from error
+        return piece
+
+    def arrays(self, values: Values) -> Values:
+        return {name: _array(value) if _is_plain(value) else to_numpy(value) for name, value in values.items()}
+
+    def adapted(self, members: Members, compiled: Compiled) -> Compiled:
+        inputs, outputs = self.harness.edge_nodes(members)
+        readers = {node.name: torch.Tensor.numpy if self._is_private(node) else _array for node in inputs}
+        restorers = [_restorer(value_of(node)) for node in outputs]
+
+        def call(feed: Values) -> Sequence[Any]:
+            results = compiled({name: read(feed[name]) for name, read in readers.items()})
+            return [restore(result) for restore, result in zip(restorers, results)]
+
+        return call
+
+    def _is_private(self, node: Node) -> bool:
+        """Whether it is a tensor whose memory the caller never sees."""
+        memory = self.harness.view.effects.memory(node)
+        return isinstance(value_of(node), torch.Tensor) and not (memory.is_input or memory.is_state or memory.is_output)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype in (torch.float32, torch.int64)
+
+
+def _array(value: Any) -> np.ndarray:
+    """Without a copy. `Tensor.numpy` is quicker, but this leaves the caller's tensor resizable."""
+    return np.from_dlpack(value.detach()) if isinstance(value, torch.Tensor) else np.asarray(value)
+
+
+def _restorer(recorded: Any) -> Callable[[np.ndarray], Any]:
+    """Later views rely on the order of axes in memory that eager PyTorch would have given."""
+    if not isinstance(recorded, torch.Tensor):
+        return lambda array: array.item()
+    strides = [each.node.hint if isinstance(each, torch.SymInt) else each for each in recorded.stride()]
+    steps = [step for step, size in zip(strides, recorded.shape) if isinstance(size, torch.SymInt) or size != 1]
+    if steps == sorted(steps, reverse=True):
+        return torch.from_numpy
+    return lambda array: laid_out_like(recorded, torch.from_numpy(array))

@@ -1,0 +1,137 @@
+"""The child process in which runtimes are tried, so that a crash or a hang does not reach the user's process."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from passwright.base.errors import InputError, first_line
+
+Kind = Literal["refused", "crashed", "miscomputed"]
+
+
+class Failure(Exception):
+    """A runtime did not do what it was asked."""
+
+    def __init__(self, kind: Kind, detail: str) -> None:
+        super().__init__(detail)
+        self.kind, self.detail = kind, detail
+
+
+class ChildProcess:
+    """Calls functions in another process, which starts when it is needed, and again after it dies."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.RLock()
+
+    def call(self, job: Callable[..., Any], *arguments: object, timeout: float, subject: str) -> Any:
+        """Return `job(*arguments)`, or raise a `Failure`. `subject` names the arguments if they can't be sent."""
+        import cloudpickle
+
+        unsendable = f"{subject} can't be copied to a child process to be tried"
+        try:
+            request = pickle.dumps((sys.path, cloudpickle.dumps((job, arguments))))
+        except Exception as error:
+            raise InputError(f"{unsendable}: {first_line(error)}") from error
+        with self._lock:
+            try:
+                if problem := self._send(request):
+                    raise InputError(f"{unsendable}: {problem}")
+                problem, result = self._receive(timeout)
+            except BaseException:
+                self.stop()
+                raise
+        if problem:
+            raise Failure("refused", problem)
+        return result
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._process is not None:
+                with contextlib.suppress(OSError), self._log, self._process as process:
+                    process.kill()
+                self._process = None
+
+    def _send(self, request: bytes) -> str | None:
+        """Return what went wrong before the job began, which is no model's fault."""
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        assert self._process and self._process.stdin
+        self._logged = self._log.seek(0, os.SEEK_END)
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(request)
+            self._process.stdin.flush()
+        try:
+            return self._receive(threading.TIMEOUT_MAX)[0]
+        except Failure as failure:
+            return failure.detail
+
+    def _receive(self, timeout: float) -> tuple[str | None, Any]:
+        process = self._process
+        assert process and process.stdout
+        timer = threading.Timer(timeout, process.kill)
+        timer.start()
+        started = time.monotonic()
+        try:
+            return pickle.load(process.stdout)  # type: ignore[no-any-return]
+        except (EOFError, pickle.UnpicklingError):
+            if time.monotonic() - started >= timeout:
+                raise Failure("crashed", f"it gave no answer in {timeout:g} seconds") from None
+            raise Failure("crashed", self._ending(process.wait())) from None
+        finally:
+            timer.cancel()
+
+    def _start(self) -> None:
+        self.stop()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # The answers get a descriptor of their own before any import, because libraries print.
+        script = f"import os; answers = os.dup(1); os.dup2(2, 1); from {__name__} import serve; serve(answers)"
+        command, pipe = [sys.executable, "-P", "-c", script], subprocess.PIPE
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
+        try:
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
+        except OSError as error:
+            raise InputError(f"cannot start a process to try backends in: {error.strerror}") from error
+
+    def _ending(self, status: int) -> str:
+        how = f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
+        self._log.seek(self._logged)
+        words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2].strip()[:200]
+        return f"its process ended ({how}){words and ': '}{words}"
+
+
+def serve(descriptor: int) -> None:
+    """The child's loop. It answers each request twice: once it has read it, and once the job is done."""
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(descriptor, "wb")
+    with contextlib.suppress(ImportError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
+
+    def answer(problem: str | None, result: object = None) -> None:
+        answers.write(pickle.dumps((problem, result)))
+        answers.flush()
+
+    while requests.peek():
+        try:
+            sys.path[:], request = pickle.load(requests)
+            job, arguments = pickle.loads(request)
+            answer(None)
+            answer(None, job(*arguments))
+        except Exception as error:
+            answer(first_line(error))
+
+
+CHILD = ChildProcess()
+atexit.register(CHILD.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: vars(CHILD).update(vars(ChildProcess())))

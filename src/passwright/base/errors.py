@@ -1,0 +1,36 @@
+"""The errors that every part of passwright shares, and how other libraries' errors are reported."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+
+class PasswrightError(Exception):
+    """Base of every error that passwright raises on purpose."""
+
+
+class InputError(PasswrightError, ValueError):
+    """A model, table, pipeline, file or option can't be used. The message names the cause."""
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """What another library's exception says, short enough to quote in a sentence of ours."""
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return line if len(line) <= limit else line[:limit] + "..."
+
+
+@contextlib.contextmanager
+def logger_silenced(name: str) -> Iterator[None]:
+    """Turn off the logger of a library that logs an error before it raises it, when we report that error."""
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

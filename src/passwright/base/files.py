@@ -1,0 +1,104 @@
+"""Reading users' files with clear errors, and writing ours so that none is ever half there."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from passwright.base.errors import InputError
+
+StrPath = str | os.PathLike[str]
+
+
+def open_binary(path: StrPath) -> BinaryIO:
+    """Open a model or an archive, refusing what only stands in for one."""
+    try:
+        file = Path(path).open("rb")  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    start = file.read(40)
+    if not start or start.startswith(b"version https://git-lfs"):
+        file.close()
+        cause = "a Git LFS pointer, not the file itself; fetch it with 'git lfs pull'" if start else "empty"
+        raise InputError(f"{path} is {cause}")
+    file.seek(0)
+    return file
+
+
+def read_text(path: StrPath) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def check_writable(path: StrPath) -> None:
+    """Refuse an output before the work is done for it."""
+    target = Path(path)
+    if target.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if not target.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {target.parent}")
+    if target.exists() and not target.is_file():
+        raise InputError(f"cannot write {path}: it is not a regular file")
+    if not os.access(target.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: Permission denied")
+
+
+def check_folder(folder: StrPath) -> None:
+    """Refuse, before the work is done for it, what `atomic_folder` could not write."""
+    path = Path(folder)
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {folder}: there is no folder {path.parent}")
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"cannot write {folder}: it exists and is not an empty folder")
+
+
+def scratch_name(path: Path) -> Path:
+    """An unused name in the same folder, from where a rename to `path` is atomic."""
+    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
+
+
+@contextlib.contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` only once it is complete and on disk."""
+    check_writable(path)
+    target = Path(path)
+    scratch = scratch_name(target)
+    try:
+        with scratch.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, scratch)
+        scratch.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+@contextlib.contextmanager
+def atomic_folder(path: StrPath) -> Iterator[Path]:
+    """Yield a folder that becomes `path`, which must be absent or empty, only once it is complete."""
+    scratch = scratch_name(Path(path).absolute())
+    try:
+        scratch.mkdir()
+        yield scratch
+        scratch.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())

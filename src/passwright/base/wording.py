@@ -1,0 +1,38 @@
+"""Helpers for names, and for the messages that people read."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+def printable(text: object) -> str:
+    """Escape control and bidi characters, so that a model's names can't drive a terminal, or forge or reorder text."""
+    whole = str(text)
+    return whole if whole.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, if any is near."""
+    spelled = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), spelled, n=1)
+    return f"; did you mean '{spelled[nearest[0]]}'?" if nearest else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"
+
+
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

@@ -1,0 +1,1 @@
+"""The interface that each IR implements."""

@@ -1,0 +1,1 @@
+"""The interfaces of the core, implemented for PyTorch programs."""

@@ -1,0 +1,268 @@
+"""Running PyTorch programs in eager mode, whole or a group of nodes at a time."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from passwright.base.errors import InputError, first_line
+from passwright.base.wording import counted
+from passwright.fx.analysis.effects import Effects
+from passwright.fx.analysis.inputs import Inputs
+from passwright.fx.analysis.view import FxView
+from passwright.fx.frontend.interpreter import interpret, isolated, random_state_kept, results_of, written_state
+from passwright.fx.graph.nodes import (
+    layout,
+    tensor_digest,
+    value_of,
+)
+from passwright.fx.graph.program import Program, program_of
+from passwright.fx.graph.subgraph import Subgraph, subgraph
+from passwright.fx.graph.torch_internals import FakeTensor, pytree
+from passwright.fx.io.arrays import to_numpy, to_tensor
+from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Values
+
+
+class FxHarness(Harness):
+    """What a call does to its inputs and buffers counts among its results."""
+
+    suffix = ".pt2"
+
+    @functools.cached_property
+    def view(self) -> FxView:
+        return FxView(self.model)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return program_of(self.model)
+
+    @functools.cached_property
+    def signature(self) -> Inputs:
+        return Inputs(self.original.program)
+
+    @functools.cached_property
+    def inputs(self) -> list[InputSpec]:
+        return self.signature.specs()
+
+    @functools.cached_property
+    def weights(self) -> dict[Node, Any]:
+        """The state that no call changes, and which goes with each group that reads it."""
+        nodes = (node for node in self.program.graph.nodes if node not in self._written_back)
+        return {node: _detached(held) for node in nodes if (held := self.program.state_behind(node)) is not None}
+
+    def feed(self, given: Any) -> Values:
+        return self.signature.feed(given)
+
+    def examples(self) -> list[Values]:
+        stored = getattr(self.model, "example_inputs", None)
+        if not stored or any(isinstance(each, FakeTensor) for each in pytree.tree_leaves(stored)):
+            return []
+        return [self.signature.feed(tuple(stored))]
+
+    def sizes(self, wanted: dict[str, int]) -> dict[str, int]:
+        return self.signature.nearest_sizes(wanted)
+
+    def interface_change(self) -> str | None:
+        before, after = self.original.program, self.program
+        for side, had, has in (
+            ("input", before.inputs(), after.inputs()),
+            ("output", results_of(before), results_of(after)),
+        ):
+            if len(has) != len(had):
+                return f"the model has {counted(len(has), side)}, not {len(had)}"
+        return None
+
+    def load(self) -> Callable[[Values], Values]:
+        program = self.program
+        program.check()
+        effects, state = Effects(program), written_state(Effects(self.original.program))
+        unexpected = [path for path in written_state(effects) if path not in state]
+
+        def run(feed: Values) -> Values:
+            private = isolated(effects)
+            arguments = self.signature.arguments(feed)
+            results = interpret(private, arguments, lambda node, value: value)
+            outputs: Values = {}
+            for name, result in zip(self._output_names, results):
+                outputs[name] = to_numpy(result if pytree.tree_is_leaf(result) else pytree.tree_leaves(result))
+            for name, value in zip(self.signature.nodes, arguments):
+                if isinstance(value, torch.Tensor):
+                    outputs[f"{name} after the call"] = to_numpy(value)
+            before, after = program.tensors(), private.tensors()
+            outputs |= {f"{path} after the call": to_numpy(after.get(path)) for path in state}
+            changed = sum(not torch.allclose(before[p], after[p], 0, 0, equal_nan=True) for p in unexpected)
+            return outputs | {"count of other weights that the call changed": np.asarray(changed)}
+
+        return run
+
+    def values(self, feed: Values, forced: Values | None = None) -> Values:
+        program = isolated(Effects(self.program))
+        effects, seen = Effects(program), {}
+
+        def observe(node: Node, value: Any) -> Any:
+            written = effects.has_writes and effects.memory(node).written()
+            array = seen[node.name] = to_numpy(
+                pytree.tree_map_only(torch.Tensor, torch.clone, value) if written else value
+            )
+            wanted = forced.get(node.name) if forced else None
+            if not isinstance(value, torch.Tensor) or not isinstance(wanted, np.ndarray):
+                return value
+            if (wanted.shape, wanted.dtype) != (array.shape, array.dtype) or np.array_equal(wanted, array):
+                return value
+            if written and effects.behaviours[node].views:  # a copy would no longer see the writes
+                return value.copy_(to_tensor(wanted)) if effects.behaviours[node].writes else value
+            return torch.empty_like(value).copy_(to_tensor(wanted))
+
+        interpret(program, self.signature.arguments(feed), observe)
+        return seen
+
+    def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Any:
+        twin = self.program.clone()
+        for tensor in {id(each): each for each in program_of(twin).tensors().values()}.values():
+            if tensor.is_floating_point() and tensor.layout == torch.strided and all(tensor.stride()):
+                tensor.detach().copy_(to_tensor(np.asarray(nudge(to_numpy(tensor)))))
+        return twin
+
+    def maker(self, value: str) -> int | None:
+        return next((number for node, number in self.view.index.items() if node.name == value), None)
+
+    def cut(self, members: Members, values: Values) -> tuple[Any, Values]:
+        """The cut is exported, as that is what a `.pt2` file holds. Sizes and other scalars are baked in."""
+        module, inputs, _ = self.subgraph(members)
+        graph, known = module.graph, dict(zip(self.program.inputs(), self.signature.arguments(values)))
+        tensors = []
+        for node, placeholder in zip(inputs, list(graph.find_nodes(op="placeholder"))):
+            if (state := self.program.state_behind(node)) is not None:
+                module.register_buffer(node.name, state.detach())
+                with graph.inserting_before(min(placeholder.users)):
+                    value = graph.get_attr(node.name)
+            elif isinstance(
+                value := known[node] if node in known else _restored(node, values[node.name]), torch.Tensor
+            ):
+                tensors.append(value)
+                continue
+            for user in list(placeholder.users):
+                user.args, user.kwargs = map_arg(
+                    (user.args, user.kwargs), {**{n: n for n in user.all_input_nodes}, placeholder: value}.get
+                )
+            graph.erase_node(placeholder)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                exported = torch.export.export(program_of(module).clone(), tuple(each.clone() for each in tensors))
+        except Exception as error:
+            raise InputError(f"these nodes can't be exported on their own: {first_line(error)}") from error
+        return exported, dict(zip(Inputs(program_of(exported)).nodes, map(to_numpy, tensors)))
+
+    def in_groups(self, overridden: Collection[str]) -> Self:
+        """With writes turned into copies, which are written back once every group has run."""
+        if not isinstance(self.model, ExportedProgram):
+            raise InputError('a GraphModule must be exported first, or run by torch.compile(backend="passwright")')
+        with warnings.catch_warnings(action="ignore"):
+            return type(self)(self.model.run_decompositions({})) if self.view.effects.has_writes else self
+
+    def digest(self) -> str:
+        code = [part.code for part in self.program.module.modules() if isinstance(part, GraphModule)]
+        layouts = [layout(value_of(node)) for node in self.program.graph.find_nodes(op="placeholder")]
+        tensors = [(n.name, tensor_digest(held)) for n, held in self.weights.items() if isinstance(held, torch.Tensor)]
+        return repr((torch.__version__, code, layouts, tensors))
+
+    def edge_nodes(self, members: Members) -> tuple[list[Node], list[Node]]:
+        inside = dict.fromkeys(self._nodes(members))
+        read = dict.fromkeys(each for node in inside for each in node.all_input_nodes)
+        inputs = [node for node in read if node not in inside and node not in self.weights]
+        return inputs, [node for node in inside if any(user not in inside for user in node.users)]
+
+    def edges(self, members: Members) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        inputs, outputs = self.edge_nodes(members)
+        return tuple(node.name for node in inputs), tuple(node.name for node in outputs)
+
+    def subgraph(self, members: Members) -> Subgraph:
+        return subgraph(program_of(self.program.module), self._nodes(members), "piece", always_tuple=True)
+
+    def load_group(self, members: Members) -> Compiled:
+        module, inputs, _ = self.subgraph(members)
+        forward, weights = module.forward, self.weights
+        return lambda feed: forward(*[weights[node] if node in weights else feed[node.name] for node in inputs])
+
+    def isolation(self) -> contextlib.AbstractContextManager[None]:
+        return random_state_kept()
+
+    def arguments(self, feed: Values) -> Values:
+        return (
+            dict(zip((node.name for node in self.signature.nodes.values()), self.signature.arguments(feed)))
+            | self._changing
+        )
+
+    def result_names(self) -> Sequence[str]:
+        return [node.name for node in self.program.graph.output_node().all_input_nodes]
+
+    def results(self, values: Values) -> Values:
+        def copied(node: Any) -> Any:
+            """A result may be a view of a weight, or of a buffer that is about to be written."""
+            value = self.weights[node] if node in self.weights else values[node.name]
+            return value.clone() if isinstance(value, torch.Tensor) else value
+
+        results, flat = results_of(self.program, copied), self.program.graph.output_node().args[0]
+        updates = {n.name: copied(flat[at]) for n, at in self._written_back.items() if n.name in self._changing}  # type: ignore[index]
+        for name, update in updates.items():
+            self._changing[name].copy_(update)
+        return dict(zip(self._output_names, map(to_numpy, results)))
+
+    def fallback_only(self) -> dict[int, str]:
+        """A runtime gives copies, but the caller and `as_strided` can tell a view from a copy."""
+        behaviours, index = self.view.effects.behaviours, self.view.index
+        strided = [node for node in behaviours if "as_strided" in str(node.target)]
+        views, pending = (
+            set(),
+            [*self.program.graph.output_node().all_input_nodes, *(each for n in strided for each in n.all_input_nodes)],
+        )
+        while pending:
+            if (node := pending.pop()) not in views and node in behaviours and behaviours[node].views:
+                views.add(node)
+                pending += behaviours[node].views
+        # Picking one of several results is a view only of what the call itself made.
+        own = [node for node in (*views, *strided) if self.view.ops[index[node]].node is node]
+        return {index[node]: "its result must share memory with its input" for node in own}
+
+    def has_effects(self, members: Members) -> bool:
+        return any(node in self.view.effects.impure for node in self._nodes(members))
+
+    def _nodes(self, members: Members) -> list[Node]:
+        return [node for member in members for node in self.view.nodes(member)]
+
+    @functools.cached_property
+    def _written_back(self) -> dict[Node, int]:
+        return self.program.written_back()
+
+    @functools.cached_property
+    def _changing(self) -> Values:
+        return {
+            n.name: _detached(held) for n in self._written_back if (held := self.program.state_behind(n)) is not None
+        }
+
+    @functools.cached_property
+    def _output_names(self) -> list[str]:
+        count = len(results_of(self.original.program))
+        return ["output"] if count == 1 else [f"output {number}" for number in range(count)]
+
+
+def _restored(node: Node, value: Any) -> Any:
+    """A value as torch had it. An array of no dimensions is a tensor, unless the node gives a number."""
+    if isinstance(value, list):
+        return [each.item() if np.ndim(each) == 0 else to_tensor(each) for each in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    recorded = value_of(node)
+    is_number = value.dtype in (np.int64, np.bool_) if recorded is None else not isinstance(recorded, torch.Tensor)
+    return value.item() if value.ndim == 0 and is_number else to_tensor(value)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value

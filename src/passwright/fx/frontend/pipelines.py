@@ -1,0 +1,28 @@
+"""The built-in passes for PyTorch programs."""
+
+from collections.abc import Iterator
+
+from passwright.fx.lowering import approximations, decompositions, equivalents, search
+from passwright.fx.rules import cleanup, constant_folding, no_ops
+from passwright.passes.catalog import members
+from passwright.passes.pipeline import Pipeline
+
+
+def default() -> Pipeline:
+    """Merging comes before constant_folding, which would otherwise make one constant for each copy of a call."""
+    return Pipeline(
+        [
+            cleanup.DeadCode(),
+            *(rule for _, rule in members(no_ops)),
+            cleanup.ShareSubexpression(),
+            constant_folding.FoldConstants(),
+            constant_folding.fold_batch_norm,
+        ],
+        name="default",
+    )
+
+
+def builtins() -> Iterator[tuple[str, object]]:
+    yield "default", default()
+    for module in (cleanup, no_ops, constant_folding, search, equivalents, decompositions, approximations):
+        yield from members(module)

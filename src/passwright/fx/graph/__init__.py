@@ -1,0 +1,1 @@
+"""Walking and copying FX graphs, and cutting out a subgraph."""

@@ -1,0 +1,58 @@
+"""Cutting nodes out as a module of their own: for fusing, running and reproducers."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from torch.fx import Graph, GraphModule, Node
+
+from passwright.fx.graph.nodes import attribute_of, fetch, is_arithmetic, is_scalar, scalars_behind
+from passwright.fx.graph.program import Exported, Program
+from passwright.fx.graph.torch_internals import share_buffer
+
+
+class Subgraph(NamedTuple):
+    """Nodes copied out into a module of their own."""
+
+    module: GraphModule
+    inputs: tuple[Node, ...]
+    """The nodes of the old graph that it takes."""
+    outputs: tuple[Node, ...]
+    """The nodes of the old graph whose values it returns."""
+
+
+def subgraph(program: Program, nodes: Collection[Node], name: str, *, always_tuple: bool = False) -> Subgraph:
+    """Copy nodes, given in running order, into a new module that shares the program's weights."""
+    inside, exported = dict.fromkeys(nodes), isinstance(program, Exported)
+    own: dict[Node, None] = {}
+    for node in inside:
+        scalars = filter(is_repeatable, scalars_behind(node)) if exported else ()
+        own |= dict.fromkeys([*scalars, *filter(is_body, node.all_input_nodes), node])
+    inputs = tuple(dict.fromkeys(each for node in own for each in node.all_input_nodes if each not in own))
+    outputs = tuple(node for node in inside if any(user not in inside for user in node.users))
+
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in inputs:
+        placeholder = copies[node] = graph.create_node("placeholder", node.name, type_expr=node.type)
+        placeholder.target, placeholder.meta = placeholder.name, dict(node.meta)
+        placeholder.meta.pop("unbacked_bindings", None)
+    for node in own:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    results = tuple(copies[node] for node in outputs)
+    graph.output(results[0] if len(results) == 1 and not always_tuple else results)
+
+    paths = {str(node.target) for node in own if node.op in ("get_attr", "call_module")}
+    module = GraphModule({path: fetch(program.module, path) for path in paths}, graph, name)
+    module.training = program.module.training
+    for holder, _, buffer in (path.rpartition(".") for path in paths):
+        share_buffer(fetch(program.module, holder), fetch(module, holder), buffer)
+    return Subgraph(module, inputs, outputs)
+
+
+def is_repeatable(node: Node) -> bool:
+    """A saved program can't pass a symbolic float or bool between graphs, so each computes its own."""
+    return is_scalar(node) and is_arithmetic(node)
+
+
+def is_body(node: Node) -> bool:
+    return node.op == "get_attr" and isinstance(attribute_of(node), GraphModule)

@@ -1,0 +1,186 @@
+"""Every private name of torch that passwright uses, each with the reason that no public one will do."""
+
+import copy
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table  # the public table lacks the decompositions of core ops
+from torch._dispatch.python import enable_python_dispatcher  # without it, some ops fix symbolic sizes
+from torch._higher_order_ops.effects import _get_effect  # schemas don't say that an op prints
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket  # the classes of ops have no public name
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # what export records in meta["val"]
+from torch.fx import Graph, Node
+from torch.fx.node import _get_qualified_name as qualified_name  # the names that torch's partitioner takes
+from torch.fx.node import _side_effectful_functions  # `Node.is_impure` needs a node, and we ask about ops
+from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata  # ShapeProp runs whole graphs
+from torch.utils import _pytree as pytree  # an exported program's inputs and outputs are its trees
+
+__all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
+__all__ += ["decomposition_table", "enable_python_dispatcher", "pytree", "qualified_name", "tensor_metadata"]
+
+Dropout = torch.nn.modules.dropout._DropoutNd  # the only base that all dropout modules share
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # their public views leave out ties and None
+PUBLIC_PACKAGES = {"torch._C._nn": "torch.nn.functional", "torch._jit_internal": "torch.nn.functional"}
+C_PACKAGES = ("torch._C._linalg", "torch._C._fft", "torch._C._special")  # the `__module__` of public functions
+
+is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark_copy_on_write(tensor: torch.Tensor) -> None:
+    """Any write takes this mark away, and nothing public notices a write through `.data`."""
+    tensor.detach()._lazy_clone()
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Autograd's counter, for memory that can't be marked."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """An address would not do, as empty and fake storages all have 0."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_compile_weight(argument: Any) -> bool:
+    """torch.compile passes weights as arguments, and only this mark tells a buffer from an input."""
+    return isinstance(argument, torch.nn.Parameter) or hasattr(argument, "_dynamo_static_input_type")
+
+
+def schema_of(op: Any) -> Any:
+    """Only the schema says what an op writes and aliases."""
+    return op._schema
+
+
+def has_side_effect(op: Any) -> bool:
+    return bool(_get_effect(op)) or op in _side_effectful_functions
+
+
+def has_kernel(op: Any) -> bool:
+    """TorchScript adds overloads for lists and numbers, which only the dispatcher tells apart."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+def is_composite(op: Any) -> bool:
+    """`op.decompose` is public, but asking whether it would work is not."""
+    return bool(op._can_decompose())
+
+
+def decompose_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction():  # or the tracer records the op itself
+        return op.decompose(*args, **kwargs)
+
+
+def resolve_overload(packet: Any, args: Any, kwargs: Any) -> Any:
+    """Calling a packet picks an overload, but does not say which."""
+    return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
+
+
+def all_op_names() -> Iterator[str]:
+    """`torch.ops` lists only the ops that were looked up."""
+    return (schema.name for schema in torch._C._jit_get_all_schemas())
+
+
+def is_erased(node: Node) -> bool:
+    """An erased node keeps its graph."""
+    return bool(node._erased)
+
+
+def rename(node: Node, name: str) -> None:
+    """Give a node exactly this name, which FX would alter if it had been used before or hid a builtin."""
+    if node.name != name:
+        node.name = name
+        node.graph._graph_namespace._rename_object(node, name)
+
+
+def release_name(node: Node) -> None:
+    """FX never frees a name, so a rewrite that was only tried would rename later nodes."""
+    names = node.graph._graph_namespace
+    names._used_names.discard(node.name)
+    names._obj_to_name.pop(node, None)
+    names._base_count.pop(node.name.rstrip("0123456789").removesuffix("_"), None)
+
+
+def empty_like(graph: Graph) -> Graph:
+    """A graph with the same calling convention, which has a setter but no getter."""
+    twin = Graph(tracer_cls=graph._tracer_cls, tracer_extras=graph._tracer_extras)
+    twin.set_codegen(copy.copy(graph._codegen))
+    return twin
+
+
+def input_tree(graph: Graph) -> Any:
+    """How the module of an export flattens its arguments, which only its code generator knows."""
+    return getattr(getattr(graph._codegen, "pytree_info", None), "in_spec", None)
+
+
+def set_fields(program: torch.export.ExportedProgram, **fields: Any) -> None:
+    """Its properties are read-only, and its constructor would validate and copy a half-edited graph."""
+    vars(program).update({f"_{name}": value for name, value in fields.items()})
+
+
+def load_programs(file: Any) -> dict[str, torch.export.ExportedProgram]:
+    """`torch.export.load` would log the cause of a failure, and raise another error in its place."""
+    from torch.export.pt2_archive._package import load_pt2
+
+    return load_pt2(file).exported_programs
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Hooks can be added and removed, but not listed."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_copyable(value: Any) -> bool:
+    """Copying a script object that has no state method fails inside C++."""
+    return not isinstance(value, torch.ScriptObject) or value._has_method("__getstate__")  # type: ignore[attr-defined]
+
+
+def share_buffer(owner: torch.nn.Module, borrower: Any, name: str) -> None:
+    """`.to()` changes a parameter in place but replaces a buffer, so both modules must read the same slot."""
+    if owner is not borrower and name in getattr(owner, "_buffers", ()):
+        if not isinstance(borrower._buffers, _Borrowed):
+            borrower._buffers = _Borrowed({key: {key: value} for key, value in borrower._buffers.items()})
+        borrower._buffers.homes[name] = owner._buffers
+
+
+def onnx_registry(opset: int) -> Any:
+    """The exporter says which ops it knows only by failing on a whole model."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    return ONNXRegistry.from_torchlib(opset)
+
+
+def inference_backend(compiler: Callable[..., Any]) -> Any:
+    """A backend for torch.compile that gets graphs without writes. torch's manual itself gives these two names."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+
+    def boxed(graph: Any, _: object) -> Any:
+        return make_boxed_func(compiler(graph))
+
+    return aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph.forward), inference_compiler=boxed)
+
+
+class _Borrowed(MutableMapping[str, Any]):
+    """Buffers that live in other modules' tables."""
+
+    def __init__(self, homes: dict[str, Any]) -> None:
+        self.homes = homes
+
+    def __getitem__(self, name: str) -> Any:
+        return self.homes[name][name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.homes.setdefault(name, {})[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.homes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.homes)
+
+    def __len__(self) -> int:
+        return len(self.homes)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)

@@ -1,0 +1,1 @@
+"""Reading and writing `.pt2` files, and converting between tensors and arrays."""

@@ -1,0 +1,1 @@
+"""Rewriting refused calls into ops that a backend takes."""

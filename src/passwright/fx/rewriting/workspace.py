@@ -1,0 +1,82 @@
+"""A program that is being rewritten, with its analyses, and the drafts of new nodes in it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from passwright.fx.analysis.effects import Effects
+from passwright.fx.analysis.inference import Inference
+from passwright.fx.analysis.view import Scope
+from passwright.fx.graph.nodes import CALLS, unpacks
+from passwright.fx.graph.program import program_of
+from passwright.fx.graph.torch_internals import release_name
+
+_PROVENANCE = ("custom", "nn_module_stack", "source_fn_stack", "stack_trace", "torch_fn")
+
+
+class Workspace:
+    def __init__(self, model: Any) -> None:
+        self.program = program_of(model)
+        self.effects, self.inference = Effects(self.program), Inference(self.program.graph)
+        self.scope = Scope(self.program)
+        self.orphans: set[str] = set()
+        """The paths of weights and submodules that lost a reader."""
+        self._held: set[str] = set()
+
+    def hold(self, state: torch.Tensor | torch.nn.Module, name: str) -> str:
+        """Put a new weight or submodule on the module, and return its name."""
+        name = self.program.free_name(f"{name}_{type(state).__name__.lower()}")
+        if isinstance(state, torch.Tensor):
+            self.program.module.register_buffer(name, state)
+        else:
+            self.program.module.add_module(name, state)
+            self.scope.submodules[name] = state
+        self._held.add(name)
+        return name
+
+    def erase(self, node: Node) -> None:
+        node.graph.erase_node(node)
+        if node.op in ("get_attr", "call_module"):
+            if node.target in self._held and node not in self.effects.position:
+                self._held.remove(str(node.target))
+                delattr(self.program.module, str(node.target))
+            else:
+                self.orphans.add(str(node.target))
+
+
+class Draft:
+    """New nodes. They stand in the graph, just before the one to be replaced, so that any rule can look at them."""
+
+    def __init__(self, workspace: Workspace, node: Node) -> None:
+        self.workspace, self.node = workspace, node
+        self._before = node.prev
+
+    def nodes(self) -> list[Node]:
+        found, node = [], self.node.prev
+        while node is not self._before:
+            found.append(node)
+            node = node.prev
+        return found[::-1]
+
+    def calls(self) -> list[Node]:
+        return [node for node in self.nodes() if node.op in CALLS and not unpacks(node)]
+
+    def add(self, op: str, target: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Node:
+        # Named after the old node, so that leaving out one rewrite renames nothing that another makes.
+        word = getattr(target, "__name__", target if op == "call_method" else "part").partition(".")[0].strip("_")
+        with self.node.graph.inserting_before(self.node):
+            node = self.node.graph.create_node(op, target, args, kwargs, f"{self.node.name[:60]}_{word}")
+        node.meta.update({key: self.node.meta[key] for key in _PROVENANCE if key in self.node.meta})
+        return node
+
+    def prune(self, keep: Callable[[Node], bool]) -> None:
+        """Take back the nodes that nothing uses, so that not even their names stay taken."""
+        for node in reversed(self.nodes()):
+            if not node.users and not keep(node):
+                self.workspace.erase(node)
+                release_name(node)
+
+    def discard(self) -> None:
+        self.prune(lambda node: False)

@@ -1,0 +1,1 @@
+"""The built-in rules and clean-up passes for PyTorch programs."""

@@ -1,0 +1,1 @@
+"""passwright inside other tools."""

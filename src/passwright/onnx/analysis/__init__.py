@@ -1,0 +1,1 @@
+"""What is known about an ONNX graph before it runs: shapes, constants, and the planner's view."""

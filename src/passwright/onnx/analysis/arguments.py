@@ -1,0 +1,54 @@
+"""The axes, bounds and amounts that a node is given, whatever the opset."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from passwright.onnx.analysis.facts import Facts, axes_in, static
+from passwright.onnx.analysis.sizes import Dim
+from passwright.onnx.graph.operators import attribute
+from passwright.passes.errors import Unknown
+
+
+def slices(node: ir.Node, facts: Facts) -> dict[int, tuple[Dim, Dim, int]]:
+    """A Slice's start, end and step for each axis that it names."""
+    starts, ends = (facts.argument(node, name, symbolic=True) for name in ("starts", "ends"))
+    axes = axes_in(facts.argument(node, "axes") or range(len(starts)), len(facts.dims(node.inputs[0])))
+    return dict(zip(axes, zip(starts, ends, facts.argument(node, "steps") or [1] * len(axes)), strict=True))
+
+
+def static_slice(start: int, end: int, step: int, dim: int) -> range:
+    """ONNX clamps a backward slice's start into the axis, where Python would give nothing."""
+    if step < 0 and end >= 2**31 - 1:
+        raise Unknown  # onnxruntime reads this as "to the front", and the standard as "nothing"
+    return range(dim)[max(start, -dim) if step < 0 else start : end : step]
+
+
+def permutation(node: ir.Node, facts: Facts) -> list[int]:
+    perm = attribute(node, "perm")
+    return list(reversed(range(len(facts.dims(node.inputs[0]))))) if perm is None else axes_in(perm, len(perm))
+
+
+def reduced_axes(node: ir.Node, facts: Facts) -> list[int]:
+    rank = len(facts.dims(node.inputs[0]))
+    axes = facts.argument(node, "axes") or ([] if attribute(node, "noop_with_empty_axes", 0) else range(rank))
+    return sorted(set(axes_in(axes, rank)))
+
+
+def pad_amounts(node: ir.Node, facts: Facts, *, symbolic: bool = False) -> list[tuple[Any, Any]]:
+    """What a Pad adds before and after each axis."""
+    rank, pads = len(facts.dims(node.inputs[0])), facts.argument(node, "pads", symbolic=symbolic)
+    axes = axes_in(facts.argument(node, "axes") or range(rank), rank)
+    amounts = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :])))
+    return [amounts.get(axis, (0, 0)) for axis in range(rank)]
+
+
+def slice_index(node: ir.Node, facts: Facts) -> tuple[slice, ...]:
+    """A Slice of a fixed shape, as an index for NumPy."""
+    dims, cuts = static(facts.dims(node.inputs[0])), slices(node, facts)
+    index = [slice(None)] * len(dims)
+    for axis, cut in cuts.items():
+        start, end, step = static(cut)
+        kept = static_slice(start, end, step, dims[axis])
+        index[axis] = slice(kept.start, None if kept.stop < 0 else kept.stop, step) if kept else slice(0)
+    return tuple(index)

@@ -1,0 +1,1 @@
+"""Passes that change a model's inputs, outputs or opset on request."""

@@ -1,0 +1,20 @@
+"""The built-in names of pipeline text, and the default pipeline."""
+
+from collections.abc import Iterator
+
+from passwright.onnx.editing import interface, opset
+from passwright.onnx.lowering import approximations, search
+from passwright.onnx.rules import TOPICS, annotation, cleanup
+from passwright.passes.catalog import members, rules_in
+from passwright.passes.pipeline import Pipeline, UntilStable
+
+
+def default() -> Pipeline:
+    simplify = UntilStable([cleanup.DeadCode(), cleanup.LiftConstants(), cleanup.ShareWeights(), *rules_in(TOPICS)])
+    return Pipeline([simplify, annotation.InferShapes()], name="default")
+
+
+def builtins() -> Iterator[tuple[str, object]]:
+    yield "default", default()
+    for module in (cleanup, annotation, interface, opset, search, *TOPICS, *search.TOPICS, approximations):
+        yield from members(module)

@@ -1,0 +1,1 @@
+"""Walking, copying and checking ONNX graphs, and cutting out a subgraph."""

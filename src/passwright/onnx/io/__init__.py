@@ -1,0 +1,1 @@
+"""Reading and writing ONNX files, and loading a model in the reference runtime."""

@@ -1,0 +1,1 @@
+"""What ONNX rules are written with and applied by: patterns, the builder and the driver."""

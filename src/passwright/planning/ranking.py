@@ -1,0 +1,44 @@
+"""Which ops a backend should support next."""
+
+import itertools
+from collections import Counter
+from typing import NamedTuple
+
+from passwright.planning.assign import Assignment
+
+_PAIRED = 12
+"""Pairs are tried among this many of the most often refused ops, as each try plans the graph again."""
+
+
+class Gain(NamedTuple):
+    """What the plan would be if the first backend took these ops too."""
+
+    ops: tuple[str, ...]
+    partitions: int
+    nodes: int
+    """How many nodes would leave the fallback."""
+
+
+def rank(assignment: Assignment, current: int) -> list[Gain]:
+    """Single ops that lower the count, and pairs that do better together than the sum of their parts."""
+    blocked: dict[frozenset[str], list[int]] = {}
+    for node, found in assignment.objections.items():
+        if found.missing:
+            blocked.setdefault(found.missing, []).append(node)
+    frequency = Counter(op for missing, nodes in blocked.items() for op in sorted(missing) * len(nodes))
+
+    def gain(*ops: str) -> Gain:
+        freed = [node for missing, nodes in blocked.items() if missing.issubset(ops) for node in nodes]
+        lanes = list(assignment.lanes)
+        for node in freed:
+            lanes[assignment.units.of[node]] = 0
+        return Gain(ops, len(assignment.scheduled(lanes)[1].partitions), len(freed))
+
+    if current <= 1:
+        return []
+    singles = {op: gain(op) for op in frequency}
+    saved = {op: max(0, current - single.partitions) for op, single in singles.items()}
+    pairs = [gain(*pair) for pair in itertools.combinations(sorted(op for op, _ in frequency.most_common(_PAIRED)), 2)]
+    gains = [single for op, single in singles.items() if saved[op]]
+    gains += [pair for pair in pairs if current - pair.partitions > sum(saved[op] for op in pair.ops)]
+    return sorted(gains, key=lambda each: ((each.partitions - current) / len(each.ops), len(each.ops), each.ops))

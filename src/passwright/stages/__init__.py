@@ -1,0 +1,1 @@
+"""Models that are split by memory: splitting, the manifest, and running the stages."""

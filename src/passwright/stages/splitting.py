@@ -1,0 +1,160 @@
+"""`split`: an ONNX model as standalone stages that each fit in memory."""
+
+import itertools
+import math
+import re
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from passwright.base.errors import InputError
+from passwright.base.files import StrPath, atomic_folder, check_folder
+from passwright.base.wording import byte_size, counted
+from passwright.frontend.interface import frontend_of
+from passwright.onnx.analysis.cutter import Cutter
+from passwright.onnx.analysis.view import OnnxView
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.names import names_of
+from passwright.onnx.graph.walk import label, reads
+from passwright.onnx.io import writer
+from passwright.onnx.rules.cleanup import DeadCode
+from passwright.onnx.rules.control import inline_functions
+from passwright.stages import balancing
+from passwright.stages.manifest import FILE_NAME, Manifest, StageFile
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_FRAMING, _REFERENCE = 16, 192
+"""At most, the bytes that protobuf puts around a message, and those of a reference to external data."""
+_UNKNOWN_RANK = 2**44
+"""The cost of a cut through a value of unknown rank, which only some runtimes take as an input."""
+
+
+def split(model: Any, folder: StrPath, *, max_size: int | str | None = None, stages: int | None = None) -> Path:
+    """Write the model as stages in a new folder, and return the path of their manifest, which `Runner` takes.
+
+    Give `max_size`, in bytes or as text such as "200MB", or the number of `stages`, or both.
+    A weight that several stages read is written into each. Weights are streamed, so the model may exceed memory.
+    """
+    if max_size is None and stages is None:
+        raise InputError("give the largest size of a stage, or the number of stages")
+    if stages is not None and stages < 1:
+        raise InputError(f"there must be 1 or more stages, not {stages}")
+    limit = parse_size(max_size) if isinstance(max_size, str) else max_size
+    check_folder(folder)
+    if (frontend := frontend_of(model)).name != "onnx":
+        raise InputError("only ONNX models can be split")
+    splitter = _Splitter(frontend.open(model, private=True))
+    groups = splitter.groups(limit, stages)
+    with atomic_folder(folder) as scratch:
+        files = [splitter.write(nodes, scratch / f"stage{at}.onnx") for at, nodes in enumerate(groups)]
+        graph, read = splitter.model.graph, {name for file in files for name in file.inputs}
+        inputs = [value for value in graph.inputs if not value.is_initializer() or value.name in read]
+        Manifest(list(names_of(inputs)), list(names_of(graph.outputs)), files).save(scratch)
+    return Path(folder, FILE_NAME)
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]{1,18})?)\s*([kmgt]i?|)b?\s*", text.lower(), re.ASCII)
+    if not found:
+        raise InputError(f"write a size as 200MB, 1.5GiB or a number of bytes, not {text!r}")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+class _Splitter:
+    def __init__(self, model: ir.Model) -> None:
+        inline_functions(model)  # a call could not be cut
+        DeadCode().run(model)
+        self.model, self._view = model, OnnxView(model)
+        self._cutter = Cutter(self._view.facts)
+        self._nodes = self._in_order()
+        made = {value for node in self._nodes for value in node.outputs}
+        self._passed_on = [value for value in dict.fromkeys(model.graph.outputs) if value not in made]
+
+    def groups(self, limit: int | None, count: int | None) -> list[list[ir.Node]]:
+        if not self._nodes:
+            raise InputError("the model has no nodes to split")
+        loads, costs = self._loads(), self._cut_costs()
+        most = sum(cost < math.inf for cost in costs) - 1
+        if count is not None and count > most:
+            raise InputError(f"the model can be cut into {counted(most, 'stage')} at most, not {count:,}")
+        if limit is not None:
+            fewest = balancing.fewest_stages(loads, costs, limit)
+            if fewest == math.inf:
+                heaviest = self._nodes[max(range(len(loads)), key=lambda at: sum(loads[at].values()))]
+                raise InputError(
+                    f"no split keeps stages within {byte_size(limit)}: the least is "
+                    f"{balancing.least_limit(loads, costs, most):,} bytes, and the heaviest node is '{label(heaviest)}'"
+                )
+            if count is not None and count < fewest:
+                raise InputError(f"stages within {byte_size(limit)} must be {fewest:,} or more, not {count:,}")
+            count = count or int(fewest)
+        cuts = balancing.balanced_cuts(loads, costs, count or 1, limit or math.inf)
+        return [self._nodes[start:end] for start, end in itertools.pairwise(cuts)]
+
+    def write(self, nodes: Sequence[ir.Node], path: Path) -> StageFile:
+        passed_on = self._passed_on if nodes[-1] is self._nodes[-1] else []
+        inside = set(nodes)
+        wanted = {*self.model.graph.outputs, *self._cutter.inputs([n for n in self._nodes if n not in inside])}
+        stage = self._cutter.cut(nodes, [*(v for node in nodes for v in node.outputs if v in wanted), *passed_on])
+        writer.write(stage, path)
+        size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+        return StageFile(path.name, list(names_of(stage.graph.inputs)), list(names_of(stage.graph.outputs)), size)
+
+    def _in_order(self) -> list[ir.Node]:
+        """What depends on weights alone goes just before its first user, or it would cross every cut until then."""
+        users: dict[ir.Value, list[ir.Node]] = {}
+        live = {value for value in self.model.graph.inputs if not value.is_initializer()}
+        kept, wanted = [], set(self.model.graph.outputs)
+        for node in (op.node for op in reversed(self._view.ops)):
+            if not wanted.isdisjoint(node.outputs):  # others only compute sizes that are known anyway
+                kept.append(node)
+                for value in self._cutter.inputs([node]):
+                    wanted.add(value)
+                    users.setdefault(value, []).append(node)
+        for node in reversed(kept):
+            if not live.isdisjoint(reads(node)):
+                live.update(node.outputs)
+        places: dict[ir.Node, tuple[int, int]] = {}
+        for back, node in enumerate(kept):
+            first_use = min((places[user][0] for v in node.outputs for user in users.get(v, ())), default=-back)
+            places[node] = (first_use if live.isdisjoint(node.outputs) else -back, -back)
+        return sorted(places, key=places.__getitem__)
+
+    def _loads(self) -> list[balancing.Load]:
+        """Bytes in a file, erring upward so that no stage exceeds its limit."""
+        empty = self._cutter.cut([], [])
+        empty.functions.update(self.model.functions)
+        empty.opset_imports.update(self.model.opset_imports)
+        header = ir.serde.serialize_model(empty).ByteSize() + _FRAMING
+        loads: list[balancing.Load] = []
+        for node in self._nodes:
+            values = [*reads(node), *node.outputs, *(self._passed_on if node is self._nodes[-1] else ())]
+            load: dict[Hashable, int] = {None: header, node: ir.serde.serialize_node(node).ByteSize() + _FRAMING}
+            loads.append(load | {value: self._stored_size(value) for value in values})
+        return loads
+
+    def _stored_size(self, value: ir.Value) -> int:
+        dims = self._view.facts[value].dims or ()
+        declared: int = ir.serde.serialize_value(value).ByteSize() + _FRAMING
+        declared += sum(_FRAMING // 2 + len(str(dim if isinstance(dim, int) else dim.text)) for dim in dims)
+        tensor = value.const_value if value.is_initializer() else self._cutter.constant(value)
+        if tensor is None:
+            return declared
+        # In case the weights go to external data, each must be named there, and large ones are aligned.
+        padding = writer.ALIGNMENT if tensor.nbytes >= 16 * writer.ALIGNMENT else 0
+        return 2 * declared + tensor.nbytes + (_REFERENCE + padding if tensor.nbytes > weights.SMALL else 0)
+
+    def _cut_costs(self) -> list[float]:
+        """The bytes that cross a cut before each node, and after the last."""
+        made = {value: at for at, node in enumerate(self._nodes) for value in node.outputs}
+        last_read = {value: at for at, node in enumerate(self._nodes) for value in self._cutter.inputs([node])}
+        changes, barriers = [0] * (len(self._nodes) + 1), [0] * (len(self._nodes) + 1)
+        for value in made.keys() & last_read.keys():
+            size = self._view.nbytes(value) + _UNKNOWN_RANK * (self._view.facts[value].dims is None)
+            for counts, amount in ((changes, size), (barriers, not self._cutter.can_cross(value))):
+                counts[made[value] + 1] += amount
+                counts[last_read[value] + 1] -= amount
+        totals = zip(itertools.accumulate(changes), itertools.accumulate(barriers))
+        return [math.inf if barred else size for size, barred in totals]

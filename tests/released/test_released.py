@@ -1,0 +1,70 @@
+"""What a release offered still works, and the files beside this one, which it wrote, still open."""
+
+import importlib
+import inspect
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import assert_same_results, command, run
+
+HERE = Path(__file__).parent
+SURFACE = [line for file in sorted(HERE.glob("surface-*.txt")) for line in file.read_text().splitlines()]
+
+
+@pytest.fixture
+def feed(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE, tmp_path / "stored"))
+    return dict(np.load("feed.npz"))
+
+
+def test_every_name_and_argument_is_still_there():
+    owner = None
+    for line in (line.strip() for line in SURFACE if not line.startswith("$")):
+        path, _, arguments = line.partition("(")
+        module, _, name = path.rpartition(".")
+        if module:
+            owner = member = getattr(importlib.import_module(module), name)
+        elif any(name in inspect.get_annotations(each) for each in owner.__mro__):
+            continue
+        else:
+            member = getattr(owner, name)
+        if arguments:
+            released = re.findall(r"(?:^|, )\**(\w+)", arguments)
+            assert [each for each in inspect.signature(member).parameters if each in released] == released, line
+
+
+@pytest.mark.parametrize("line", [line for line in SURFACE if line.startswith("$")], ids=lambda line: line.split()[2])
+def test_every_flag_is_still_there(line, capsys):
+    _, _, name, *flags = line.split()
+    assert set(flags) <= set(re.findall(r"-[-\w]+", command(capsys, name, "--help").out))
+
+
+def test_a_table_and_a_plan(feed, capsys):
+    for source in (["-b", "npu.toml"], ["--plan", "plan.json"]):
+        assert (
+            len(command(capsys, "partition", "model.onnx", *source, "-o", "out.onnx", "--json").json["partitions"]) == 2
+        )
+        assert_same_results("model.onnx", "out.onnx", feed)
+
+
+def test_a_pipeline(feed, capsys):
+    printed = command(capsys, "optimize", "model.onnx", "-o", "out.onnx", "--passes", "@pipeline.txt", "--json")
+    assert printed.json["nodes"]["after"] == 4
+
+
+def test_reproducers(feed, capsys):
+    assert command(capsys, "replay", "reproducer", "--plugin", "wrong.py").status == 1
+    assert (
+        command(capsys, "run", "fault/model.onnx", "--inputs", "fault/inputs.npz", "-o", "out.npz", "--recheck").status
+        == 0
+    )
+
+
+@pytest.mark.parametrize("file", ["fused.onnx", "stages/manifest.json"])
+def test_fused_and_split_models(file, feed, capsys):
+    assert command(capsys, "run", file, "--inputs", "feed.npz", "-o", "out.npz").status == 0
+    np.testing.assert_allclose(np.load("out.npz")["y"], run("model.onnx", feed)[0], atol=1e-6)
