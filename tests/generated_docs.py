@@ -7,7 +7,7 @@ import itertools
 import textwrap
 from pathlib import Path
 
-from passwright.onnx.lowering import approximations, search
+from passwright.onnx.lowering import search
 from passwright.onnx.rules import TOPICS
 from passwright.passes.catalog import rules_in
 from support import PUBLIC_MODULES
@@ -30,7 +30,7 @@ def rules_page():
             "## Rules\n\nThe default pipeline applies all of these. `--skip NAME` leaves one out.\n",
             *tables(TOPICS),
             "\n## Lowerings\n\nWith a backend, the `lower` pass chains these until the backend takes every op.\n",
-            *tables([*search.TOPICS, approximations]),
+            *tables(search.lowering_topics(approximate=True)),
         ]
     )
 

@@ -187,3 +187,30 @@ def test_the_garbage_collector_runs_while_a_rule_does():
     pw.Pipeline([look])(model("y = Neg(a)"))
     assert states == [(True, before[:2])]
     assert gc.get_threshold() == before
+
+
+def test_a_named_optional_op_is_none_where_it_is_absent():
+    for pattern in ("Relu(x := optional(Abs(_)))", "Relu(optional(x := Abs(_)))"):
+        assert matched(pattern, "n = Neg(a) y = Relu(n)") == [None]
+        assert matched(pattern, "[abs] n = Abs(a) y = Relu(n)")[0] == "abs"
+
+
+def test_matches_that_can_not_be_replaced_are_passed_over():
+    assert matched("Mul(x, _), Mul(x, _)", "y = Mul(a, b)") == []
+    second = rule("Split(x)[1]")(lambda node, op, x: op.Slice(x, [1], [2]))
+    assert not pw.optimize(model("p, q = Split<num_outputs=2>(a)", "p, q"), passes=[second]).changed
+    assert pw.optimize(model("p, q = Split<num_outputs=2>(a)", "q"), passes=[second]).changed
+    dependent = rule("Add(x, u), Mul(x, v)")(lambda node, op, x, u, v: (op.Sum(x, u), op.Div(x, op.Reciprocal(v))))
+    assert pw.optimize(model("s = Add(a, b) y = Mul(a, s)"), passes=[dependent]).verification
+
+
+@pytest.mark.parametrize(("index", "name"), [(0, "amax"), (1, "argmax")])
+def test_one_result_of_a_pytorch_call(index, name):
+    single = fx.rule(f"max(x, dim=1)[{index}]")(lambda node, op, x: getattr(op, name)(x, 1 if index else [1]))
+    result = pw.optimize(export(lambda x: x.max(1)[index], torch.rand(4, 3)), passes=[single])
+    assert result.verification and list(calls(result.model)) == [name]
+
+
+def test_a_keyword_argument_that_the_pattern_does_not_name_stops_the_match():
+    floored = export(lambda x: torch.div(x, (x + 0.5).sqrt(), rounding_mode="floor"), torch.rand(3))
+    assert not pw.optimize(floored, passes=[by_rsqrt]).changed

@@ -1,4 +1,4 @@
-"""How a group of nodes reaches a backend, which takes ONNX and arrays whatever the model's IR."""
+"""Converting a partition to what a backend takes: an ONNX model, and arrays."""
 
 from typing import Any, cast
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from passwright.backends import cache
 from passwright.backends.piece import Piece, on_disk
 from passwright.base.child_process import Failure
-from passwright.onnx.analysis.cutter import Cutter
+from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.fingerprint import attribute_key

@@ -1,4 +1,4 @@
-"""Backends as users name them."""
+"""Resolving the user's backend arguments to support rules and runtimes."""
 
 import os
 from collections.abc import Mapping

@@ -88,7 +88,11 @@ def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: boo
         print_table(("", "before", "after"), [("nodes", before.total(), after.total()), *rows])
         say()
     for rule, reasons in summary.why.items():
-        say(f"'{rule}' left {counted(len(reasons), 'node')} alone{':' if reasons else ''}")
+        say(
+            f"'{rule}' left {counted(len(reasons), 'node')} alone:"
+            if reasons
+            else f"'{rule}' left no node alone: it fired on each, met none of its ops, or is no rule of the pipeline"
+        )
         for node, reason in reasons.items():
             say(f"  {node}: {reason}")
         say()

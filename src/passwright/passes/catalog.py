@@ -35,7 +35,8 @@ class Catalog:
         return known[name]
 
     def entries(self) -> dict[str, object]:
-        return self._installed("lowerings", "lowering") | self._installed("passes", "pass") | self._known
+        installed = self._installed("lowerings", "lowering") | self._installed("passes", "pass")
+        return self._known | installed | dict(dialect_named(self._ir).lowerings()) | self._known
 
     def lowerings(self) -> list[Rule]:
         """Those that plugins and installed packages add."""

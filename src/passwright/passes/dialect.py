@@ -67,6 +67,10 @@ class Dialect:
         """The passes, rules and pipeline factories that pipeline text may name."""
         return ()
 
+    def lowerings(self) -> Iterable[tuple[str, object]]:
+        """Further names, which are loaded only if a name is not among `builtins`."""
+        return ()
+
 
 class Registration(NamedTuple):
     """How the models of one IR are recognised, without importing it."""

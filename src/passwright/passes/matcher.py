@@ -1,7 +1,7 @@
 """Matching a pattern at a node, for any IR."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from passwright.passes.patterns import Pattern
@@ -14,13 +14,15 @@ class GraphAccess(Protocol):
         """The node that makes the value, and which of its outputs that is."""
 
     def output(self, node: Any, index: int) -> Any: ...
-    def inputs(self, node: Any) -> Sequence[Any]: ...
     def users(self, value: Any) -> Sequence[Any]: ...
     def is_op(self, node: Any, types: Sequence[str]) -> bool: ...
     def commutes(self, node: Any) -> bool: ...
     def attribute(self, node: Any, name: str) -> object: ...
     def is_constant(self, value: Any) -> bool: ...
     def describe(self, value: Any) -> str: ...
+
+    def inputs(self, node: Any, attributes: Collection[str]) -> Sequence[Any]:
+        """Its arguments, less those that the pattern gives by name."""
 
     def number(self, value: Any, user: Any) -> Any:
         """The number in a one-element constant that adds no axes to its user's result, else None."""
@@ -56,11 +58,11 @@ class Matcher:
         """The matches in which the node makes one of the outputs."""
         for at, first in enumerate(outputs):
             if self._graph.is_op(node, first.root_types()):
-                value = self._graph.output(node, next(p.output for p in first.walk() if p.kind == "op"))
+                value = self._graph.output(node, next(p.output or 0 for p in first.walk() if p.kind == "op"))
                 for start in self._value(first, value, None, Match({}, {})):
                     for match in self._others([*outputs[:at], *outputs[at + 1 :]], start):
                         match = match._replace(outputs=(*match.outputs[:at], value, *match.outputs[at:]))
-                        if self._is_private(match, node, first):
+                        if len(set(match.outputs)) == len(outputs) and self._is_private(match, node, first):
                             yield match
 
     def _is_private(self, match: Match, root: Any, pattern: Pattern) -> bool:
@@ -81,7 +83,13 @@ class Matcher:
         near = dict.fromkeys(value for value, _ in match.names.values())
         for op in reversed([part for part in outputs[0].walk() if part.kind == "op"]):
             users = [user for value in near for user in self._graph.users(value) if self._graph.is_op(user, op.value)]
-            near |= dict.fromkeys(self._graph.output(user, op.output) for user in users)
+            near |= dict.fromkeys(self._graph.output(user, op.output or 0) for user in users)
+        self._fail(
+            match._replace(progress=match.progress + 1),
+            "nothing near {found} matches `{pattern}`",
+            outputs[0],
+            next(iter(near), None),
+        )
         for value in near:
             for found in self._value(outputs[0], value, None, match):
                 yield from self._others(outputs[1:], found._replace(outputs=(*found.outputs, value)))
@@ -98,7 +106,7 @@ class Matcher:
             for found in self._value(pattern.parts[0], value, use, match):
                 given = value
                 if pattern.parts[0].kind == "number" and use:
-                    given = float(graph.number(value, use[0]))
+                    given = getattr(number := graph.number(value, use[0]), "item", lambda: number)()
                 elif pattern.parts[0].root_types() and (made := graph.producer(value)):
                     given = made[0]
                 yield from self._named(pattern, value, given, found)
@@ -125,10 +133,10 @@ class Matcher:
 
     def _op(self, pattern: Pattern, value: Any, use: tuple[Any, int] | None, match: Match) -> Iterator[Match]:
         graph, made = self._graph, self._graph.producer(value)
-        if made is None or made[1] != pattern.output or not graph.is_op(made[0], pattern.value):
+        if made is None or made[1] != (pattern.output or 0) or not graph.is_op(made[0], pattern.value):
             self._fail(match, "{found} does not match `{pattern}`", pattern, value)
             return
-        node, inputs = made[0], list(enumerate(graph.inputs(made[0])))
+        node, inputs = made[0], list(enumerate(graph.inputs(made[0], pattern.attributes)))
         match = match._replace(progress=match.progress + 1)
         if len(inputs) < len(pattern.parts) or (len(inputs) > len(pattern.parts) and not pattern.open_ended):
             self._fail(match, "{found} has another number of inputs than `{pattern}`", pattern, value)

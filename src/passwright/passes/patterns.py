@@ -25,7 +25,8 @@ class Pattern:
     value: Any = None
     """An op's possible types, a name, or a literal."""
     attributes: Mapping[str, object] = field(default_factory=dict)
-    output: int = 0
+    output: int | None = None
+    """Which of an op's outputs, if the pattern says."""
     open_ended: bool = False
     """Whether the op may have further inputs."""
     shared: bool = False
@@ -65,24 +66,39 @@ def _read(tree: ast.expr) -> Pattern:
         case ast.Name(name):
             return Pattern("name", text, value=name)
         case ast.NamedExpr(ast.Name(name), named):
-            return Pattern("binding", text, (_read(named),), name)
+            return _bound(name, _read(named))
         case ast.BinOp(first, ast.BitOr(), second):
             return Pattern("either", text, (_read(first), _read(second)))
         case ast.Subscript(ast.Call() as call, ast.Constant(int(output))):
             return dataclasses.replace(_read(call), text=text, output=output)
         case ast.Call(ast.Name("shared" | "optional" as word), [argument]):
+            if isinstance(argument, ast.NamedExpr):
+                return _bound(argument.target.id, _read(ast.Call(ast.Name(word), [argument.value], [])))
             op = _read(argument)
             if op.kind != "op" or (word == "optional" and not op.parts):
                 raise ValueError(f"{word}() takes an op with its inputs, not {op.text}")
             return (
-                dataclasses.replace(op, shared=True) if word == "shared" else Pattern("either", text, (op, op.parts[0]))
+                dataclasses.replace(op, shared=True)
+                if word == "shared"
+                else Pattern("either", text, (op, op.parts[0]), word)
             )
         case ast.Call(function, arguments, keywords):
             open_ended = bool(arguments) and ast.unparse(arguments[-1]) == "..."
             inputs = tuple(map(_read, arguments[: len(arguments) - open_ended]))
             types = tuple(each.strip("'") for each in ast.unparse(function).split(" | "))
+            if any(isinstance(part, ast.Name) for each in keywords for part in ast.walk(each)):
+                raise ValueError(f"an attribute in {text} is no literal; to read one, name the op with :=")
             attributes = {str(each.arg): ast.literal_eval(each.value) for each in keywords}
             return Pattern("op", text, inputs, types, attributes, open_ended=open_ended)
         case ast.Constant(int() | float()) | ast.UnaryOp(ast.USub(), ast.Constant(int() | float())):
             return Pattern("literal", text, value=ast.literal_eval(tree))
     raise ValueError(f"{text} is no op, name or number")
+
+
+def _bound(name: str, pattern: Pattern) -> Pattern:
+    """The name of an optional op stays unbound where the op is absent."""
+    if pattern.kind == "either":
+        first, second = pattern.parts
+        parts = _bound(name, first), second if pattern.value == "optional" else _bound(name, second)
+        return dataclasses.replace(pattern, parts=parts)
+    return Pattern("binding", pattern.text, (pattern,), name)

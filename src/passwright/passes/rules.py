@@ -8,11 +8,11 @@ from typing import Any
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
 from passwright.passes.base import Pass
-from passwright.passes.conditions import failed_condition
 from passwright.passes.context import Context
 from passwright.passes.dialect import Dialect
 from passwright.passes.matcher import GraphAccess, Match, Matcher
 from passwright.passes.patterns import is_pattern, parse_pattern
+from passwright.passes.why_not import failed_condition
 
 
 class Rule(Pass):
@@ -68,8 +68,12 @@ class PatternRule(FunctionRule):
         for match in Matcher(self._access(op)).matches(self._outputs, node):
             if (returned := self.function(node, op, **self._arguments(match))) is not None:
                 if len(self._outputs) > 1:
-                    return dict(zip(match.outputs, returned, strict=True))
-                return {match.outputs[0]: returned} if self._outputs[0].output else returned
+                    if not isinstance(returned, Sequence) or len(returned) != len(self._outputs):
+                        raise TypeError(
+                            f"it must return a value for each of the {len(self._outputs)} results of its pattern"
+                        )
+                    return dict(zip(match.outputs, returned))
+                return {match.outputs[0]: returned} if self._outputs[0].output is not None else returned
         return None
 
     def why_not(self, node: Any, op: Any) -> str:

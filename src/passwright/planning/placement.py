@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from passwright.base.errors import InputError
-from passwright.planning import cuts, schedule
+from passwright.planning import schedule, transfer_cost
 from passwright.planning.assign import Assignment, Objection
 from passwright.planning.ranking import Gain, rank
 from passwright.planning.view import GraphView
@@ -52,7 +52,7 @@ class Placement:
 
     @functools.cached_property
     def boundary_bytes(self) -> int:
-        hops = ((flow, len(set(cuts.places(flow, self.slots))) - 1) for flow in self.view.flows())
+        hops = ((flow, len(set(transfer_cost.places(flow, self.slots))) - 1) for flow in self.view.flows())
         return sum(count * self.view.nbytes(flow.value) for flow, count in hops if count)
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 from passwright.base.errors import InputError
 from passwright.base.wording import counted, printable
-from passwright.planning import cuts
+from passwright.planning import transfer_cost
 from passwright.planning.assign import Objection, Target, assign
 from passwright.planning.placement import Placement
 from passwright.planning.plan import Plan
@@ -31,7 +31,7 @@ def make_plan(view: GraphView, target: Target, *, require_all: bool = False) -> 
         unit_of = {OUTSIDE: OUTSIDE, **dict(enumerate(units.of))}
         return [Flow(f.value, unit_of[f.producer], [unit_of[user] for user in f.consumers]) for f in view.flows()]
 
-    slots = cuts.cheapest(units.predecessors, lanes, first, unit_flows, view.nbytes)
+    slots = transfer_cost.cheapest(units.predecessors, lanes, first, unit_flows, view.nbytes)
     if assignment.undersized(slots):
         slots = first.slots
     too_small = Objection(f"its partition would have fewer than {target.min_size} nodes")

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from passwright.planning import cuts
+from passwright.planning import transfer_cost
 from passwright.planning.plan import Plan
 from passwright.planning.schedule import FALLBACK
 
@@ -64,14 +64,14 @@ class Layout:
         entering: Counter[int] = Counter()
         leaving: Counter[int] = Counter()
         for flow in plan.placement.view.flows():
-            home, *readers = cuts.places(flow, plan.placement.slots)
+            home, *readers = transfer_cost.places(flow, plan.placement.slots)
             if elsewhere := set(readers) - {home}:
                 size = plan.placement.view.nbytes(flow.value)
                 leaving[home] += size
                 for place in elsewhere:
                     entering[place] += size
         for block in self.blocks:
-            if (place := cuts.place(plan.placement.slots[block.members[0]])) != FALLBACK:
+            if (place := transfer_cost.place(plan.placement.slots[block.members[0]])) != FALLBACK:
                 block.bytes_in, block.bytes_out = entering[place], leaving[place]
 
     def _trace_paths(self, plan: Plan) -> None:

@@ -1,4 +1,4 @@
-"""One model, made ready to run by its first call."""
+"""Preparing a model for running, on its first call."""
 
 import threading
 from collections.abc import Sequence

@@ -13,7 +13,7 @@ from passwright.base.errors import InputError
 from passwright.base.files import StrPath, atomic_folder, check_folder
 from passwright.base.wording import byte_size, counted
 from passwright.frontend.interface import frontend_of
-from passwright.onnx.analysis.cutter import Cutter
+from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.names import names_of

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+import onnx
 import passwright
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
 from passwright.passes.instrument import Instrument, Step, StopRun
 from passwright.passes.rules import Rule
 from passwright.testing.mutations import SPECIAL_FLOATS, mutate
-from passwright.testing.seeds import graph_around
+from passwright.testing.random_graphs import graph_around
 from passwright.testing.text_models import parse_model
 from passwright.verification.harness import Values
 from passwright.verification.tolerance import is_float

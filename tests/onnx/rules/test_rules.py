@@ -13,7 +13,7 @@ from passwright.passes.catalog import rules_in
 from passwright.testing import assert_rewrites, assert_unchanged, fuzz, parse_model
 
 RULES = {rule.name: rule for rule in rules_in(TOPICS)}
-LOWERINGS = {rule.name: rule for rule in rules_in(search.TOPICS)}
+LOWERINGS = {rule.name: rule for rule in rules_in(search.lowering_topics())}
 
 
 def read_cases():

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from passwright.fx.analysis.behaviour import ENTERS, EXITS, FRESH, Behaviour, behaviour_of, opaque
+from passwright.fx.analysis.call_effects import ENTERS, EXITS, FRESH, Behaviour, behaviour_of, opaque
 from passwright.fx.graph.nodes import CALLS, SYMBOLS, attribute_of, bodies_of, unpacks, value_of
 from passwright.fx.graph.program import Program, program_of
 from passwright.fx.graph.torch_internals import HigherOrderOperator, OpOverload, has_hooks, storage_identity

@@ -11,7 +11,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
-from passwright.fx.analysis.behaviour import checks_inputs
+from passwright.fx.analysis.call_effects import checks_inputs
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.graph.nodes import (
     CALLS,

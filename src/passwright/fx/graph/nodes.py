@@ -184,6 +184,11 @@ def argument(node: Node, *names: str) -> Any:
     return None
 
 
+def position_of(node: Node, name: str) -> int | None:
+    """Where the argument of this name stands when it is given by position."""
+    return _parameters(node.target, candidates_for(node)).get(name, (None,))[0]
+
+
 @functools.lru_cache(maxsize=4096)
 def _parameters(target: Any, overloads: tuple[Any, ...]) -> dict[str, tuple[int | None, Any]]:
     if inspect.isfunction(target):

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from passwright.fx.analysis.behaviour import behaviour_of
+from passwright.fx.analysis.call_effects import behaviour_of
 from passwright.fx.analysis.inference import Inference, run_call
 from passwright.fx.graph.nodes import CALLS, bodies_of, is_specialised, layout, names_of, value_of
 from passwright.fx.graph.torch_internals import OpOverload, decompose_composite, decomposition_table, is_composite

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from passwright.fx.analysis.behaviour import behaviour_of
+from passwright.fx.analysis.call_effects import behaviour_of
 from passwright.fx.graph.nodes import CALLS, argument, layout, value_of
 from passwright.fx.graph.torch_internals import OpOverload
 from passwright.fx.rewriting.builder import Builder

@@ -1,14 +1,14 @@
 """The `rule` decorators for PyTorch, and how the pattern matcher sees an FX graph."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch.fx import Node
 
 from passwright.base.errors import InputError
 from passwright.fx.analysis.view import FxOp
-from passwright.fx.graph.nodes import CALLS, names_of, nodes_in, unpacks, with_unpackers
+from passwright.fx.graph.nodes import CALLS, names_of, nodes_in, position_of, unpacks, with_unpackers
 from passwright.fx.io.arrays import to_numpy
 from passwright.fx.rewriting.builder import Builder
 from passwright.passes.rules import Rule, make_rule
@@ -53,8 +53,11 @@ class _Access:
     def output(self, node: Node, index: int) -> Node | None:
         return next((user for user in node.users if unpacks(user) and user.args[1] == index), None if index else node)
 
-    def inputs(self, node: Node) -> Sequence[Any]:
-        return node.args
+    def inputs(self, node: Node, attributes: Collection[str]) -> Sequence[Any]:
+        """A keyword argument, such as `alpha` or `rounding_mode`, counts too, so that no rule overlooks it."""
+        named = {position_of(node, name) for name in attributes}
+        positional = [each for at, each in enumerate(node.args) if at not in named]
+        return positional + [each for name, each in node.kwargs.items() if name not in attributes]
 
     def users(self, value: Any) -> Sequence[Node]:
         return [user for user in getattr(value, "users", ()) if user.op in CALLS]

@@ -59,7 +59,7 @@ class Rewriter(Workspace):
         """Ask a rule. A `local` one looks at nothing but the node's own call."""
         if self.context.stopped or self.context.forbids_call(rule.name, node.name):
             return None
-        draft = Draft(self, node)
+        draft, replacement = Draft(self, node), None
         try:
             replacement = rule.apply(node, Builder(draft))
             pairs = None if replacement is None or replacement is node else self._pairs(draft, replacement)
@@ -73,8 +73,10 @@ class Rewriter(Workspace):
             draft.prune(lambda each: each in results or (each.op in CALLS and not behaviour_with_bodies(each).pure))
             if self.is_safe(draft, pairs, local=local):
                 return draft, pairs
-        unsafe = "a write, an alias, a mode or a later view could show the difference"
-        self.context.decline(rule.name, node.name, unsafe if pairs else lambda: rule.why_not(node, Builder(draft)))
+        unsafe = "a write, an alias, a mode, a later view or another user could show the difference"
+        self.context.decline(
+            rule.name, node.name, unsafe if replacement is not None else lambda: rule.why_not(node, Builder(draft))
+        )
         draft.discard()
         return None
 
@@ -136,7 +138,7 @@ class Rewriter(Workspace):
     def _several(self, draft: Draft, replacements: dict[Node, Node]) -> Pairs | None:
         """The outputs of a pattern all move to where its node is, so nothing between them may have an effect."""
         node, read = draft.node, [each for made in draft.nodes() for each in made.all_input_nodes]
-        whole = node in replacements or all(user in replacements for user in node.users)
+        whole = node in replacements or all(user in replacements or self.is_dead(user) for user in node.users)
         pure = not (self.effects.has_writes or self.effects.switches_modes) and self.effects.impure.keys().isdisjoint(
             replacements
         )

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from passwright.fx.analysis.behaviour import behaviour_of
+from passwright.fx.analysis.call_effects import behaviour_of
 from passwright.fx.analysis.inference import run_call
 from passwright.fx.graph.nodes import argument, attribute_of, names_of, unpacks, value_of
 from passwright.fx.graph.torch_internals import pytree

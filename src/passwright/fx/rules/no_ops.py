@@ -5,7 +5,7 @@ import math
 import torch
 from torch.fx import Node
 
-from passwright.fx.analysis.behaviour import behaviour_of
+from passwright.fx.analysis.call_effects import behaviour_of
 from passwright.fx.graph.nodes import argument, is_specialised, layout, names_of, value_of
 from passwright.fx.rewriting.builder import Builder
 from passwright.fx.rewriting.patterns import rule

@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
 from passwright.onnx.analysis.arguments import pad_amounts, permutation, reduced_axes, slices, static_slice
-from passwright.onnx.analysis.elements import elements_of
 from passwright.onnx.analysis.facts import MAX_ELEMENTS, TRACKED, Fact, Facts, axes_in
 from passwright.onnx.analysis.schema_inference import infer_by_onnx
+from passwright.onnx.analysis.shape_values import elements_of
 from passwright.onnx.analysis.sizes import Dim, Size
 from passwright.onnx.graph.operators import BROADCASTING, COMPARISONS, REDUCTIONS, UNARY, attribute, optional_input
 from passwright.onnx.graph.walk import subgraphs

@@ -1,4 +1,4 @@
-"""What a graph reveals about the values that its inputs take."""
+"""Inferring from a graph which values its inputs may take."""
 
 import onnx_ir as ir
 

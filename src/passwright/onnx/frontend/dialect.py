@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import onnx
 import onnx_ir as ir
 
+import onnx
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath
-from passwright.base.garbage import full_collections_deferred
+from passwright.base.gc import full_collections_deferred
 from passwright.frontend.interface import Frontend
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.frontend import fusing, pipelines
@@ -98,6 +98,9 @@ class OnnxDialect(Frontend):
 
     def builtins(self) -> Iterable[tuple[str, object]]:
         return pipelines.builtins()
+
+    def lowerings(self) -> Iterable[tuple[str, object]]:
+        return pipelines.lowerings()
 
     def view(self, model: ir.Model) -> OnnxView:
         return OnnxView(model)

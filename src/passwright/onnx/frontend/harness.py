@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.base.errors import InputError
-from passwright.onnx.analysis.cutter import Cutter
+from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.inputs import KEEP_VALUES, input_specs
 from passwright.onnx.analysis.view import PARTITION_DOMAIN, OnnxView

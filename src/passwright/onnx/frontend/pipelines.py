@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from passwright.onnx.editing import interface, opset
-from passwright.onnx.lowering import approximations, search
+from passwright.onnx.lowering import search
 from passwright.onnx.rules import TOPICS, annotation, cleanup
 from passwright.passes.catalog import members, rules_in
 from passwright.passes.pipeline import Pipeline, UntilStable
@@ -16,5 +16,10 @@ def default() -> Pipeline:
 
 def builtins() -> Iterator[tuple[str, object]]:
     yield "default", default()
-    for module in (cleanup, annotation, interface, opset, search, *TOPICS, *search.TOPICS, approximations):
+    for module in (cleanup, annotation, interface, opset, search, *TOPICS):
+        yield from members(module)
+
+
+def lowerings() -> Iterator[tuple[str, object]]:
+    for module in search.lowering_topics(approximate=True):
         yield from members(module)

@@ -1,4 +1,4 @@
-"""Whether a model's graphs hang together."""
+"""Structural checks of a model: order, cycles and undefined values."""
 
 import graphlib
 

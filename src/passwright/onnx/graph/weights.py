@@ -1,4 +1,4 @@
-"""Weights that stay where they are until someone needs their bytes."""
+"""Lazily loaded weights."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+import onnx
 from passwright.base.errors import InputError
 
 SMALL = 1024

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from passwright.onnx.analysis import sizes
 from passwright.onnx.analysis.arguments import pad_amounts, permutation
 from passwright.onnx.analysis.element_order import ElementOrder
-from passwright.onnx.analysis.elements import OPS
 from passwright.onnx.analysis.facts import static
+from passwright.onnx.analysis.shape_values import OPS
 from passwright.onnx.analysis.sizes import Dim
 from passwright.onnx.graph.operators import INT64_MAX, RESHAPES, attribute, optional_input
 from passwright.onnx.lowering.conditions import NUMBERS, lowering_rule, operands

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import onnx_ir as ir
 
 from passwright.base.errors import InputError
-from passwright.base.garbage import full_collections_deferred
+from passwright.base.gc import full_collections_deferred
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.fingerprint import attribute_key
 from passwright.onnx.graph.walk import is_standard, label, op_name, outer_reads, subgraphs
-from passwright.onnx.lowering import approximations, arithmetic, indexing, layers, logic, movement, standard
 from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.driver import Driver, apply_rules
 from passwright.onnx.rewriting.replace import patch_for
-from passwright.onnx.rules import TOPICS as RULE_TOPICS
-from passwright.onnx.rules import algebra, constant_folding, no_ops, shapes
+from passwright.onnx.rules import TOPICS, algebra, constant_folding, no_ops, shapes
 from passwright.onnx.rules.annotation import InferShapes
 from passwright.onnx.rules.cleanup import DeadCode, LiftConstants
 from passwright.passes.base import Pass
@@ -31,9 +30,6 @@ from passwright.passes.rules import FunctionRule, Rule
 from passwright.planning.assign import objection
 from passwright.planning.lowering import LoweringSearch
 
-TOPICS = (arithmetic, logic, movement, indexing, layers, standard)
-"""For each op, lowerings are tried in this order, after those of plug-ins."""
-
 _SIMPLIFIERS = (
     *rules_in([no_ops]),
     shapes.fold_known_size,
@@ -41,6 +37,13 @@ _SIMPLIFIERS = (
     algebra.cast_to_known_dtype,
 )
 _MOST_ROUNDS = 8
+
+
+def lowering_topics(*, approximate: bool = False) -> list[ModuleType]:
+    """For each op, lowerings are tried in this order, after those of plug-ins. They are imported only when needed."""
+    from passwright.onnx.lowering import approximations, arithmetic, indexing, layers, logic, movement, spec_bodies
+
+    return [arithmetic, logic, movement, indexing, layers, spec_bodies, *[approximations] * approximate]
 
 
 @dataclass(frozen=True)
@@ -53,13 +56,13 @@ class Lower(Pass):
     def run_with(self, model: ir.Model, context: Context) -> bool:
         if context.target is None:
             raise InputError("it rewrites toward a backend; name one with --backend")
-        rules, changed = [*context.lowerings, *rules_in([*TOPICS, *[approximations] * self.approximate])], False
+        rules, changed = [*context.lowerings, *rules_in(lowering_topics(approximate=self.approximate))], False
         for _ in range(_MOST_ROUNDS):  # lowering one node can make another worth lowering
             with full_collections_deferred():
                 if context.stopped or not _Search(OnnxView(model), context, rules).lower_needed():
                     break
             changed = True
-            apply_rules(model, rules_in(RULE_TOPICS), context)
+            apply_rules(model, rules_in(TOPICS), context)
             for tidy in (DeadCode(), LiftConstants(), InferShapes()):
                 tidy.run(model)
         return changed

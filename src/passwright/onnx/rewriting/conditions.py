@@ -1,4 +1,4 @@
-"""Questions that many rules ask."""
+"""Predicates that rules share."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

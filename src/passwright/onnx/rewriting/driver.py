@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from passwright.base.garbage import full_collections_deferred
+from passwright.base.gc import full_collections_deferred
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxOp, OnnxView

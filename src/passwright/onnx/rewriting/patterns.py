@@ -1,6 +1,6 @@
 """The `rule` decorator for ONNX, and how the pattern matcher sees an ONNX graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -33,7 +33,7 @@ class _Access:
     def output(self, node: ir.Node, index: int) -> ir.Value | None:
         return node.outputs[index] if index < len(node.outputs) else None
 
-    def inputs(self, node: ir.Node) -> Sequence[ir.Value | None]:
+    def inputs(self, node: ir.Node, attributes: Collection[str]) -> Sequence[ir.Value | None]:
         inputs = node.inputs
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]

@@ -1,4 +1,4 @@
-"""Putting a rule's replacement into the graph, in the place and under the names of what it replaces."""
+"""Replacing a node in the graph, under the names of what is replaced."""
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,6 +10,7 @@ from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.names import Names, rename_shadowing
 from passwright.onnx.graph.walk import defined, detach, nested_graphs, reads, remove_unused, subgraphs, use_count
+from passwright.passes.errors import Unknown
 
 
 class Patch(NamedTuple):
@@ -27,7 +28,9 @@ class Patch(NamedTuple):
 def patch_for(node: ir.Node, returned: Any) -> Patch:
     """Gather all that is new behind what a rule returned."""
     replaced = list(node.outputs)
+    problem: type[Exception] = ValueError
     if isinstance(returned, dict):
+        problem = Unknown  # the fault is the match's, not the rule's
         replaced += [old for old in returned if old.producer() is not node]
         returned = list(map(returned.get, replaced))
     elif isinstance(returned, ir.Node):
@@ -38,7 +41,7 @@ def patch_for(node: ir.Node, returned: Any) -> Patch:
     values += [None] * (len(replaced) - len(values))
     for old, new in zip(node.outputs, values):
         if new is None and use_count(old):
-            raise ValueError(f"it gave no replacement for '{old.name}', which is in use")
+            raise problem(f"it gave no replacement for '{old.name}', which is in use")
     nodes: dict[ir.Node, None] = {}
     constants: dict[ir.Value, None] = {}
     pending = [(value, False) for value in reversed(values) if value is not None]
@@ -46,7 +49,7 @@ def patch_for(node: ir.Node, returned: Any) -> Patch:
         value, ready = pending.pop()
         producer = value.producer()
         if producer is node:
-            raise ValueError(f"its replacement reads '{value.name}', which it replaces")
+            raise problem(f"its replacement reads '{value.name}', which it replaces")
         if value.graph is not None or producer in nodes:
             continue
         if producer is None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
 from passwright.onnx.analysis.arguments import slices
-from passwright.onnx.analysis.elements import OPS
+from passwright.onnx.analysis.shape_values import OPS
 from passwright.onnx.graph.operators import INT64_MAX, attribute
 from passwright.onnx.graph.walk import reads, use_count
 from passwright.onnx.rewriting.builder import Builder, Replacement

@@ -1,10 +1,10 @@
-"""The decompositions that the ONNX standard itself gives."""
+"""The function bodies by which the ONNX standard defines some ops."""
 
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
+import onnx
 from passwright.onnx.graph.operators import RANDOM_OPS, attribute_kinds, schema
 from passwright.onnx.graph.walk import lone_proto
 from passwright.onnx.lowering.conditions import NUMBERS, lowering_rule

@@ -1,4 +1,4 @@
-"""What one call does besides computing its result. Whatever is not known to be harmless may do anything."""
+"""The side effects of one call. Whatever is not known to be harmless may do anything."""
 
 import functools
 import math

@@ -24,7 +24,8 @@ def failed_condition(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        function(*args, **kwargs)
+        if function(*args, **kwargs) is not None:
+            return "its replacement lacks a value that is in use, or reads one that it replaces"
     except Unknown as unknown:
         return (
             str(unknown) or f"line {lines[-1]} of {Path(code.co_filename).name} needs what is not known before run time"

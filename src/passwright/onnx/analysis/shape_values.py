@@ -1,4 +1,4 @@
-"""The elements of small integer tensors, as symbolic sizes: what shape arithmetic computes."""
+"""Symbolic values of shape tensors, followed element by element."""
 
 import functools
 import operator
