@@ -2,7 +2,7 @@
 
 usage: python benchmarks/fx_blame.py [--faults 100] [--layers 4]
 
-A fault counts if it changes an output beyond the default tolerance, as found by running both programs directly.
+Every fault that is planted counts. Verification gets no inputs beyond the program's own example.
 """
 
 import argparse
@@ -35,6 +35,9 @@ def wrong_at_other_batch(node: Node, op: Builder) -> Node:
 
 
 FAULTS: dict[str, tuple[str, Callable[[Node, Builder], Node]]] = {
+    "saturates at 50": ("linear", lambda n, op: op.clamp(op(n.target, *n.args), max=50)),
+    "wrong at zero": ("silu", lambda n, op: op.masked_fill(op.silu(n.args[0]), op.eq(n.args[0], 0), 1)),
+    "flushes small values": ("relu", lambda n, op: op.threshold(n.args[0], 0.01, 0)),
     "swapped operands": ("cat", lambda n, op: op.cat(n.args[0][::-1], *n.args[1:])),
     "wrong axis": ("softmax", lambda n, op: op.softmax(n.args[0], -2)),
     "dropped epsilon": ("rsqrt", lambda n, op: op.rsqrt(n.args[0].args[0])),
@@ -84,20 +87,6 @@ def planted(root: str, wrong: Callable[[Node, Builder], Node], victim: str) -> A
     return rule(root)(fault)
 
 
-def changes_an_output(name: str, original: ExportedProgram, faulty: ExportedProgram) -> bool:
-    for batch in (2, 3):
-        inputs = inputs_for(name, batch)
-        expected = original.module()(**inputs)[0]
-        try:
-            actual = faulty.module()(**inputs)[0]
-        except (IndexError, RuntimeError):
-            return True
-        atol = 1e-4 * expected.abs().mean().item()
-        if actual.shape != expected.shape or not torch.allclose(actual, expected, rtol=1e-4, atol=atol):
-            return True
-    return False
-
-
 class Runs(Instrument):
     """Counts how often the pipeline is run: an instrument may veto, and so is asked, in each of them."""
 
@@ -132,24 +121,25 @@ def main() -> None:
         victim, counter = rng.choice(sites), Runs()
         pipeline = pw.Pipeline.parse("default", ir="fx").add(planted(root, wrong, victim), after="no_op_dropout")
         try:
-            faulty = pipeline(model).model
+            faulty = pipeline(model)
         except pw.PassError:
             continue  # this kind of fault does not fit this node
-        if not changes_an_output(name, model, faulty):
+        if all(step.name != "fault" for step in faulty.trace):
             continue
         start, blamed = time.process_time(), None
         try:
             pw.optimize(model, passes=pipeline, instruments=[counter])
         except pw.MismatchError as error:
             blamed = [(each.step, each.node) for each in error.culprits]
-        outcome = "exact" if blamed == [("fault", victim)] else "wrong" if blamed else "missed"
+        outcome = "exact" if blamed == [("fault", victim)] else "missed" if blamed is None else "wrong"
         if outcome != "exact":
             print(f"{outcome}: {kind} at {victim} in {name}; blamed {blamed}")
         outcomes[outcome] += 1
         kinds.add(kind)
         runs.append(counter.count)
         costs.append((time.process_time() - start) / clean[name])
-    print(f"{outcomes['exact']} exact, {outcomes['wrong']} wrong, {outcomes['missed']} missed, of {len(kinds)} kinds")
+    detected = outcomes["exact"] + outcomes["wrong"]
+    print(f"{detected} of {outcomes.total()} detected, {outcomes['exact']} of those traced, of {len(kinds)} kinds")
     print(f"median: {statistics.median(runs)} runs of the pipeline, {statistics.median(costs):.1f} times a clean run")
 
 

@@ -1,12 +1,14 @@
-"""Peak memory on a 3 GB model with external data, written to another folder and then verified."""
+"""Peak memory on a 3 GB model with external data, optimised into another folder. All processes count together."""
 
-import os
+import contextlib
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-# In a process of its own, because a child's peak memory is never below its parent's.
+import psutil
+
 BUILD = """
 import sys, numpy as np, onnx
 layers, width, folder = 48, 4096, sys.argv[1]
@@ -25,15 +27,17 @@ onnx.save(model, f"{folder}/model.onnx")
 
 
 def run(*words):
-    _, status, used = os.wait4(subprocess.Popen([sys.executable, "-m", "passwright", *words]).pid, 0)
-    print(
-        f"=> status {status}, {used.ru_utime + used.ru_stime:.0f} CPU seconds, {used.ru_maxrss / 1024:.0f} MB\n",
-        flush=True,
-    )
+    process, peak, start = psutil.Popen([sys.executable, "-m", "passwright", *map(str, words)]), 0, time.perf_counter()
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+        time.sleep(0.01)
+    print(f"=> status {process.returncode}, {time.perf_counter() - start:.0f} s, {peak / 2**20:.0f} MB\n", flush=True)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as target:
         subprocess.run([sys.executable, "-c", BUILD, source], check=True)
         run("optimize", Path(source, "model.onnx"), "-o", Path(target, "model.onnx"), "--no-verify")
+        run("optimize", Path(source, "model.onnx"), "-o", Path(target, "model.onnx"))
         run("verify", Path(source, "model.onnx"), Path(target, "model.onnx"))

@@ -5,9 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import onnx
 from playwright.sync_api import sync_playwright
 
+import onnx
 from passwright.cli import execute
 
 NODES = 50_000

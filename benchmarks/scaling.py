@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 import passwright as pw
-from passwright.onnx import rule
+from passwright.onnx.rewriting.patterns import rule
 
 SIZES, REPEATS = (10_000, 100_000), 3
 

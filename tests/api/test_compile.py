@@ -4,7 +4,7 @@ import torch
 import onnx
 import passwright as pw
 from fx.programs import export
-from passwright.onnx import rule
+from passwright.onnx.rewriting.patterns import rule
 from passwright.testing import parse_model
 from support import as_proto, assert_same_results, normal
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import onnx
 import passwright as pw
 from passwright.backends import OnnxRuntime, OpenVino
-from passwright.onnx import rule
+from passwright.onnx.rewriting.patterns import rule
 from running.runtime_models import Faulty, X, assert_right, chain, model, reference
 
 DET = model("g(float[N,2,2] x) => (float[N] y) { a = Relu(x) [det] d = Det(a) y = Neg(d) }")

@@ -10,7 +10,7 @@ import passwright as pw
 from fx.programs import calls, export
 from passwright import fx
 from passwright.instruments import Why
-from passwright.onnx import rule
+from passwright.onnx.rewriting.patterns import rule
 from passwright.testing import assert_rewrites, parse_model
 from support import command, saved
 

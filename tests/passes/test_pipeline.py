@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import onnx
 import passwright as pw
 from passwright.instruments import Audit, Checks, Diffs, Instrument, NodeCounts, Timing
-from passwright.onnx import rule
+from passwright.onnx.rewriting.patterns import rule
 from passwright.testing import parse_model
 from support import as_proto, op_types
 

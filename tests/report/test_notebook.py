@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 
 import passwright as pw
-from passwright.onnx import rule
+from passwright.onnx.rewriting.patterns import rule
 from report.report_models import chain
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from passwright.onnx import rule
+from passwright.onnx.rewriting.patterns import rule
 from passwright.testing import assert_rewrites, assert_unchanged, fuzz
 
 
@@ -74,7 +74,7 @@ def test_the_fuzzer_finds_what_a_rule_forgets(wrong, example):
 
 
 def test_the_fuzzer_passes_a_right_rule_and_is_seeded():
-    assert fuzz(relu_of_relu, rounds=40, seed=1) == fuzz(relu_of_relu, rounds=40, seed=1) > 0
+    assert fuzz(relu_of_relu, rounds=40, seed=1) == fuzz(relu_of_relu, rounds=40, seed=1) > 1
 
 
 def test_a_rule_that_never_fires_is_not_passed():

@@ -1,4 +1,4 @@
-"""`load`, `save`, `partition`, `fuse` and `verify`, for a model of either IR."""
+"""`load`, `save`, `partition` and `fuse`, for a model of either IR."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from passwright.backends.targets import backends_from
-from passwright.base.errors import InputError
 from passwright.base.files import StrPath
 from passwright.base.wording import as_names
 from passwright.frontend.interface import frontend_of
@@ -16,8 +15,7 @@ from passwright.planning.plan_files import read_plan
 from passwright.planning.planner import make_plan
 
 if TYPE_CHECKING:
-    from passwright.verification.tolerance import Tolerance
-    from passwright.verification.verifier import Verification
+    pass
 
 
 def load(path: StrPath) -> Any:
@@ -63,26 +61,3 @@ def load_plan(path: StrPath, model: Any) -> Plan:
     """Read a plan that `Plan.save` wrote for this model."""
     frontend = frontend_of(model)
     return Plan(read_plan(path, frontend.view(frontend.open(model, private=False))))
-
-
-def verify(
-    original: Any,
-    other: Any,
-    *,
-    inputs: object = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    tolerance: Tolerance | None = None,
-) -> Verification:
-    """Compare two models on the reference runtime, and name the first value where they part.
-
-    `inputs` is one feed or a list of them: an `.npz` file, a mapping by name or a tuple by position.
-    Without it inputs are generated, with `shapes` for those whose dynamic sizes matter.
-    """
-    from passwright.verification.verifier import Verifier
-
-    frontend = frontend_of(original)
-    if frontend_of(other) is not frontend:
-        raise InputError("both models must be ONNX, or both PyTorch")
-    first, second = frontend.open(original, private=False), frontend.open(other, private=False)
-    verifier = Verifier(frontend.harness(first), inputs, shapes, tolerance)
-    return verifier.located(verifier.judge(second), second)

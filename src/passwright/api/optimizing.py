@@ -8,14 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from passwright.api.job import Job
+from passwright.api.verifying import verifier_for, write_checked
 from passwright.backends.targets import backends_from
 from passwright.base.errors import InputError
-from passwright.base.files import StrPath, check_folder
+from passwright.base.files import StrPath, check_folder, check_writable
+from passwright.base.progress import report_progress
 from passwright.base.wording import as_names
-from passwright.frontend.interface import Frontend, frontend_of
+from passwright.frontend.interface import frontend_of
 from passwright.passes.base import Pass
 from passwright.passes.catalog import Catalog
-from passwright.passes.context import Context
 from passwright.passes.instrument import Instrument
 from passwright.passes.pipeline import (
     Pipeline,
@@ -23,19 +25,14 @@ from passwright.passes.pipeline import (
     is_plain,
     parse_pipeline,
     passes_inside,
-    run_pipeline,
     with_passes,
 )
-from passwright.passes.rules import Rule
 from passwright.planning.assign import Target
 
 if TYPE_CHECKING:
-    from passwright.verification.blame import Culprit
     from passwright.verification.tolerance import Tolerance
-    from passwright.verification.verifier import Verification, Verifier
-
-_CULPRITS_SOUGHT = 2
-"""When the run fails anyway, further culprits are not worth the wait."""
+    from passwright.verification.verdict import Culprit, Verification
+    from passwright.verification.verifier import Verifier
 
 
 @dataclass(frozen=True)
@@ -72,18 +69,30 @@ def optimize(
     reproducer: StrPath | None = None,
     instruments: Iterable[Instrument] = (),
     in_place: bool = False,
+    output: StrPath | None = None,
+    strict: bool = False,
+    timeout: float | None = None,
 ) -> Optimized:
     """Run passes on a copy of the model, and check that its results are unchanged.
 
     `passes` is pipeline text or passes, less those named in `skip`; `plugins` add names to the text.
     With a `backend`, refused nodes are rewritten into ops that it takes, inexactly only if `approximate`.
     `opset`, `freeze_inputs`, `fix_shapes` and `outputs` prepare an ONNX model first.
-    `inputs`, `shapes` and `tolerance` are as for `verify`. A mismatch raises a `MismatchError` or, with
+    `inputs`, `shapes`, `tolerance` and `timeout` are as for `verify`.
+    A mismatch raises a `MismatchError` or, with
     `on_mismatch="skip"`, leaves out the guilty steps; either way `reproducer` names a folder to write.
     With `in_place` the model given becomes the result, which spares a copy.
+    With `output` the result is written, and it is that file which is verified before it takes the name.
+    With `strict`, an inconclusive verification raises an `InconclusiveError`.
     """
     if on_mismatch not in ("fail", "skip"):
         raise InputError(f"on_mismatch must be 'fail' or 'skip', not {on_mismatch!r}")
+    if strict and not verify:
+        raise InputError("strict needs verification, which is turned off")
+    if output is not None:
+        check_writable(output)
+    if reproducer is not None and verify:
+        check_folder(reproducer)
     if approximate and backend is None:
         raise InputError("approximations are made only toward a backend; name one")
     frontend = frontend_of(model)
@@ -95,37 +104,58 @@ def optimize(
         "upgrade_opset": None if opset is None else {"version": opset},
     }
     pipeline = _assemble(passes, preparations, catalog, lower=backend is not None)
+    job = Job(frontend, tuple(instruments), on_mismatch, reproducer, strict)
+    if backend is not None:
+        job.target, job.lowerings = Target(backends_from(backend)), catalog.lowerings()
     for name in as_names(skip):
-        pipeline.remove(name)
-    job = _Job(
-        frontend,
-        None if backend is None else Target(backends_from(backend)),
-        tuple(instruments),
-        [] if backend is None else catalog.lowerings(),
-    )
+        is_listed = any(each.name == name for each in passes_inside(pipeline))
+        if not is_listed and backend is not None and getattr(catalog.entries().get(name), "is_lowering", False):
+            job.skipped.add(name)
+        else:
+            pipeline.remove(name)
 
-    original, owned = frontend.open(model, private=False), in_place or isinstance(model, str | os.PathLike)
+    report_progress("reading the model")
+    is_file = isinstance(model, str | os.PathLike)
+    original = frontend.open(model, private=False)
     notes = frontend.advice(original) if not freeze_inputs else []
-    redefining = Pipeline(each for each in pipeline.passes if each.changes_interface)
-    start = job.run(redefining, original, copy=not owned and (bool(redefining.passes) or not verify))
+    editing = Pipeline(each for each in pipeline.passes if each.changes_interface)
+    start = job.run(editing, original, copy=not (in_place or is_file) and (bool(editing.passes) or not verify))
     pipeline = with_passes(pipeline, [each for each in pipeline.passes if not each.changes_interface])
-    verifier = None
+    written = None if approximate else output
     if verify:
-        from passwright.verification.verifier import Verifier
-
-        verifier = Verifier(frontend.harness(start.model), inputs, shapes, tolerance)
-        done = job.verified(pipeline, verifier, on_mismatch, reproducer)
+        harness = frontend.harness(start.model, model if is_file and not start.changed else None)
+        job.verifier = verifier_for(harness, inputs, shapes, tolerance, timeout)
+        result, verification, skipped = job.verified(pipeline, written)
     else:
-        done = Optimized(**vars(job.run(pipeline, start.model, copy=False)))
+        result, verification, skipped, written = job.run(pipeline, start.model, copy=False), None, [], None
+    done = Optimized(**vars(result), verification=verification, skipped=skipped, verifier=job.verifier)
     if approximate:
-        done = job.approximated(done, parse_pipeline("lower(approximate=True)", catalog), verifier)
+        done = _approximated(done, job, parse_pipeline("lower(approximate=True)", catalog), pipeline)
+    if output is not None and written is None:
+        write_checked(done.model, output, job.verifier)
     return dataclasses.replace(
         done,
         model=frontend.close(done.model, model, in_place=in_place),
         changed=start.changed or done.changed,
         trace=start.trace + done.trace,
         notes=notes + start.notes + done.notes,
-        verifier=verifier,
+    )
+
+
+def _approximated(exact: Optimized, job: Job, lowering: Pipeline, after: Pipeline) -> Optimized:
+    """Approximations come last, so that all before them is verified, and their error stands alone."""
+    rough = job.run(lowering, exact.model, copy=False, after=after)
+    if not rough.changed:
+        return exact
+    error = job.verifier.measure(rough.model) if job.verifier else None
+    size = "was not measured" if error is None else f"in the outputs is up to {error:.3g}"
+    return dataclasses.replace(
+        exact,
+        model=rough.model,
+        changed=True,
+        trace=exact.trace + rough.trace,
+        notes=[*exact.notes, f"approximations were made, and their error {size}"],
+        approximation_error=error,
     )
 
 
@@ -146,70 +176,3 @@ def _assemble(
     if lower and all(each.name != "lower" for each in passes_inside(pipeline)):
         pipeline.passes += parse_pipeline("lower", catalog).passes
     return pipeline
-
-
-@dataclass(frozen=True)
-class _Job:
-    frontend: Frontend
-    target: Target | None
-    instruments: tuple[Instrument, ...]
-    lowerings: list[Rule]
-
-    def run(self, pipeline: Pipeline, model: Any, *, copy: bool = True, under: Instrument | None = None) -> Result:
-        """A run `under` an instrument is a rehearsal, in which the user's own may veto but see nothing."""
-        instruments = self.instruments if under is None else [_Vetoes(self.instruments), under]
-        context = Context(self.frontend, instruments, self.target, self.lowerings)
-        return run_pipeline(pipeline, self.frontend.clone(model) if copy else model, context)
-
-    def verified(self, pipeline: Pipeline, verifier: Verifier, on_mismatch: str, folder: StrPath | None) -> Optimized:
-        from passwright.verification import reproducer
-        from passwright.verification.blame import CulpritSearch, MismatchError
-
-        if folder is not None:
-            check_folder(folder)
-        original = verifier.harness.model
-        result = self.run(pipeline, original)
-        verdict = verifier.judge(result.model)
-        if verdict.outcome != "different":
-            return Optimized(**vars(result), verification=verdict)
-
-        search = CulpritSearch(verifier, lambda veto: self.run(pipeline, original, under=veto))
-        found = search.run(result, verdict, None if on_mismatch == "skip" else _CULPRITS_SOUGHT)
-        notes = []
-        if folder is not None and found.findings:
-            try:
-                reproducer.write_reproducer(folder, found.findings[0], verifier, self._rehearsed, self.frontend.save)
-            except InputError as error:  # the culprit matters more than the folder
-                notes.append(f"no reproducer was written: {error}")
-        culprits = [finding.culprit for finding in found.findings]
-        if on_mismatch == "fail" or found.verification.outcome == "different":
-            raise MismatchError(verdict, culprits, notes)
-        found.result.notes.extend(notes)
-        return Optimized(**vars(found.result), verification=found.verification, skipped=culprits)
-
-    def _rehearsed(self, pipeline: Pipeline, model: Any) -> Any:
-        return self.run(pipeline, model, under=Instrument()).model
-
-    def approximated(self, exact: Optimized, lowering: Pipeline, verifier: Verifier | None) -> Optimized:
-        """Approximations come last, so that all before them is verified, and their error stands alone."""
-        rough = self.run(lowering, exact.model, copy=False)
-        if not rough.changed:
-            return exact
-        error = verifier.measure(rough.model) if verifier else None
-        size = "was not measured" if error is None else f"in the outputs is up to {error:.3g}"
-        return dataclasses.replace(
-            exact,
-            model=rough.model,
-            changed=True,
-            trace=exact.trace + rough.trace,
-            notes=[*exact.notes, f"approximations were made, and their error {size}"],
-            approximation_error=error,
-        )
-
-
-class _Vetoes(Instrument):
-    def __init__(self, instruments: Sequence[Instrument]) -> None:
-        self._instruments = instruments
-
-    def allow(self, step: Any) -> bool:
-        return all(instrument.allow(step) for instrument in self._instruments)

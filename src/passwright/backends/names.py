@@ -1,6 +1,8 @@
 """Runtimes by name: `RUNTIME`, or `RUNTIME:option=value,...`."""
 
 import functools
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from passwright.backends.openvino import OpenVino
 from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError, first_line
 
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\{.*?\}(?=,|$)|\[[^\]]*\]|[^,])+""")
 _BUILT_IN: dict[str, Callable[..., Backend]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVino}
 
 
@@ -24,9 +27,7 @@ def runtime_named(text: str) -> Backend | None:
     make = _factory(name)
     if make is None:
         return None
-    words = [word.partition("=") for word in options.split(",") if word.strip()]
-    positional = [key.strip() for key, equals, _ in words if not equals]
-    keywords = {key.strip(): _value(value.strip()) for key, equals, value in words if equals}
+    positional, keywords = _arguments(options, make)
     try:
         backend = make(*positional, **keywords)
     except InputError:
@@ -36,6 +37,22 @@ def runtime_named(text: str) -> Backend | None:
     if not isinstance(backend, Backend):
         raise InputError(f"the installed backend '{name}' gives a {type(backend).__name__}, not a Backend")
     return backend.named(name.lower()) if backend.name == Backend.name else backend
+
+
+def _arguments(options: str, make: Callable[..., Backend]) -> tuple[list[str], dict[str, object]]:
+    """A value may hold commas: in quotes or brackets, or before a word that can be no argument of its own."""
+    places = [p for p in inspect.signature(make).parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    positional: list[str] = []
+    keywords: dict[str, str] = {}
+    for word in filter(str.strip, _WORD.findall(options)):
+        key, equals, value = word.partition("=")
+        if equals and re.fullmatch(r"[\w.-]+", key.strip()):
+            keywords[key.strip()] = value.strip()
+        elif keywords and (positional or not places or places[0].name in keywords):
+            keywords[list(keywords)[-1]] += f",{word.strip()}"
+        else:
+            positional.append(word.strip())
+    return positional, {key: _value(value) for key, value in keywords.items()}
 
 
 def _factory(name: str) -> Callable[..., Backend] | None:
@@ -52,6 +69,8 @@ def _installed() -> dict[str, Any]:
 
 
 def _value(text: str) -> object:
+    if len(text) > 1 and text[0] == text[-1] in "\"'":
+        return text[1:-1]
     if text.isascii() and text.isdigit():
         return int(text)
     return {"true": True, "false": False}.get(text.lower(), text)

@@ -1,6 +1,5 @@
 """onnxruntime, with any of its execution providers. On the CPU it is also the fallback for ONNX models."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,8 @@ from passwright.base.wording import suggestion
 from passwright.verification.harness import Compiled
 
 PROVIDER_SUFFIX = "ExecutionProvider"
-_CPU = "CPUExecutionProvider"
+_CPU, _DIRECT_ML = "CPUExecutionProvider", "DmlExecutionProvider"
+_TF32_BY_DEFAULT = ("CUDAExecutionProvider",)
 
 
 class OnnxRuntime(Backend):
@@ -29,6 +29,9 @@ class OnnxRuntime(Backend):
             raise InputError(f"onnxruntime's CPU provider has no option '{next(iter(options))}'")
         self.name = "onnxruntime" if self.provider == _CPU else _short(provider)
         self.version = _runtime().__version__
+        if self.provider in _TF32_BY_DEFAULT:
+            self.options = {"use_tf32": 0} | options  # or float32 products would keep only 10 bits
+        self.reentrant = self.provider != _DIRECT_ML  # it allows one call at a time
 
     def compile(self, piece: Piece) -> Compiled:
         settings = self._settings(optimize=self.optimize)
@@ -38,9 +41,6 @@ class OnnxRuntime(Backend):
         if self.provider == _CPU:
             # Its fused CPU kernel takes several times as long as the Add and LayerNormalization that it replaces.
             settings.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
-        _share_arena()
-        settings.add_session_config_entry("session.use_env_allocators", "1")
-        settings.enable_mem_pattern = False  # one block for each piece would undo that
         # The public `run` first checks in Python what the runner has ensured, which costs more than a small piece.
         run, outputs = self._session(piece, settings)._sess.run, list(piece.outputs)  # noqa: SLF001
         return lambda feed: run(outputs, feed, None)
@@ -57,11 +57,15 @@ class OnnxRuntime(Backend):
         import onnx
 
         nodes = onnx.load(piece.path, load_external_data=False).graph.node
+        # A node that no provider has a kernel for is expanded into its definition, whose nodes have other names.
+        if not left.issubset(node.name for node in nodes):
+            left |= {node.name for node in nodes} - {node.name for part in parts for node in part.get_nodes()}
         return {node.output[0]: f"{self.provider} leaves it to the CPU" for node in nodes if node.name in left}
 
     def _settings(self, *, optimize: bool) -> Any:
         settings = _runtime().SessionOptions()
         settings.log_severity_level = 4
+        settings.enable_mem_pattern = self.provider != _DIRECT_ML  # which refuses it
         if not optimize:
             settings.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         return settings
@@ -83,15 +87,3 @@ def _runtime() -> Any:
     import onnxruntime
 
     return onnxruntime
-
-
-@functools.cache
-def _share_arena() -> None:
-    """With one arena for all pieces, each works in the memory that the last one left warm."""
-    runtime = _runtime()
-    memory = runtime.OrtMemoryInfo("Cpu", runtime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, runtime.OrtMemType.DEFAULT)
-    try:
-        runtime.create_and_register_allocator(memory, runtime.OrtArenaCfg({}))
-    except RuntimeError as error:
-        if "already" not in str(error):  # the application's own arena serves as well
-            raise

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError, first_line, root_cause
 from passwright.fx.analysis.view import FxView
-from passwright.fx.graph.nodes import candidates_for, value_of
+from passwright.fx.graph.nodes import candidates_for, names_of, value_of
 from passwright.fx.graph.torch_internals import OpOverload, decomposition_table, is_composite, onnx_registry, pytree
 from passwright.onnx.graph.names import Names
 from passwright.onnx.graph.walk import defined, nested_graphs
@@ -90,6 +91,10 @@ def export(module: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node])
 
 
 def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
+    for node in module.graph.nodes:
+        if node.op == "call_function" and "aten.scaled_dot_product_attention" in names_of(node)[1]:
+            node.target = _attention
+    module.recompile()
     with _quietly(), torch.no_grad():
         # Each example is a tensor of its own, as one that is passed twice would merge the two inputs.
         examples, dynamic = tuple(map(_example, inputs)), tuple(map(_dynamic, inputs))
@@ -97,6 +102,15 @@ def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
         exported = torch.onnx.export(program, opset_version=_OPSET, optimize=False, verbose=False)
     assert exported is not None
     return exported.model
+
+
+def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:
+    """Eager PyTorch gives zeros for a query that may see no key. Its exporter leaves that out."""
+    result = torch.ops.aten.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **options)
+    if attn_mask is None:
+        return result
+    visible = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
+    return torch.where(visible.any(-1, keepdim=True), result, 0)
 
 
 def _example(value: Any) -> Any:

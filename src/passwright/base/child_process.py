@@ -26,12 +26,32 @@ class Failure(Exception):
         self.kind, self.detail = kind, detail
 
 
+class Timeout(Failure):
+    def __init__(self, seconds: float) -> None:
+        super().__init__("crashed", f"it gave no answer in {seconds:g} seconds")
+
+
 class ChildProcess:
     """Calls functions in another process, which starts when it is needed, and again after it dies."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        """Held during each call. Hold it to make several calls to the same process."""
+        atexit.register(self.stop)
+        if hasattr(os, "register_at_fork"):  # a forked worker must not talk to its parent's child
+            os.register_at_fork(after_in_child=lambda: vars(self).update(_process=None, lock=threading.RLock()))
+
+    def start(self) -> int:
+        """Start the process unless it is running, without waiting for it. Return its id."""
+        with self.lock:
+            if self._process is None or self._process.poll() is not None:
+                self._spawn()
+            assert self._process is not None
+            return self._process.pid
+
+    def is_running(self, process: int) -> bool:
+        return self._process is not None and self._process.pid == process and self._process.poll() is None
 
     def call(self, job: Callable[..., Any], *arguments: object, timeout: float, subject: str) -> Any:
         """Return `job(*arguments)`, or raise a `Failure`. `subject` names the arguments if they can't be sent."""
@@ -42,7 +62,7 @@ class ChildProcess:
             request = pickle.dumps((sys.path, cloudpickle.dumps((job, arguments))))
         except Exception as error:
             raise InputError(f"{unsendable}: {first_line(error)}") from error
-        with self._lock:
+        with self.lock:
             try:
                 if problem := self._send(request):
                     raise InputError(f"{unsendable}: {problem}")
@@ -55,7 +75,7 @@ class ChildProcess:
         return result
 
     def stop(self) -> None:
-        with self._lock:
+        with self.lock:
             if self._process is not None:
                 with contextlib.suppress(OSError), self._log, self._process as process:
                     process.kill()
@@ -63,8 +83,7 @@ class ChildProcess:
 
     def _send(self, request: bytes) -> str | None:
         """Return what went wrong before the job began, which is no model's fault."""
-        if self._process is None or self._process.poll() is not None:
-            self._start()
+        self.start()
         assert self._process and self._process.stdin
         self._logged = self._log.seek(0, os.SEEK_END)
         with contextlib.suppress(BrokenPipeError):
@@ -78,29 +97,29 @@ class ChildProcess:
     def _receive(self, timeout: float) -> tuple[str | None, Any]:
         process = self._process
         assert process and process.stdout
-        timer = threading.Timer(timeout, process.kill)
+        timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), process.kill)
         timer.start()
         started = time.monotonic()
         try:
             return pickle.load(process.stdout)  # type: ignore[no-any-return]
         except (EOFError, pickle.UnpicklingError):
             if time.monotonic() - started >= timeout:
-                raise Failure("crashed", f"it gave no answer in {timeout:g} seconds") from None
+                raise Timeout(timeout) from None
             raise Failure("crashed", self._ending(process.wait())) from None
         finally:
             timer.cancel()
 
-    def _start(self) -> None:
+    def _spawn(self) -> None:
         self.stop()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # The answers get a descriptor of their own before any import, because libraries print.
-        script = f"import os; answers = os.dup(1); os.dup2(2, 1); from {__name__} import serve; serve(answers)"
+        script = f"import os; out = os.dup(1); os.dup2(2, 1); from {__name__} import serve; serve(out, {os.getpid()})"
         command, pipe = [sys.executable, "-P", "-c", script], subprocess.PIPE
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
         try:
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
         except OSError as error:
-            raise InputError(f"cannot start a process to try backends in: {error.strerror}") from error
+            raise InputError(f"cannot start a process to run models in: {error.strerror}") from error
 
     def _ending(self, status: int) -> str:
         how = f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
@@ -109,7 +128,7 @@ class ChildProcess:
         return f"its process ended ({how}){words and ': '}{words}"
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, parent: int) -> None:
     """The child's loop. It answers each request twice: once it has read it, and once the job is done."""
     requests, answers = os.fdopen(0, "rb"), os.fdopen(descriptor, "wb")
     with contextlib.suppress(ImportError):
@@ -117,8 +136,17 @@ def serve(descriptor: int) -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
 
+    def end_with_parent() -> None:
+        """A job may never end, and a parent that is killed can't stop it."""
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    if os.name == "posix":
+        threading.Thread(target=end_with_parent, daemon=True).start()
+
     def answer(problem: str | None, result: object = None) -> None:
-        answers.write(pickle.dumps((problem, result)))
+        answers.write(pickle.dumps((problem, result), protocol=5))
         answers.flush()
 
     while requests.peek():
@@ -132,6 +160,4 @@ def serve(descriptor: int) -> None:
 
 
 CHILD = ChildProcess()
-atexit.register(CHILD.stop)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: vars(CHILD).update(vars(ChildProcess())))
+"""For trying backends."""

@@ -4,13 +4,16 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from passwright.base.errors import InputError
 
 StrPath = str | os.PathLike[str]
+
+Check = Callable[[Path], None]
+"""Is given a complete file under a scratch name, and raises to keep it from taking its own."""
 
 
 def open_binary(path: StrPath) -> BinaryIO:
@@ -61,12 +64,12 @@ def check_folder(folder: StrPath) -> None:
 
 def scratch_name(path: Path) -> Path:
     """An unused name in the same folder, from where a rename to `path` is atomic."""
-    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
+    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp{path.suffix[:16]}")
 
 
 @contextlib.contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` only once it is complete and on disk."""
+def atomic_write(path: StrPath, check: Check | None = None) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` only once it is complete, on disk, and has passed the check."""
     check_writable(path)
     target = Path(path)
     scratch = scratch_name(target)
@@ -75,6 +78,8 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if check is not None:
+            check(scratch)
         if target.exists():
             shutil.copymode(target, scratch)
         scratch.replace(target)
@@ -102,3 +107,17 @@ def atomic_folder(path: StrPath) -> Iterator[Path]:
 def write_text(path: StrPath, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode())
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other threads and processes that lock the same path waiting."""
+    import filelock
+
+    lock = path.with_name(f".{path.name[:40]}.lock")
+    with filelock.FileLock(lock):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                lock.unlink()  # filelock notices a lock file that went while it waited, and tries again

@@ -3,7 +3,6 @@
 import gc
 import importlib
 import json
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -12,6 +11,8 @@ import click
 
 from passwright.base.errors import PasswrightError
 from passwright.base.wording import printable
+from passwright.cli.startup import import_onnx_ir_without_sympy, prepare_process
+from passwright.verification.verdict import EXIT_STATUS, InconclusiveError, MismatchError
 
 # Each command's module is imported only when it is called, as start-up time counts.
 _COMMANDS = {
@@ -57,6 +58,11 @@ def execute(arguments: Sequence[str]) -> int:
     except click.ClickException as error:
         error.show()
         message = error.format_message()
+    except (MismatchError, InconclusiveError) as error:
+        click.echo(f"passwright: {printable(error)}", err=True)
+        if "--json" in arguments:
+            click.echo(json.dumps({"output": None, "verification": error.verification.as_json()}))
+        return EXIT_STATUS[error.verification.outcome]
     except PasswrightError as error:
         message = str(error)
         click.echo(f"passwright: {printable(message)}", err=True)
@@ -69,9 +75,9 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    # A model is a great many objects that live to the end, and NumPy is asked for no linear algebra.
-    gc.set_threshold(200_000, 10, 10)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    prepare_process()
+    if len(sys.argv) > 2 and not {"-h", "--help"} & set(sys.argv):
+        import_onnx_ir_without_sympy()
     status = execute(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

@@ -16,9 +16,12 @@ from passwright.cli import options, terminal
 from passwright.frontend.interface import frontend_of
 from passwright.instruments import Audit, Checks, Diffs, Instrument, Timing, Why
 from passwright.passes.catalog import Catalog
+from passwright.passes.instrument import Step
 from passwright.report.summary import Summary, pass_rows
+from passwright.verification.verdict import EXIT_STATUS, InconclusiveError, MismatchError
 
-_RESULTS_DIFFER = 1
+_PASSED_ON = """approximate backend fix_shapes freeze_inputs on_mismatch opset output plugins reproducer shapes
+    skip strict timeout""".split()  # noqa: SIM905
 
 _optimizing_options = options.together(
     click.option("--output", "-o", required=True, metavar="OUT", help="Where to write the model. It may be IN."),
@@ -32,8 +35,9 @@ _optimizing_options = options.together(
     click.option(
         "--keep-output", "outputs", multiple=True, metavar="NAME", help="Keep only these outputs. Repeatable."
     ),
-    click.option("--no-verify", is_flag=True, help="Don't compare the results."),
+    options.no_verify_option,
     options.verification_options,
+    click.option("--strict", is_flag=True, help="If verification is inconclusive, write nothing and exit with 3."),
     click.option(
         "--on-mismatch",
         type=click.Choice(["fail", "skip"], case_sensitive=False),
@@ -73,61 +77,64 @@ def _run(given: dict[str, Any], job: Callable[..., Optimized]) -> int:
     options.check_outputs(given["model"], given["output"], given["report"], given.get("save_plan"))
     given["backend"] = backends_from(given["backend"]) if given["backend"] else None
     summary = Summary(given["model"])
-    with terminal.progress() as show:
-        result = _optimized(job, given, summary, show)
-        outcome = summary.verification.outcome if summary.verification is not None else None
-        if result is not None:
-            show(f"writing {given['output']}")
-            passwright.save(result.model, given["output"])
-            summary.output = given["output"]
-            if summary.plan is not None and given["save_plan"]:
-                summary.plan.save(given["save_plan"])
+    with terminal.progress():
+        _fill_in(summary, job, given)
+        if summary.plan is not None and given["save_plan"]:
+            summary.plan.save(given["save_plan"])
     if given["reproducer"] and Path(given["reproducer"], "reproducer.json").exists():
         summary.reproducer = given["reproducer"]
-    if outcome == "inconclusive":
+    outcome = summary.verification.outcome if summary.verification is not None else "equal"
+    if outcome == "inconclusive" and summary.output:
         summary.notes.append("the model was written, but it is not verified: verification was inconclusive")
     terminal.finish(summary, as_json=given["as_json"], report=given["report"])
-    return _RESULTS_DIFFER if outcome == "different" else 0
+    return 0 if summary.output else EXIT_STATUS[outcome]
 
 
-def _optimized(
-    job: Callable[..., Optimized], given: dict[str, Any], summary: Summary, show: Callable[[str], None]
-) -> Optimized | None:
-    """Fill in the summary, and return the result unless it is wrong."""
-    show(f"reading {given['model']}")
+class _FirstCount(Instrument):
+    """Counts the ops of the model as the first pass finds it."""
+
+    def __init__(self, summary: Summary) -> None:
+        self._summary, self._count = summary, frontend_of(summary.input).count
+
+    def before(self, step: Step, model: Any) -> None:
+        if not self._summary.ops_before:
+            self._summary.ops_before = self._count(model)
+
+
+def _fill_in(summary: Summary, job: Callable[..., Optimized], given: dict[str, Any]) -> None:
     frontend = frontend_of(given["model"])
-    model = frontend.open(given["model"], private=True)
-    summary.ops_before = frontend.count(model)
     timing, diffs, whys = Timing(), Diffs(), [Why(name) for name in given["why"]]
     for name in given["why"]:
         Catalog(frontend.name, given["plugins"]).find(name)
-    instruments: list[Instrument] = [terminal.ShowPasses(show, "" if given["no_verify"] else "verifying"), *whys]
+    instruments: list[Instrument] = [_FirstCount(summary), *whys]
     instruments += [*([Checks(), Audit()] if given["check"] else []), *([diffs] if given["diff"] else []), timing]
-    same_name = ("skip", "plugins", "backend", "approximate", "opset", "freeze_inputs", "fix_shapes", "shapes")
-    show("running the original")
     try:
         result = job(
-            model,
-            in_place=given["no_verify"],  # verification needs the original
+            given["model"],
             passes=read_text(given["passes"][1:]) if given["passes"].startswith("@") else given["passes"],
             outputs=given["outputs"] or None,
             verify=not given["no_verify"],
             inputs=list(given["inputs"]) or None,
             tolerance=options.tolerance(given["rtol"], given["atol"]),
             instruments=instruments,
-            **{name: given[name] for name in (*same_name, "on_mismatch", "reproducer")},
+            **{name: given[name] for name in _PASSED_ON},
         )
-    except passwright.MismatchError as error:
+    except MismatchError as error:
         summary.verification, summary.culprits = error.verification, error.culprits
-        summary.notes += [str(error), "no model was written; --on-mismatch skip goes on without the guilty steps"]
-        return None
+        summary.notes += [
+            str(error),
+            "no model was written" + "; --on-mismatch skip goes on without the guilty steps" * bool(error.culprits),
+        ]
+        return
+    except InconclusiveError as error:
+        summary.verification, summary.notes = error.verification, [str(error)]
+        return
     finally:
         for _, diff in diffs.records:
             click.echo("\n".join(map(printable, diff.splitlines())), err=True)
-    summary.plan = getattr(result, "plan", None)
-    unfused = result.model if summary.plan is None else summary.plan.placement.view.model
-    summary.why = {why.rule: why.reasons for why in whys}
-    summary.ops_after, summary.passes = frontend.count(unfused), pass_rows(timing.records, result.trace)
+    summary.output, summary.plan = given["output"], getattr(result, "plan", None)
+    summary.ops_after = frontend.count(result.model if summary.plan is None else summary.plan.placement.view.model)
+    summary.ops_before = summary.ops_before or summary.ops_after
+    summary.passes, summary.why = pass_rows(timing.records, result.trace), {why.rule: why.reasons for why in whys}
     summary.verification, summary.culprits, summary.notes = result.verification, result.skipped, result.notes
     summary.approximation_error = result.approximation_error
-    return result

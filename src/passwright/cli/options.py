@@ -68,12 +68,15 @@ report_option = click.option("--report", metavar="FILE.html", help="Write a self
 plugin_option = click.option(
     "--plugin", "plugins", multiple=True, metavar="FILE.py", help="Run this file; its rules and passes become names."
 )
+inputs_option = click.option("--inputs", multiple=True, metavar="FEED.npz", help="Verify on these inputs. Repeatable.")
 verification_options = together(
-    click.option("--inputs", multiple=True, metavar="FEED.npz", help="Verify on these inputs. Repeatable."),
+    inputs_option,
     shape_option("--shape", "shapes", "Generate this input in this shape. Repeatable."),
     click.option("--rtol", type=float, help="Relative tolerance. By default it follows the dtype."),
     click.option("--atol", type=float, help="Absolute tolerance. By default it follows each tensor's scale."),
+    click.option("--timeout", type=float, metavar="SECONDS", help="How long one run of a model may take."),
 )
+no_verify_option = click.option("--no-verify", is_flag=True, help="Don't compare the results.")
 planning_options = together(
     click.option("--pin", multiple=True, callback=_pins, metavar="PATTERN=B", help="Put these nodes or modules on B."),
     click.option("--exclude", multiple=True, metavar="PATTERN", help="Keep these nodes or modules on the fallback."),

@@ -3,16 +3,18 @@
 import contextlib
 import json
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import click
 
+from passwright.base.progress import progress_shown
 from passwright.base.wording import counted, printable
-from passwright.passes.instrument import Instrument, Step
 from passwright.report.summary import Summary
 
 _LISTED = 8
+_QUIET_SECONDS = 10
 
 
 def say(text: str = "") -> None:
@@ -41,32 +43,35 @@ def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """Yield a function that shows what is being done, if someone is watching.
+    """Yield a function that shows what is being done.
 
     Meanwhile, whatever a plugin prints goes to stderr, so that stdout holds the result alone.
     """
-    with contextlib.redirect_stdout(sys.stderr):
-        if not sys.stderr.isatty():
-            yield lambda _: None
-            return
-        from rich.console import Console
-        from rich.text import Text
-
-        with Console(stderr=True).status("") as status:
-            yield lambda doing: status.update(Text(printable(doing)))
+    display = _status_line() if sys.stderr.isatty() else contextlib.nullcontext(_occasional_lines())
+    with contextlib.redirect_stdout(sys.stderr), display as show, progress_shown(show):
+        yield show
 
 
-class ShowPasses(Instrument):
-    def __init__(self, show: Callable[[str], None], afterwards: str) -> None:
-        self._show, self._afterwards = show, afterwards
+@contextlib.contextmanager
+def _status_line() -> Iterator[Callable[[str], None]]:
+    from rich.console import Console
+    from rich.text import Text
 
-    def before(self, step: Step, model: Any) -> None:
-        if step.node is None:
-            self._show(f"running {step.name}")
+    with Console(stderr=True).status("") as status:
+        yield lambda doing: status.update(Text(printable(doing)))
 
-    def after(self, step: Step, model: Any) -> None:
-        if step.node is None:
-            self._show(self._afterwards)
+
+def _occasional_lines() -> Callable[[str], None]:
+    """For a log: nothing during a short job, and then a line now and then."""
+    due = time.monotonic() + _QUIET_SECONDS
+
+    def show(doing: str) -> None:
+        nonlocal due
+        if doing and time.monotonic() >= due:
+            due = time.monotonic() + _QUIET_SECONDS
+            warn(f"{doing} ...")
+
+    return show
 
 
 def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: bool = False) -> None:

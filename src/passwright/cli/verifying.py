@@ -6,10 +6,8 @@ import click
 
 import passwright
 from passwright.cli import options, terminal
-from passwright.report.summary import verification_json
 from passwright.verification.reproducer import read_reproducer
-
-_STATUS = {"equal": 0, "different": 1, "inconclusive": 3}
+from passwright.verification.verdict import EXIT_STATUS
 
 
 @click.command("verify")
@@ -23,7 +21,9 @@ def verify_command(original: str, other: str, as_json: bool, **given: Any) -> in
     with terminal.progress() as show:
         show("verifying")
         inputs = list(given["inputs"]) or None
-        verification = passwright.verify(original, other, inputs=inputs, shapes=given["shapes"], tolerance=tolerance)
+        verification = passwright.verify(
+            original, other, inputs=inputs, shapes=given["shapes"], tolerance=tolerance, timeout=given["timeout"]
+        )
     return _conclude(verification, as_json)
 
 
@@ -45,7 +45,7 @@ def _conclude(verification: passwright.Verification, as_json: bool, step: str | 
         culprit = (
             {"culprit": {"step": step, "node": verification.first_node}} if verification.outcome == "different" else {}
         )
-        terminal.print_json(verification_json(verification) | culprit)
+        terminal.print_json(verification.as_json() | culprit)
     else:
         terminal.say(str(verification))
-    return _STATUS[verification.outcome]
+    return EXIT_STATUS[verification.outcome]

@@ -133,3 +133,7 @@ def read_outcome(returned: Any, model: Any) -> tuple[Any, bool | None]:
             return getattr(returned, holder), getattr(returned, flag)
     is_pair = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], bool)
     return returned if is_pair else (returned, None)
+
+
+def is_built_in(pass_: Pass) -> bool:
+    return str(getattr(getattr(pass_, "function", pass_), "__module__", "")).startswith("passwright.")

@@ -1,12 +1,25 @@
 """The state of one run of a pipeline."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, Protocol
 
 from passwright.base.errors import PasswrightError, first_line
 from passwright.passes.dialect import Dialect
 from passwright.passes.errors import PassError
 from passwright.passes.instrument import Instrument, Step, StopRun
+
+
+class Site(Protocol):
+    """Where a rewrite is about to be made."""
+
+    def signature(self) -> Hashable:
+        """Equal for rewrites of one rule that are alike in their ops, attributes, dtypes, ranks and small constants."""
+
+    def has_edges(self, rule: Any) -> bool:
+        """Whether it touches an op that changes what it does at some value, or is otherwise easy to get wrong."""
+
+    def excerpt(self, depth: int) -> Any:
+        """A model of the node and of those up to `depth` steps before it. None if there can be no such model."""
 
 
 class Context:
@@ -24,6 +37,12 @@ class Context:
         """The backends that passes rewrite toward, if any."""
         self.lowerings = lowerings
         """The lowerings that plug-ins add."""
+        self.passes: Sequence[Any] = ()
+        """All the passes and rules of the pipeline."""
+        self.skipped: Collection[str] = ()
+        """The names of the lowerings that the user left out."""
+        self.site_check: Callable[[Step, Site], bool] | None = None
+        """Sees each rewrite that is allowed, and may still turn it down."""
         self.trace: list[Step] = []
         self.notes: list[str] = []
         """What the user should know about the result."""
@@ -41,10 +60,12 @@ class Context:
         for instrument in self.instruments:
             instrument.start(dialect)
 
-    def rewrite(self, rule: Any, node: str, source: str | None, model: Any, commit: Callable[[], None]) -> bool:
+    def rewrite(
+        self, rule: Any, node: str, source: str | None, model: Any, commit: Callable[[], None], site: Site | None = None
+    ) -> bool:
         """Make one rewrite by calling `commit`, unless an instrument vetoes it. Return whether it was made."""
         step = Step(rule.name, self.path, node, source, owner=rule)
-        if not self.allows(step):
+        if not self.allows(step) or (site and self.site_check and not self.site_check(step, site)):
             return False
         self.begin(step, model)
         commit()

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from passwright.base.progress import report_progress
 from passwright.passes.base import Pass, read_outcome
 from passwright.passes.context import Context
 from passwright.passes.errors import PassError, UnstableError
@@ -14,6 +15,7 @@ def run_pass(pass_: Pass, model: Any, context: Context) -> Any:
     step = Step(pass_.name, context.path, atomic=pass_.is_atomic, owner=pass_)
     if not context.allows(step):
         return model
+    report_progress(f"running {step.name}")
     with _reported(step, "could not start", context):
         context.begin(step, model)
         if pass_.requires(model) is False:

@@ -14,7 +14,7 @@ from passwright.base.display import Displayable
 from passwright.base.errors import InputError
 from passwright.base.wording import counted, suggestion
 from passwright.passes import ordering
-from passwright.passes.base import Pass, as_pass
+from passwright.passes.base import Pass, as_pass, is_built_in
 from passwright.passes.catalog import Catalog
 from passwright.passes.context import Context
 from passwright.passes.dialect import dialect_of
@@ -180,7 +180,8 @@ class UntilStable(Pipeline):
             for stage in self._stages():
                 first_step, previous = len(context.trace), state
                 model = _run_stage(stage, model, context)
-                state = context.dialect.fingerprint(model)
+                if not all(_is_known_idle(step) for step in context.trace[first_step:]):
+                    state = context.dialect.fingerprint(model)
                 if state.structure != previous.structure:
                     made = [step.name for step in context.trace[first_step:] if step.atomic and step.changed]
                     movers += made or [stage.name]
@@ -206,6 +207,7 @@ def parse_pipeline(text: str, catalog: Catalog) -> Pipeline:
 def run_pipeline(pipeline: Pipeline, model: Any, context: Context) -> Result:
     """Run on the model itself."""
     pipeline.validate()
+    context.passes = context.passes or list(pipeline.leaf_passes())
     model = _run_stage(pipeline, model, context)
     return Result(model, any(step.changed for step in context.trace), context.trace, context.notes)
 
@@ -267,3 +269,8 @@ def _text(pass_: Pass) -> str:
         if (value := getattr(pass_, option.name)) not in (option.default, keyword):
             words.append(f"{option.name}={as_pass(value).name if callable(value) else repr(value)}")
     return f"{keyword}({', '.join(words)})"
+
+
+def _is_known_idle(step: Step) -> bool:
+    """The built-in passes are tested to report their changes truly, which spares most fingerprints."""
+    return not step.changed and all(map(is_built_in, getattr(step.owner, "rules", [step.owner])))

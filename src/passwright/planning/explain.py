@@ -1,9 +1,9 @@
 """A plan in words."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from passwright.base.wording import byte_size, counted, printable
+from passwright.base.wording import byte_size, counted, listed, printable
 from passwright.planning.placement import Placement
 from passwright.planning.ranking import Gain
 
@@ -26,7 +26,7 @@ def describe(plan: Placement, limit: int | None) -> str:
     gains = plan.ranking
     for title, rows, count in (
         ("Partitions", _partition_rows(plan), len(plan.partition_stages)),
-        ("On the fallback", (f"{why}: {_listed(nodes, limit and 2)}" for why, nodes in refused), len(refused)),
+        ("On the fallback", (f"{why}: {listed(nodes, limit and 2)}" for why, nodes in refused), len(refused)),
         ("Support next", (advice(gain, len(plan.partition_stages)) for gain in gains), len(gains)),
     ):
         if count:
@@ -46,11 +46,5 @@ def _partition_rows(plan: Placement) -> Iterator[str]:
         row = f"{number}: {counted(sum(len(plan.view.nodes(member)) for member in members), 'node')} on {backend}"
         if number + 1 < len(plan.partition_stages) and (path := plan.path_between(number, number + 1)):
             between = [f"{ops[node].type} '{ops[node].name}'" for node in path[1:-1]]
-            row += f", kept from the next by {_listed(between, 3)}"
+            row += f", kept from the next by {listed(between, 3)}"
         yield row
-
-
-def _listed(items: Sequence[str], limit: int | None) -> str:
-    if limit is None or len(items) <= limit:
-        return ", ".join(items)
-    return f"{', '.join(items[:limit])} and {len(items) - limit:,} more"

@@ -101,7 +101,9 @@ class LoweringSearch(ABC, Generic[_T]):
     def follow(self, rule: Rule, node: Any, lane: int, within: tuple[Hashable, ...]) -> _T | None:
         """Apply a lowering, and lower in turn each node of its result that is refused."""
         name = self._names.get(node)
-        if (name and self.context.forbids_call(rule.name, name)) or (trial := self.try_rule(rule, node)) is None:
+        if rule.name in self.context.skipped or (name and self.context.forbids_call(rule.name, name)):
+            return None
+        if (trial := self.try_rule(rule, node)) is None:
             return None
         for count, new in enumerate(trial.new_nodes()):
             if count < _MOST_NODES and self.takes(new, lane):

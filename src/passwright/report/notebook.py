@@ -8,7 +8,7 @@ from passwright.planning import explain
 from passwright.planning.plan import Plan
 from passwright.report.layout import Layout, refusal_counts
 from passwright.report.rendering import render
-from passwright.verification.verifier import Verification
+from passwright.verification.verdict import Verification
 
 _WIDTH = 600
 """Of the picture, in pixels. Blocks that share a pixel are drawn as one, so any plan gives a small picture."""

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from passwright.passes.instrument import Step
 from passwright.planning.plan import Plan
-
-if TYPE_CHECKING:
-    from passwright.verification.blame import Culprit
-    from passwright.verification.verifier import Verification
+from passwright.verification.verdict import Culprit, Verification, finite
 
 
 class PassRow(NamedTuple):
@@ -53,13 +49,13 @@ class Summary:
             document["ops"] = {"before": dict(self.ops_before), "after": dict(self.ops_after)}
             document["passes"] = [row._asdict() for row in self.passes]
         if self.verification is not None:
-            document["verification"] = verification_json(self.verification)
+            document["verification"] = self.verification.as_json()
         if self.culprits:
             document["culprit"] = {"step": self.culprits[0].step, "node": self.culprits[0].node}
             document["culprits"] = [dataclasses.asdict(culprit) for culprit in self.culprits]
             document["reproducer"] = self.reproducer
         if self.approximation_error is not None:
-            document["approximation_error"] = _finite(self.approximation_error)
+            document["approximation_error"] = finite(self.approximation_error)
         if self.plan is not None:
             document |= plan_json(self.plan)
         return document | ({"why": self.why} if self.why else {}) | {"notes": self.notes}
@@ -79,16 +75,6 @@ def pass_rows(timings: Sequence[tuple[Step, float]], trace: Sequence[Step]) -> l
         rewrites[step.name] += step.node is not None and step.name not in seconds
     timed = [PassRow(name, changes[name], took) for name, took in seconds.items()]
     return timed + [PassRow(name, count, None) for name, count in rewrites.most_common() if count]
-
-
-def verification_json(verification: Verification) -> dict[str, Any]:
-    public = {name: value for name, value in vars(verification).items() if name != "feed_number"}
-    return public | {"max_error": _finite(verification.max_error)}
-
-
-def _finite(number: float | None) -> float | None:
-    """JSON has no infinity."""
-    return number if number is not None and math.isfinite(number) else None
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:

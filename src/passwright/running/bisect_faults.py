@@ -116,7 +116,7 @@ class FaultFinder:
         elif expected[0]:
             feeds = self.feeds(members)
             model = handover.piece(members, feeds[0])
-            with on_disk(seeded(model, model), self._threads) as piece:
+            with on_disk(seeded(model), self._threads) as piece:
                 arrays = [list(map(handover.arrays, each)) for each in (feeds, expected)]
                 found = runtime.call_in_child(trials.compare, piece, *arrays, tolerance)
             if any(found):

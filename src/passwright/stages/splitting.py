@@ -1,18 +1,16 @@
-"""`split`: an ONNX model as standalone stages that each fit in memory."""
+"""Cutting an ONNX model into standalone stages that each fit in memory."""
 
 import itertools
 import math
 import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from passwright.base.errors import InputError
-from passwright.base.files import StrPath, atomic_folder, check_folder
+from passwright.base.progress import report_progress
 from passwright.base.wording import byte_size, counted
-from passwright.frontend.interface import frontend_of
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph import weights
@@ -22,7 +20,7 @@ from passwright.onnx.io import writer
 from passwright.onnx.rules.cleanup import DeadCode
 from passwright.onnx.rules.control import inline_functions
 from passwright.stages import balancing
-from passwright.stages.manifest import FILE_NAME, Manifest, StageFile
+from passwright.stages.manifest import Manifest, StageFile
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _FRAMING, _REFERENCE = 16, 192
@@ -31,28 +29,14 @@ _UNKNOWN_RANK = 2**44
 """The cost of a cut through a value of unknown rank, which only some runtimes take as an input."""
 
 
-def split(model: Any, folder: StrPath, *, max_size: int | str | None = None, stages: int | None = None) -> Path:
-    """Write the model as stages in a new folder, and return the path of their manifest, which `Runner` takes.
-
-    Give `max_size`, in bytes or as text such as "200MB", or the number of `stages`, or both.
-    A weight that several stages read is written into each. Weights are streamed, so the model may exceed memory.
-    """
-    if max_size is None and stages is None:
-        raise InputError("give the largest size of a stage, or the number of stages")
-    if stages is not None and stages < 1:
-        raise InputError(f"there must be 1 or more stages, not {stages}")
-    limit = parse_size(max_size) if isinstance(max_size, str) else max_size
-    check_folder(folder)
-    if (frontend := frontend_of(model)).name != "onnx":
-        raise InputError("only ONNX models can be split")
-    splitter = _Splitter(frontend.open(model, private=True))
-    groups = splitter.groups(limit, stages)
-    with atomic_folder(folder) as scratch:
-        files = [splitter.write(nodes, scratch / f"stage{at}.onnx") for at, nodes in enumerate(groups)]
-        graph, read = splitter.model.graph, {name for file in files for name in file.inputs}
-        inputs = [value for value in graph.inputs if not value.is_initializer() or value.name in read]
-        Manifest(list(names_of(inputs)), list(names_of(graph.outputs)), files).save(scratch)
-    return Path(folder, FILE_NAME)
+def write_stages(model: ir.Model, folder: Path, limit: int | None, count: int | None) -> None:
+    """Write a private model as `count` stages, or as the fewest within `limit` bytes, with their manifest."""
+    splitter = _Splitter(model)
+    groups = splitter.groups(limit, count)
+    files = [splitter.write(nodes, folder / f"stage{at}.onnx") for at, nodes in enumerate(groups)]
+    read = {name for file in files for name in file.inputs}
+    inputs = [value for value in model.graph.inputs if not value.is_initializer() or value.name in read]
+    Manifest(list(names_of(inputs)), list(names_of(model.graph.outputs)), files).save(folder)
 
 
 def parse_size(text: str) -> int:
@@ -68,7 +52,7 @@ class _Splitter:
         DeadCode().run(model)
         self.model, self._view = model, OnnxView(model)
         self._cutter = Cutter(self._view.facts)
-        self._nodes = self._in_order()
+        self._nodes = self._cutter.running_order()
         made = {value for node in self._nodes for value in node.outputs}
         self._passed_on = [value for value in dict.fromkeys(model.graph.outputs) if value not in made]
 
@@ -98,36 +82,17 @@ class _Splitter:
         inside = set(nodes)
         wanted = {*self.model.graph.outputs, *self._cutter.inputs([n for n in self._nodes if n not in inside])}
         stage = self._cutter.cut(nodes, [*(v for node in nodes for v in node.outputs if v in wanted), *passed_on])
+        report_progress(f"writing {path.name}")
         writer.write(stage, path)
         size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
         return StageFile(path.name, list(names_of(stage.graph.inputs)), list(names_of(stage.graph.outputs)), size)
-
-    def _in_order(self) -> list[ir.Node]:
-        """What depends on weights alone goes just before its first user, or it would cross every cut until then."""
-        users: dict[ir.Value, list[ir.Node]] = {}
-        live = {value for value in self.model.graph.inputs if not value.is_initializer()}
-        kept, wanted = [], set(self.model.graph.outputs)
-        for node in (op.node for op in reversed(self._view.ops)):
-            if not wanted.isdisjoint(node.outputs):  # others only compute sizes that are known anyway
-                kept.append(node)
-                for value in self._cutter.inputs([node]):
-                    wanted.add(value)
-                    users.setdefault(value, []).append(node)
-        for node in reversed(kept):
-            if not live.isdisjoint(reads(node)):
-                live.update(node.outputs)
-        places: dict[ir.Node, tuple[int, int]] = {}
-        for back, node in enumerate(kept):
-            first_use = min((places[user][0] for v in node.outputs for user in users.get(v, ())), default=-back)
-            places[node] = (first_use if live.isdisjoint(node.outputs) else -back, -back)
-        return sorted(places, key=places.__getitem__)
 
     def _loads(self) -> list[balancing.Load]:
         """Bytes in a file, erring upward so that no stage exceeds its limit."""
         empty = self._cutter.cut([], [])
         empty.functions.update(self.model.functions)
         empty.opset_imports.update(self.model.opset_imports)
-        header = ir.serde.serialize_model(empty).ByteSize() + _FRAMING
+        header = writer.to_proto(empty).ByteSize() + _FRAMING
         loads: list[balancing.Load] = []
         for node in self._nodes:
             values = [*reads(node), *node.outputs, *(self._passed_on if node is self._nodes[-1] else ())]

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 import onnx
 import passwright
+from passwright.frontend.interface import frontend_of
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
 from passwright.passes.instrument import Instrument, Step, StopRun
@@ -22,15 +23,17 @@ from passwright.verification.tolerance import is_float
 from passwright.verification.verifier import Verifier
 
 _MOST_REWRITES = 8
+_LARGE_FOR_FLOAT16 = 300
+"""Its square overflows."""
 
 
 def fuzz(
     rule: Rule, examples: str | ir.Model | Iterable[str | ir.Model] = (), *, rounds: int = 200, seed: int = 0
 ) -> int:
-    """Apply a rule to mutations of the examples, compare each result on onnxruntime, and return how often it fired.
+    """Apply a rule to mutations of the examples, compare each result on onnxruntime, and count the right rewrites.
 
     The mutations change shapes, ranks, broadcasts, dtypes, opsets, attributes and constants, and add second
-    users; inputs hold NaN, infinities and signed zeros too. Without examples, small graphs are drawn around the
+    users; inputs are also empty, large, NaN or infinite. Without examples, small graphs are drawn around the
     rule's ops. Raises an AssertionError that shows a graph on which the rule is wrong, or if it never fired.
     """
     rng = random.Random(seed)
@@ -65,28 +68,40 @@ class _Few(Instrument):
 
 
 def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
-    """Whether the rule fired on a valid model, or what went wrong."""
+    """Whether the rule fired on a valid model and was shown to be right, or what went wrong."""
     try:  # onnxruntime can abort on a model that breaks the standard, so it must never see one
         onnx.shape_inference.infer_shapes(ir.to_proto(model), check_type=True, strict_mode=True, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return False
-    crash = None
-    try:
-        result = passwright.Pipeline([rule])(model, instruments=[_Few()])
-        if not result.changed:
-            return False
-    except passwright.PassError as error:
-        crash = str(error)
-    generated = Verifier(OnnxHarness(model))
+    if _rewritten(rule, model) is None:
+        return False
+    generated = Verifier(OnnxHarness(model), thorough=True)
     if not generated.feeds:
         return False
-    if crash:
-        return crash
-    special = Verifier(OnnxHarness(model), list(_with_special_values(generated.feeds, rng)))
+    # As `optimize` does, rewrite once it is known which dimensions of one name may differ.
+    result = _rewritten(
+        rule, frontend_of(model).with_unequal_dimensions(copy_model(model), generated.baseline.unequal_dimensions)
+    )
+    if not isinstance(result, ir.Model):
+        return result or False
+    special = Verifier(
+        OnnxHarness(model), list(_with_special_values(generated.feeds[: generated.baseline.ordinary], rng))
+    )
+    shown_equal = False
     for verifier in (generated, special):
-        if (verdict := verifier.judge(result.model)).outcome == "different":
+        if (verdict := verifier.judge(result)).outcome == "different":
             return f"{verdict.reason}, on the inputs {verifier.feeds[verdict.feed_number] if verifier.feeds else None}"
-    return True
+        shown_equal |= bool(verdict)
+    return shown_equal
+
+
+def _rewritten(rule: Rule, model: ir.Model) -> ir.Model | str | None:
+    """The new model, or how the rule crashed, or None if it did not fire."""
+    try:
+        result = passwright.Pipeline([rule])(model, instruments=[_Few()])
+    except passwright.PassError as error:
+        return str(error)
+    return result.model if result.changed else None
 
 
 def _with_special_values(feeds: Iterable[Values], rng: random.Random) -> Iterator[Values]:
@@ -94,7 +109,7 @@ def _with_special_values(feeds: Iterable[Values], rng: random.Random) -> Iterato
         changed = {name: array.copy() for name, array in feed.items()}
         for array in changed.values():
             if array.size and is_float(array.dtype):
-                array.flat[rng.randrange(array.size)] = rng.choice(SPECIAL_FLOATS)
+                array.flat[rng.randrange(array.size)] = rng.choice([*SPECIAL_FLOATS, _LARGE_FOR_FLOAT16])
             elif array.size and array.dtype == np.bool_:
                 array.flat[rng.randrange(array.size)] ^= True
         yield changed

@@ -5,9 +5,9 @@ import random
 from collections.abc import Callable
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+import onnx
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.names import Names
 from passwright.onnx.graph.operators import attribute_kinds, schema

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
+import onnx
 import passwright
 from passwright.onnx.frontend.dialect import DIALECT
 from passwright.onnx.graph.operators import stored_tensor

@@ -4,46 +4,16 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from passwright.base.errors import PasswrightError
-from passwright.passes.base import Pass
+from passwright.base.progress import progress_shown, report_progress
+from passwright.base.wording import counted
+from passwright.passes.base import Pass, is_built_in
 from passwright.passes.instrument import Instrument, Step, StopRun
 from passwright.passes.pipeline import Result
-from passwright.verification.verifier import Verification, Verifier
+from passwright.verification.verdict import Culprit, Verification
+from passwright.verification.verifier import Verifier
 
 Replay = Callable[[Instrument], Result]
 """Runs the pipeline on a fresh copy of the original, under one instrument."""
-
-
-@dataclass(frozen=True)
-class Culprit:
-    """A step before which the model was right, and after which it was not."""
-
-    step: str
-    """The name of the rule or the pass."""
-    node: str | None
-    """The node that the rule rewrote or, for a whole pass, the first node whose result differs."""
-    source: str | None
-    """The module that the node came from, where that was recorded."""
-    value: str | None
-    """The first value that differs."""
-    path: tuple[str, ...]
-    reason: str
-
-    def __str__(self) -> str:
-        where = f" at node '{self.node}'" if self.node else ""
-        source = f" from {self.source}" if self.source else ""
-        return f"'{self.step}'{where}{source}: {self.reason}"
-
-
-class MismatchError(PasswrightError):
-    """The passes changed the model's results. `culprits` holds the steps that did it."""
-
-    def __init__(self, verification: Verification, culprits: Sequence[Culprit], notes: Sequence[str] = ()) -> None:
-        self.verification, self.culprits = verification, list(culprits)
-        blamed = "; and by ".join(map(str, culprits))
-        unblamed = f"{verification.reason}, but not when the passes run again; one of them may keep state"
-        said = f"the results were changed by {blamed}" if culprits else f"the results changed: {unblamed}"
-        super().__init__("; ".join([said, *notes]))
 
 
 class Finding(NamedTuple):
@@ -54,6 +24,10 @@ class Finding(NamedTuple):
     before: Any
     """The model as the step found it."""
     feed: int
+    verifier: Verifier
+    """The one whose feed of that number shows the fault."""
+    excused: bool = False
+    """Whether it is a built-in step that is wrong only at an edge. That is left out, and does not fail the run."""
 
 
 class SearchResult(NamedTuple):
@@ -78,7 +52,7 @@ class _Veto(Instrument):
     def allow(self, step: Step) -> bool:
         if self.limit == 0:
             raise StopRun
-        return _key(step) not in self.guilty
+        return _key(step) not in self.guilty and step.name not in self.guilty
 
     def after(self, step: Step, model: Any) -> None:
         self.made += step.atomic
@@ -86,7 +60,7 @@ class _Veto(Instrument):
             raise StopRun
 
     def forbids_call(self, rule: str, node: str) -> bool:
-        return (rule, node) in self.guilty
+        return (rule, node) in self.guilty or rule in self.guilty
 
 
 class CulpritSearch:
@@ -94,11 +68,15 @@ class CulpritSearch:
         self._verifier, self._replay = verifier, replay
         self._guilty: set[object] = set()
 
+    def rerun(self) -> Result:
+        """A run without the culprits that were found so far."""
+        return self._replay(_Veto(self._guilty))
+
     def run(self, result: Result, verdict: Verification, limit: int | None) -> SearchResult:
         """Find one culprit after another, until the other steps are right or `limit` are found."""
         findings: list[Finding] = []
         good = 0
-        while verdict.outcome == "different" and len(findings) != limit:
+        while verdict.outcome == "different" and sum(not each.excused for each in findings) != limit:
             steps = [step for step in result.trace if step.atomic]
             # A rule that was wrong once is likely to be wrong the next time too.
             repeats = (at for at in range(good, len(steps)) if findings and steps[at].owner is findings[-1].owner)
@@ -107,9 +85,10 @@ class CulpritSearch:
                 break
             at, finding = found
             findings.append(finding)
-            self._guilty.add(_key(steps[at]))
-            good = list(map(_key, steps)).index(_key(steps[at]))  # a pass may have run before, without harm
-            result = self._replay(_Veto(self._guilty))
+            key = (lambda step: step.name) if finding.excused else _key
+            self._guilty.add(key(steps[at]))
+            good = list(map(key, steps)).index(key(steps[at]))  # it may have run before, without harm
+            result = self.rerun()
             verdict = self._verifier.judge(result.model)
         return SearchResult(findings, result, verdict)
 
@@ -140,7 +119,9 @@ class CulpritSearch:
         return good, self._finding(steps[good], right, after, verdict)
 
     def _probe(self, count: int) -> tuple[Any, Verification]:
-        model = self._replay(_Veto(self._guilty, count)).model
+        report_progress(f"seeking the culprit: trying the first {counted(count, 'step')}")
+        with progress_shown(lambda _: None):
+            model = self._replay(_Veto(self._guilty, count)).model
         return model, self._verifier.judge(model)
 
     def _finding(self, step: Step, before: Any, after: Any, verdict: Verification) -> Finding:
@@ -151,4 +132,5 @@ class CulpritSearch:
             source = next(op.source for op in self._verifier.harness.rewritten(after).view.ops if op.name == node)
         assert step.owner is not None
         culprit = Culprit(step.name, node, source, verdict.first_value, step.path, verdict.reason)
-        return Finding(culprit, step.owner, before, verdict.feed_number)
+        excused = is_built_in(step.owner) and self._verifier.is_on_empty_input(verdict)
+        return Finding(culprit, step.owner, before, verdict.feed_number, self._verifier, excused)

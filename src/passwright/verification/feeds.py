@@ -75,6 +75,11 @@ def _conformed(value: Any, spec: InputSpec, where: str) -> Any:
         if len(spec.dims) != array.ndim or not fixed:
             wanted = ", ".join(map(str, spec.dims))
             raise InputError(f"'{spec.name}' in {where} has shape {list(array.shape)}, and the model takes [{wanted}]")
+    if array.dtype.kind == "S" and spec.dtype.kind == "O":
+        try:
+            array = np.char.decode(array, "utf-8")
+        except UnicodeDecodeError:
+            raise InputError(f"'{spec.name}' in {where} holds bytes that are not UTF-8 text") from None
     if array.dtype == spec.dtype:
         return array
     if (array.dtype.kind in "OUS") == (spec.dtype.kind == "O") and array.dtype.kind != "c":

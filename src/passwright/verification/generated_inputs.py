@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,14 @@ _MOST_FLIPPED = 4
 _ROUNDS: tuple[dict[str, Any], ...] = (
     {"batches": (1, 2), "sizes": ((5, 2), (8, 0), (32, 0), (224, 0), (1024, 0), (1, 0)), "wide": (False, True)},
     {
-        "batches": (3, 2, 1),
+        "batches": (2, 1),
         "sizes": ((12, 3), (12, 0), (64, 0), (256, 0), (2048, 0), (2, 0), (1, 0)),
         "wide": (True, False),
     },
 )
+_DISTINCT_SIZES = 4
+_MOST_ELEMENTS = 2**16
+"""With several dynamic dimensions in one input, the first guesses shrink until it has about this many."""
 
 
 class CannotGenerate(Exception):
@@ -38,14 +41,14 @@ class Generator:
         self,
         specs: Sequence[InputSpec],
         shapes: Mapping[str, Sequence[int]],
-        allowed: Callable[[dict[str, int]], dict[str, int]],
+        allowed: Callable[[dict[str, int], Collection[str]], Iterable[dict[str, int]]],
     ) -> None:
         self._specs, self._shapes, self._allowed = specs, shapes, allowed
         self._required = [spec for spec in specs if spec.default is None]
         self._fixed = _fixed_sizes(specs, shapes)
         dynamic = [(axis, dim) for s in self._required for axis, dim in enumerate(s.dims or ()) if isinstance(dim, str)]
-        self._symbols = list(dict.fromkeys(dim for _, dim in dynamic))
-        self._batch = {dim for axis, dim in dynamic if axis == 0} - {dim for axis, dim in dynamic if axis}
+        self.symbols = list(dict.fromkeys(dim for _, dim in dynamic))
+        self.batch = {dim for axis, dim in dynamic if axis == 0} - {dim for axis, dim in dynamic if axis}
         self._rng = np.random.default_rng(0)
 
     def rounds(self) -> Iterator[Iterator[Values]]:
@@ -79,21 +82,39 @@ class Generator:
         pairs = (pair for spec in self._required for pair in zip(spec.dims or (), np.shape(feed[spec.name])))
         return {dim: size for dim, size in pairs if isinstance(dim, str) and dim not in self._fixed}
 
+    def at_sizes(self, wanted: dict[str, int]) -> Iterator[Values]:
+        """Guesses at a feed whose dimensions have these sizes, as far as they don't follow from others."""
+        return self._drawn(self._distinct([wanted]), [False])
+
     def _guesses(
         self, batches: Sequence[int], sizes: Sequence[tuple[int, int]], wide: Sequence[bool]
     ) -> Iterator[Values]:
+        def wanted(start: int, step: int, batch: int) -> dict[str, int]:
+            others = itertools.cycle(start + step * at for at in range(_DISTINCT_SIZES))
+            chosen = {dim: batch if dim in self.batch else next(others) for dim in self.symbols}
+            while step and max(chosen.values(), default=0) > 2 and self._most_dynamic(chosen) > _MOST_ELEMENTS:
+                chosen = {dim: max(min(size, 2), size * 2 // 3) for dim, size in chosen.items()}
+            return chosen
+
+        return self._drawn(self._distinct(wanted(*size, batch) for size in sizes for batch in batches), wide)
+
+    def _most_dynamic(self, sizes: Mapping[str, int]) -> int:
+        return max((math.prod(sizes.get(str(dim), 1) for dim in spec.dims or ()) for spec in self._required), default=0)
+
+    def _distinct(self, wishes: Iterable[dict[str, int]]) -> Iterator[dict[str, int]]:
         tried: list[dict[str, int]] = []
-        for (start, step), batch in itertools.product(sizes, batches):
-            others = itertools.count(start, step)
-            chosen = {dim: batch if dim in self._batch else next(others) for dim in self._symbols}
-            chosen = self._allowed(chosen) | self._fixed
-            if chosen in tried:
-                continue
-            tried.append(chosen)
+        for wanted in wishes:
+            for chosen in self._allowed(wanted | self._fixed, self._fixed):
+                if (chosen := chosen | self._fixed) not in tried:
+                    tried.append(chosen)
+                    yield chosen
+
+    def _drawn(self, choices: Iterable[dict[str, int]], wide: Sequence[bool]) -> Iterator[Values]:
+        for number, chosen in enumerate(choices):
             shapes = [self._shape(spec, chosen) for spec in self._required]
             nbytes = sum(math.prod(shape) * s.dtype.itemsize for s, shape in zip(self._required, shapes) if s.dtype)
             if nbytes > MAX_BYTES:
-                if len(tried) > 1:
+                if number:
                     return
                 raise CannotGenerate(
                     f"generated inputs would take {byte_size(nbytes)}, over the limit of 1 GiB; pass --inputs"
@@ -115,7 +136,7 @@ class Generator:
             values = rng.choice(np.array(["a", "b", "model", "Text"], object), shape)
         elif _is_flag(spec):
             values = np.full(shape, wide)  # a flag takes each branch once
-        elif spec.is_mask or spec.dtype.kind == "b" or "mask" in name:
+        elif is_mask(spec):
             values = np.asarray(rng.random(shape) < (0.7 if wide else 2))
             values[(..., slice(1)) if shape else ()] = True
         elif is_float(spec.dtype):
@@ -133,7 +154,7 @@ class Generator:
             signs = rng.choice([-1, 1], shape) if wide and spec.dtype.kind == "i" else 1
             values = rng.integers(1, 9 if wide else 2, shape) * signs
         values = np.asarray(values).astype(spec.dtype)
-        if wide and spec.landmarks:
+        if wide and spec.landmarks and spec.dtype.kind in "iu":
             limits = np.iinfo(spec.dtype)
             low, high = (limits.min, limits.max + 1) if spec.bound is None else (0, spec.bound)
             for at, landmark in enumerate([each for each in spec.landmarks if low <= each < high][:4]):
@@ -165,3 +186,7 @@ def _fixed_sizes(specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int]]
             raise InputError(f"the shape {list(shape)} does not fit '{name}', which is [{', '.join(map(str, dims))}]")
         sizes |= {dim: size for dim, size in zip(dims, shape) if isinstance(dim, str)}
     return sizes
+
+
+def is_mask(spec: InputSpec) -> bool:
+    return spec.is_mask or spec.dtype == np.bool_ or "mask" in spec.name.lower()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from passwright.base.errors import InputError, first_line
 from passwright.planning.view import GraphView
@@ -39,8 +40,29 @@ class InputSpec:
     is_mask: bool = False
     default: Callable[[], np.ndarray] | None = None
     """Reads the value that it has when it is not fed."""
-    landmarks: tuple[int, ...] = ()
-    """The numbers that it is compared to, such as the padding token, which a random draw would miss."""
+    landmarks: tuple[float, ...] = ()
+    """The values at which it meets a bound or a comparison, such as the padding token, which a draw would miss."""
+
+
+class Threshold(NamedTuple):
+    """A number at which a node changes what it does."""
+
+    value: str
+    """The name of the value that is held against it."""
+    number: float
+    description: str
+    exact: bool = False
+    """Whether only that very number matters, and not the side of it."""
+
+    def is_reached(self, low: float, high: float) -> bool:
+        return low <= self.number <= high and (self.exact or low < high)
+
+
+class Run(Protocol):
+    """A loaded model. No call changes the feed or the model."""
+
+    def __call__(self, feed: Values, ranges: dict[str, tuple[float, float]] | None = None) -> Values:
+        """The outputs. `ranges` is filled with the least and the greatest number in each watched value."""
 
 
 class Harness(ABC):
@@ -52,12 +74,18 @@ class Harness(ABC):
     suffix: str
     """Of the files that models are saved in."""
 
-    def __init__(self, model: Any, original: Self | None = None) -> None:
-        """A rewritten model is fed like its `original`, and its random ops draw the same numbers."""
-        self.model, self.original = model, original or self
+    timeout: float | None = None
+    """The seconds that one run may take. None leaves that to the harness."""
 
-    def rewritten(self, model: Any) -> Self:
-        return type(self)(model, self)
+    def __init__(self, model: Any, original: Self | None = None, files: Sequence[Path] = ()) -> None:
+        """A rewritten model is fed like its `original`, and its random ops draw the same numbers.
+
+        `files` hold the model as it was written, whole or in stages. They are then what is loaded.
+        """
+        self.model, self.original, self.files = model, original or self, files
+
+    def rewritten(self, model: Any, files: Sequence[Path] = ()) -> Self:
+        return type(self)(model, self, files)
 
     @functools.cached_property
     def view(self) -> GraphView:
@@ -75,9 +103,25 @@ class Harness(ABC):
         """Inputs that are stored with the model."""
         return []
 
-    def sizes(self, wanted: dict[str, int]) -> dict[str, int]:
-        """The nearest sizes of the dynamic dimensions that the model declares it takes."""
-        return wanted
+    def sizes(self, wanted: dict[str, int], fixed: Collection[str]) -> Iterable[dict[str, int]]:
+        """Sizes of the dynamic dimensions, near those wanted, that the model may take. The likeliest comes first."""
+        return [wanted]
+
+    def thresholds(self) -> list[Threshold]:
+        """Those that computed values are held against."""
+        return []
+
+    def sizes_follow_values(self) -> bool:
+        """Whether some size depends on the values of the inputs, so that large ones might exhaust memory."""
+        return False
+
+    def checks_dimension_names(self) -> bool:
+        """Whether the runtime refuses inputs whose dimensions of one name differ."""
+        return True
+
+    def keeps_random_state(self) -> bool:
+        """Whether what a call draws depends on the calls before it."""
+        return False
 
     def narrowest_float(self) -> str | None:
         """The dtype whose default tolerance holds for every output, if that is not each output's own."""
@@ -88,11 +132,11 @@ class Harness(ABC):
         """How the inputs or outputs differ from the original's, if they do."""
 
     @abstractmethod
-    def load(self) -> Callable[[Values], Values]:
-        """Make the model callable, from a feed to its outputs. Raise if it is not valid.
+    def load(self, watched: Collection[str] = (), fill: int = 0) -> contextlib.AbstractContextManager[Run]:
+        """Make the model callable for a block. Raise if it is not valid.
 
-        An `InputError` means that the fault is not the model's, as with a full disk.
-        Equal sequences of calls see equal random draws. No call changes the feed or the model.
+        An `InputError` means that the fault is not the model's, and a `Failure` that the runtime crashed or hung.
+        Equal sequences of calls see equal random draws. Memory that nothing has set holds the byte `fill`, if not 0.
         """
 
     @abstractmethod

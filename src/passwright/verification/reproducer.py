@@ -33,10 +33,8 @@ class Reproducer(NamedTuple):
     tolerance: Tolerance
 
 
-def write_reproducer(
-    folder: StrPath, finding: Finding, verifier: Verifier, replay: Replay, save: Callable[[Any, Path], None]
-) -> None:
-    pipeline = Pipeline([finding.owner])
+def write_reproducer(folder: StrPath, finding: Finding, replay: Replay, save: Callable[[Any, Path], None]) -> None:
+    pipeline, verifier = Pipeline([finding.owner]), finding.verifier
     model, feed = _smallest(finding, verifier, lambda cut: replay(pipeline, cut))
     manifest = {
         "model": f"model{verifier.harness.suffix}",

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import onnx
 import passwright as pw
 from passwright.instruments import Audit, Checks
-from passwright.onnx import rule
+from passwright.onnx.rewriting.patterns import rule
 from passwright.testing import assert_rewrites, assert_unchanged, parse_model
 from support import as_proto, assert_same_results, normal, op_types, run
 

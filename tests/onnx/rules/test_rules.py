@@ -71,4 +71,5 @@ def test_holds_back(name, model, ops):
 @pytest.mark.parametrize("name", [*RULES, *LOWERINGS])
 def test_survives_fuzzing(name, request):
     examples = [model for each, _, model, _ in CASES if each == name]
-    assert fuzz((RULES | LOWERINGS)[name], examples, rounds=request.config.getoption("--fuzz-rounds")) > 0
+    fired = fuzz((RULES | LOWERINGS)[name], examples, rounds=request.config.getoption("--fuzz-rounds"))
+    assert fired > len(cases("fires", [name])), "it fired on no mutant"

@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import threading
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,9 @@ from passwright.fx.graph.torch_internals import (
 _STRIDES_FOLLOWED = 200
 """A change of strides that reaches more nodes than this is turned down, to keep rewriting linear."""
 
+_FAKE_MODES = threading.RLock()
+"""Copies of a model share its fake mode and shape environment, which are not for two threads at once."""
+
 
 class Inference:
     """Works out fake results in one graph. It does nothing in a graph that records none."""
@@ -49,7 +53,7 @@ class Inference:
         The shape environment is shared with the caller's model, so nothing in here may add to it.
         """
         assert self.mode is not None
-        with contextlib.ExitStack() as stack:
+        with _FAKE_MODES, contextlib.ExitStack() as stack:
             if shapes := self.mode.shape_env:
                 stack.enter_context(shapes.error_on_new_guards() if general else shapes.suppress_guards())
                 stack.enter_context(shapes.ignore_fresh_unbacked_symbols())

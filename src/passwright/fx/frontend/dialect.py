@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_arg
 
-from passwright.base.files import StrPath
+from passwright.base.files import Check, StrPath
 from passwright.frontend.interface import Frontend
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.analysis.inference import Inference
@@ -135,13 +135,13 @@ class FxDialect(Frontend):
     def fuse(self, model: Any, plan: Plan) -> Any:
         return fusing.fuse(model, plan)
 
-    def harness(self, model: Any) -> Harness:
+    def harness(self, model: Any, file: StrPath | None = None) -> Harness:
         from passwright.fx.frontend.harness import FxHarness
 
         return FxHarness(model)
 
-    def save(self, model: Any, path: StrPath) -> None:
-        archives.save(model, path)
+    def save(self, model: Any, path: StrPath, check: Check | None = None) -> None:
+        archives.save(model, path, check)
 
     def _settle(self, model: Any) -> Any:
         self._settled[model.graph] = _calls(model.graph)

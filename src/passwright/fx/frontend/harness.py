@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from passwright.base.errors import InputError, first_line
 from passwright.base.wording import counted
@@ -24,10 +23,11 @@ from passwright.fx.graph.nodes import (
     value_of,
 )
 from passwright.fx.graph.program import Program, program_of
-from passwright.fx.graph.subgraph import Subgraph, subgraph
+from passwright.fx.graph.subgraph import Subgraph, bind_inputs, subgraph
 from passwright.fx.graph.torch_internals import FakeTensor, pytree
+from passwright.fx.io import archives
 from passwright.fx.io.arrays import to_numpy, to_tensor
-from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Values
+from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Run, Values
 
 
 class FxHarness(Harness):
@@ -66,8 +66,8 @@ class FxHarness(Harness):
             return []
         return [self.signature.feed(tuple(stored))]
 
-    def sizes(self, wanted: dict[str, int]) -> dict[str, int]:
-        return self.signature.nearest_sizes(wanted)
+    def sizes(self, wanted: dict[str, int], fixed: Collection[str]) -> Iterable[dict[str, int]]:
+        return [self.signature.nearest_sizes(wanted)]
 
     def interface_change(self) -> str | None:
         before, after = self.original.program, self.program
@@ -79,13 +79,14 @@ class FxHarness(Harness):
                 return f"the model has {counted(len(has), side)}, not {len(had)}"
         return None
 
-    def load(self) -> Callable[[Values], Values]:
-        program = self.program
+    def load(self, watched: Collection[str] = (), fill: int = 0) -> contextlib.AbstractContextManager[Run]:
+        is_written = self.files and self.original is not self
+        program = program_of(archives.load(self.files[0])) if is_written else self.program
         program.check()
         effects, state = Effects(program), written_state(Effects(self.original.program))
         unexpected = [path for path in written_state(effects) if path not in state]
 
-        def run(feed: Values) -> Values:
+        def run(feed: Values, ranges: object = None) -> Values:
             private = isolated(effects)
             arguments = self.signature.arguments(feed)
             results = interpret(private, arguments, lambda node, value: value)
@@ -94,13 +95,13 @@ class FxHarness(Harness):
                 outputs[name] = to_numpy(result if pytree.tree_is_leaf(result) else pytree.tree_leaves(result))
             for name, value in zip(self.signature.nodes, arguments):
                 if isinstance(value, torch.Tensor):
-                    outputs[f"{name} after the call"] = to_numpy(value)
+                    outputs[f"the input {name} after the call"] = to_numpy(value)
             before, after = program.tensors(), private.tensors()
             outputs |= {f"{path} after the call": to_numpy(after.get(path)) for path in state}
             changed = sum(not torch.allclose(before[p], after[p], 0, 0, equal_nan=True) for p in unexpected)
             return outputs | {"count of other weights that the call changed": np.asarray(changed)}
 
-        return run
+        return contextlib.nullcontext(run)
 
     def values(self, feed: Values, forced: Values | None = None) -> Values:
         program = isolated(Effects(self.program))
@@ -136,23 +137,15 @@ class FxHarness(Harness):
     def cut(self, members: Members, values: Values) -> tuple[Any, Values]:
         """The cut is exported, as that is what a `.pt2` file holds. Sizes and other scalars are baked in."""
         module, inputs, _ = self.subgraph(members)
-        graph, known = module.graph, dict(zip(self.program.inputs(), self.signature.arguments(values)))
-        tensors = []
-        for node, placeholder in zip(inputs, list(graph.find_nodes(op="placeholder"))):
-            if (state := self.program.state_behind(node)) is not None:
-                module.register_buffer(node.name, state.detach())
-                with graph.inserting_before(min(placeholder.users)):
-                    value = graph.get_attr(node.name)
-            elif isinstance(
-                value := known[node] if node in known else _restored(node, values[node.name]), torch.Tensor
-            ):
-                tensors.append(value)
-                continue
-            for user in list(placeholder.users):
-                user.args, user.kwargs = map_arg(
-                    (user.args, user.kwargs), {**{n: n for n in user.all_input_nodes}, placeholder: value}.get
-                )
-            graph.erase_node(placeholder)
+        known = dict(zip(self.program.inputs(), self.signature.arguments(values)))
+        fed = {
+            n: known[n] if n in known else _restored(n, values[n.name])
+            for n in inputs
+            if self.program.state_behind(n) is None
+        }
+        tensors = [value for value in fed.values() if isinstance(value, torch.Tensor)]
+        literals = {node: value for node, value in fed.items() if not isinstance(value, torch.Tensor)}
+        bind_inputs(module, [literals.get(node, self.program.state_behind(node)) for node in inputs])
         try:
             with warnings.catch_warnings(action="ignore"):
                 exported = torch.export.export(program_of(module).clone(), tuple(each.clone() for each in tensors))

@@ -1,6 +1,7 @@
 """Running a program node by node in eager PyTorch, with the same random draws each time."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,11 +41,15 @@ def isolated(effects: Effects) -> Program:
     return program_of(effects.program.clone()) if may_change or written_state(effects) else effects.program
 
 
+_GENERATORS = threading.RLock()
+"""torch's default generators belong to the whole process."""
+
+
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
     """Draw the same numbers each time, and leave the caller's generators as they were."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-    with torch.random.fork_rng(devices):
+    with _GENERATORS, torch.random.fork_rng(devices):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[each] for each in devices)):
             generator.manual_seed(0)
         yield

@@ -74,7 +74,8 @@ def layout(value: Any, *, strides: bool = True) -> Hashable:
         return _expression(value) if isinstance(value, SYMBOLS) else repr(value)
     shape = tuple(map(_expression, value.shape))
     steps = value.stride() if strides and value.layout == torch.strided else ()
-    return value.dtype, value.device, shape, tuple(_expression(s) for s, size in zip(steps, shape) if size != 1)
+    lazy = (value.is_neg(), value.is_conj()) if strides else ()  # a copy resolves these, and some ops need that
+    return value.dtype, value.device, shape, lazy, tuple(_expression(s) for s, size in zip(steps, shape) if size != 1)
 
 
 def _expression(size: Any) -> Hashable:

@@ -1,9 +1,11 @@
 """Cutting nodes out as a module of their own: for fusing, running and reproducers."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
 from passwright.fx.graph.nodes import attribute_of, fetch, is_arithmetic, is_scalar, scalars_behind
 from passwright.fx.graph.program import Exported, Program
@@ -56,3 +58,20 @@ def is_repeatable(node: Node) -> bool:
 
 def is_body(node: Node) -> bool:
     return node.op == "get_attr" and isinstance(attribute_of(node), GraphModule)
+
+
+def bind_inputs(module: GraphModule, values: Sequence[Any]) -> None:
+    """Make a weight or a literal of each input for which there is a value other than None."""
+    graph = module.graph
+    for placeholder, value in zip(list(graph.find_nodes(op="placeholder")), values):
+        if isinstance(value, torch.Tensor):
+            module.register_buffer(f"{placeholder.name}_weight", value.detach())
+            with graph.inserting_before(min(placeholder.users)):
+                value = graph.get_attr(f"{placeholder.name}_weight")
+            value.meta = placeholder.meta
+        if value is not None:
+            for user in list(placeholder.users):
+                replaced = {each: each for each in user.all_input_nodes} | {placeholder: value}
+                user.args, user.kwargs = map_arg((user.args, user.kwargs), replaced.get)
+            graph.erase_node(placeholder)
+    module.recompile()

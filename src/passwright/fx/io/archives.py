@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from passwright.base.errors import InputError, first_line, root_cause
-from passwright.base.files import StrPath, atomic_write, open_binary
+from passwright.base.files import Check, StrPath, atomic_write, open_binary
 from passwright.fx.graph.torch_internals import load_programs
 
 
@@ -46,12 +46,12 @@ def _read(file: BinaryIO) -> dict[str, ExportedProgram]:
         importlib.import_module(unknown[1])
 
 
-def save(model: Any, path: StrPath) -> None:
+def save(model: Any, path: StrPath, check: Check | None = None) -> None:
     if isinstance(model, GraphModule):
         raise InputError(
             f"cannot write {path}: a .pt2 file holds an ExportedProgram; make one with torch.export.export"
         )
-    with atomic_write(path) as file:
+    with atomic_write(path, check) as file:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "No complete tensor found")  # said of any transposed weight

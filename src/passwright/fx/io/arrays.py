@@ -18,7 +18,7 @@ def to_numpy(value: Any) -> Any:
     """Tensors and numbers become arrays, which may share memory with them, and containers become lists."""
     if isinstance(value, torch.Tensor):
         dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
-        dtype = numpy_dtype(dense.dtype)
+        dense, dtype = dense.resolve_neg(), numpy_dtype(dense.dtype)
         return (
             (dense if dtype.isbuiltin == 1 else dense.view(_SAME_WIDTH[dtype.itemsize])).numpy(force=True).view(dtype)
         )

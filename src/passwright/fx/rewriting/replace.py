@@ -14,6 +14,7 @@ from passwright.fx.analysis.view import FxOp, FxView
 from passwright.fx.graph.nodes import CALLS, VALUE_KEYS, layout, source_of, unpacks, value_of, with_unpackers
 from passwright.fx.graph.torch_internals import is_erased, rename
 from passwright.fx.rewriting.builder import Builder
+from passwright.fx.rewriting.site import FxSite
 from passwright.fx.rewriting.workspace import Draft, Workspace
 from passwright.passes.base import Pass
 from passwright.passes.context import Context
@@ -103,7 +104,14 @@ class Rewriter(Workspace):
     def commit(self, rule: Pass, draft: Draft, pairs: Pairs) -> bool:
         """Make the rewrite, unless an instrument vetoes it."""
         node, apply = draft.node, functools.partial(self._replace, draft, pairs)
-        if not self.context.rewrite(rule, node.name, source_of(node), self.program.model, apply):
+        if not self.context.rewrite(
+            rule,
+            node.name,
+            source_of(node),
+            self.program.model,
+            apply,
+            FxSite(node, self) if isinstance(rule, Rule) else None,
+        ):
             draft.discard()
             return False
         self.changed = True

@@ -12,7 +12,7 @@ from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import ARRAY_DTYPES
 from passwright.onnx.graph.subgraph import as_model, subgraph
-from passwright.onnx.graph.walk import defined, inner_nodes, outer_reads, remove_unused
+from passwright.onnx.graph.walk import defined, inner_nodes, is_standard, outer_reads, reads, remove_unused
 from passwright.onnx.io import writer
 from passwright.onnx.io.reference_session import session_from
 
@@ -48,6 +48,26 @@ class Cutter:
     def can_cross(self, value: ir.Value) -> bool:
         """Whether it can go from one piece to another as a NumPy array."""
         return self._dtype(value) in ARRAY_DTYPES or self.constant(value) is not None
+
+    def running_order(self) -> list[ir.Node]:
+        """What depends on weights alone goes just before its first user, or it would cross every cut until then."""
+        users: dict[ir.Value, list[ir.Node]] = {}
+        live = {value for value in self._model.graph.inputs if not value.is_initializer()}
+        kept, wanted = [], set(self._model.graph.outputs)
+        for node in (node for node in reversed(self._model.graph) if not is_standard(node, "Constant")):
+            if not wanted.isdisjoint(node.outputs):  # others only compute sizes that are known anyway
+                kept.append(node)
+                for value in self.inputs([node]):
+                    wanted.add(value)
+                    users.setdefault(value, []).append(node)
+        for node in reversed(kept):
+            if not live.isdisjoint(reads(node)):
+                live.update(node.outputs)
+        places: dict[ir.Node, tuple[int, int]] = {}
+        for back, node in enumerate(kept):
+            first_use = min((places[user][0] for v in node.outputs for user in users.get(v, ())), default=-back)
+            places[node] = (first_use if live.isdisjoint(node.outputs) else -back, -back)
+        return sorted(places, key=places.__getitem__)
 
     def cut(
         self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], seen: Mapping[str, Any] | None = None

@@ -17,6 +17,7 @@ from passwright.onnx.analysis.facts import Facts, static
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import RESHAPES, attribute
 from passwright.onnx.graph.walk import lone_proto
+from passwright.onnx.io.reference_session import session_from
 from passwright.passes.errors import Unknown
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -95,8 +96,6 @@ def _fits_any_integer(value: ir.Value | None, facts: Facts) -> bool:
 
 
 def _on_runtime(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol]:
-    from passwright.onnx.io.reference_session import session_from
-
     proto = lone_proto(node)
     proto.output[:] = [f"out{at}" for at in range(len(node.outputs))]  # those that the node leaves out, too
     graph = onnx.GraphProto(name="fold", output=[onnx.ValueInfoProto(name=name) for name in proto.output])

@@ -18,6 +18,9 @@ MAX_ELEMENTS = 32
 """Integer tensors up to this size are followed element by element."""
 TRACKED = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
+UNEQUAL_DIMENSIONS = "passwright.unequal_dimensions"
+"""The key, in `Model.meta`, of the names that inputs share for dimensions which were seen to differ."""
+
 _LONGEST_SIZE = 160
 _ANONYMOUS = frozenset((None, "", "?", "-1", "*", "None", "none", "null", "unk", "unknown", "dynamic"))
 
@@ -161,7 +164,11 @@ class Facts:
     def _declared(self, value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Dim:
         if isinstance(dim, int):
             return dim if dim >= 0 else self.unknown(value, axis)
-        return self.unknown(value, axis) if dim.value in _ANONYMOUS else sizes.named(str(dim.value))
+        if dim.value in _ANONYMOUS:
+            return self.unknown(value, axis)
+        named = sizes.named(str(dim.value))
+        is_shared = named.text not in self.model.meta.get(UNEQUAL_DIMENSIONS, ())
+        return named if is_shared else sizes.named(f"{dim.value} at {axis} of {value.name}")
 
     def _record(self, value: ir.Value, fact: Fact) -> None:
         """Give each open or unwieldy dimension a symbol, and note where symbols first appear."""

@@ -301,7 +301,8 @@ def _matmul(node: ir.Node, facts: Facts) -> Dims:
 @_dims_of("Gemm")
 def _gemm(node: ir.Node, facts: Facts) -> Dims:
     a, b = map(facts.dims, node.inputs[:2])
-    return [a[1 if attribute(node, "transA", 0) else 0], b[0 if attribute(node, "transB", 0) else 1]]
+    rows = (*a[:-2], *a[-1:]) if attribute(node, "transA", 0) and len(a) > 1 else a[:-1]
+    return [*rows, b[0 if attribute(node, "transB", 0) else 1]]
 
 
 @_dims_of("Conv", "ConvTranspose")

@@ -1,13 +1,24 @@
 """Inferring from a graph which values its inputs may take."""
 
+from collections.abc import Callable, Iterator
+
 import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import Facts
-from passwright.onnx.graph.operators import COMPARISONS, RESHAPES, attribute
-from passwright.verification.harness import InputSpec
+from passwright.onnx.graph.operators import ARRAY_DTYPES, COMPARISONS, RESHAPES, attribute
+from passwright.onnx.graph.walk import label, op_name, reads
+from passwright.verification.harness import InputSpec, Threshold
 
 KEEP_VALUES = RESHAPES | {"Cast", "Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
 _LOOKUPS = ("Gather", "GatherElements", "ScatterElements", "GatherBlockQuantized")
+_KEEP_EXTREMES = frozenset(
+    ("Abs", "Clip", "Gather", "LeakyRelu", "Max", "MaxPool", "Min", "Pad", "ReduceMax", "ReduceMin", "Relu")
+)
+_BOUND_ATTRIBUTES = {"Clip": ("min", "max"), "Shrink": ("lambd",), "ThresholdedRelu": ("alpha",)}
+_SIZING = {"ConstantOfShape": 0, "Expand": 1, "Loop": 0, "Pad": 1, "Range": 0, "Resize": 1, "Tile": 1}
+"""The first input from which on an op's inputs decide how much it makes."""
+_LARGEST_BOUND = 1e30
+"""A bound beyond this stands for none."""
 _WIDEST_SEARCH = 2000
 
 
@@ -19,7 +30,8 @@ def input_specs(facts: Facts) -> list[InputSpec]:
             continue
         kind, dims, _ = facts[value]
         is_integer = kind and kind.is_integer() and default is None
-        bounds, is_mask, landmarks = _roles(value, facts) if is_integer else ([], False, set())
+        bounds, is_mask = _roles(value, facts) if is_integer else ([], False)
+        landmarks = _landmarks(value, facts) if kind and default is None else set()
         specs.append(
             InputSpec(
                 value.name or "",
@@ -34,9 +46,9 @@ def input_specs(facts: Facts) -> list[InputSpec]:
     return specs
 
 
-def _roles(start: ir.Value, facts: Facts) -> tuple[list[int], bool, set[int]]:
-    """The sizes of the tables that an input indexes, whether it is used as truth values, and what it is compared to."""
-    bounds, is_mask, landmarks, seen = [], False, set[int](), {start}
+def _roles(start: ir.Value, facts: Facts) -> tuple[list[int], bool]:
+    """The sizes of the tables that an input indexes, and whether it is used as truth values."""
+    bounds, is_mask, seen = [], False, {start}
     pending = [start]
     while pending and len(seen) < _WIDEST_SEARCH:
         for node, position in pending.pop().uses():
@@ -51,8 +63,91 @@ def _roles(start: ir.Value, facts: Facts) -> tuple[list[int], bool, set[int]]:
                 bounds.append(size if isinstance(size, int) else 2)
             elif node.op_type == "Cast" and (to := node.attributes.get("to")) and to.value == ir.DataType.BOOL:
                 is_mask, onward = True, ()
-            elif node.op_type in COMPARISONS and not node.domain and (other := node.inputs[1 - position]):
-                landmarks.update(each for each in facts[other].elements or () if isinstance(each, int))
             pending += [value for value in onward if value not in seen]
             seen.update(onward)
-    return bounds, is_mask, landmarks
+    return bounds, is_mask
+
+
+def _landmarks(start: ir.Value, facts: Facts) -> set[float]:
+    """The values of an input at which it meets a threshold, following it through `scale * x + shift`."""
+    found, lines, pending = set[float](), {start: (1.0, 0.0)}, [start]
+    while pending and len(lines) < _WIDEST_SEARCH:
+        value = pending.pop()
+        scale, shift = lines[value]
+        for node, position in value.uses():
+            found.update((bound - shift) / scale for at, bound in _bounds(node, facts) if at == position)
+            if (step := _line(node, position, facts)) is not None and step[0] * scale:
+                for output in (each for each in node.outputs if each not in lines):
+                    lines[output] = step[0] * scale, step[0] * shift + step[1]
+                    pending.append(output)
+    if facts.dtype(start).is_integer():
+        return {
+            round(each) + side
+            for each in found
+            if abs(each) < 2**62
+            for side in ((0,) if each.is_integer() else (-1, 1))
+        }
+    return {each for each in found if abs(each) < _LARGEST_BOUND}
+
+
+def _line(node: ir.Node, position: int, facts: Facts) -> tuple[float, float] | None:
+    """The scale and the shift that a node applies to this input, or to its largest or its typical element."""
+    kind = op_name(node)
+    if (kind in KEEP_VALUES or kind in _KEEP_EXTREMES) and (position == 0 or kind in ("Concat", "Max", "Min")):
+        return 1, 0
+    if kind == "Neg":
+        return -1, 0
+    if kind not in ("Add", "Div", "Mul", "Sub") or len(numbers := _numbers(node.inputs[1 - position], facts)) != 1:
+        return None
+    (number,) = numbers
+    if kind == "Div":
+        return (1 / number, 0) if number and not position else None
+    return {"Add": (1, number), "Mul": (number, 0), "Sub": (-1, number) if position else (1, -number)}[kind]
+
+
+def _numbers(value: ir.Value | None, facts: Facts) -> list[float]:
+    tensor = facts.tensor(value)
+    if tensor is None or tensor.size > 8 or tensor.dtype not in ARRAY_DTYPES or tensor.dtype == ir.DataType.STRING:
+        return []
+    return [number for number in dict.fromkeys(map(float, facts.array(value).flat)) if abs(number) < _LARGEST_BOUND]
+
+
+def _bounds(node: ir.Node, facts: Facts) -> list[tuple[int, float]]:
+    """The constant numbers at which a node changes what it does, each with the input that is held against it."""
+    kind = op_name(node)
+    if kind in COMPARISONS or (kind in ("Max", "Min") and len(node.inputs) == 2):
+        return [(at, number) for at in (0, 1) for number in _numbers(node.inputs[1 - at], facts)]
+    if kind == "If":
+        return [(0, 0.5)]
+    held = [each.value for name in _BOUND_ATTRIBUTES.get(kind, ()) if (each := node.attributes.get(name))]
+    given = [number for value in node.inputs[1:] for number in _numbers(value, facts)] if kind == "Clip" else []
+    return [(0, number) for number in (*held, *given) if number is not None and abs(number) < _LARGEST_BOUND]
+
+
+def thresholds_in(facts: Facts) -> Iterator[Threshold]:
+    """Those of the top-level nodes, on values that depend on what the inputs hold."""
+    varying = _following(facts.model.graph, lambda value: True)
+    for node in facts.model.graph:
+        for position, number in _bounds(node, facts):
+            if (value := node.inputs[position]) is not None and value in varying:
+                what = "a branch" if node.op_type == "If" else f"the bound {number:g}"
+                yield Threshold(
+                    value.name or "", number, f"{what} of the {node.op_type} '{label(node)}'", node.op_type == "Equal"
+                )
+
+
+def sizes_follow_values(graph: ir.Graph) -> bool:
+    """Whether larger floats in the inputs could make some tensor larger, or a loop longer."""
+    varying = _following(graph, lambda value: value.dtype is not None and value.dtype.is_floating_point())
+    return any(
+        not varying.isdisjoint(node.inputs[_SIZING[node.op_type] :]) for node in graph if node.op_type in _SIZING
+    )
+
+
+def _following(graph: ir.Graph, is_source: Callable[[ir.Value], bool]) -> set[ir.Value]:
+    """The values that depend on the contents of some inputs, and not just on their sizes."""
+    varying = {value for value in graph.inputs if not value.is_initializer() and is_source(value)}
+    for node in graph:
+        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(reads(node)):
+            varying.update(node.outputs)
+    return varying

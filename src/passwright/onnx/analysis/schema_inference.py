@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
+import onnx
 from passwright.onnx.analysis.facts import MAX_ELEMENTS, Fact, Facts
 from passwright.onnx.analysis.sizes import Size
 from passwright.onnx.graph.operators import attribute, schema

@@ -7,7 +7,7 @@ and it costs microseconds where a computer algebra system costs milliseconds.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -182,16 +182,26 @@ def product(dims: tuple[Dim, ...] | list[Dim]) -> Dim:
     return total
 
 
-def estimate(dim: Dim, nominal: int) -> int:
-    """The size if each number that is open were `nominal`."""
+def estimate(dim: Dim, nominal: int, given: Mapping[str, int] | None = None) -> int:
+    """The size if each number that is open were as `given`, by its text, or else `nominal`."""
 
     def of_atom(atom: Atom) -> int:
-        known = [estimate(argument, nominal) for argument in atom.arguments]
+        if given and atom.text in given:
+            return given[atom.text]
+        known = [estimate(argument, nominal, given) for argument in atom.arguments]
         if atom.kind == "floordiv":
             return known[0] // (known[1] or 1)
         return (min if atom.kind == "min" else max)(known, default=nominal)
 
     return sum(factor * math.prod(map(of_atom, monomial)) for monomial, factor in _terms(dim).items())
+
+
+def symbols(dim: Dim) -> set[Atom]:
+    """The dimensions and unknown numbers that a size is made from."""
+    atoms = dim.atoms() if isinstance(dim, Size) else ()
+    return {
+        leaf for atom in atoms for leaf in (set().union(*map(symbols, atom.arguments)) if atom.arguments else [atom])
+    }
 
 
 def _sign_bound(dim: Dim) -> float:

@@ -6,10 +6,10 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-import onnx
 import onnx_ir as ir
 from onnx_ir import Model, Value
 
+import onnx
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
 from passwright.onnx.analysis.facts import Facts

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
+from passwright.onnx.analysis.constraints import equalities
 from passwright.onnx.analysis.inference import facts_about
-from passwright.onnx.graph.walk import all_graphs, defined, use_count
+from passwright.onnx.graph.walk import all_graphs, defined, label, use_count
 from passwright.onnx.rules.annotation import annotate, input_dimension_names
 from passwright.onnx.rules.cleanup import DeadCode
 from passwright.passes.base import Pass
@@ -37,7 +38,7 @@ class FixShapes(Pass):
 
     def run(self, model: ir.Model) -> bool:
         inputs = {value.name or "": value for value in model.graph.inputs}
-        sizes: dict[object, int] = {}
+        sizes: dict[object, int | None] = {}
         before = [value.shape for value in inputs.values()]
         known = set(input_dimension_names(model, facts_about(model)).values())
         for name, shape in self.shapes.items():
@@ -49,7 +50,7 @@ class FixShapes(Pass):
                 if isinstance(dim, int):
                     fits &= dim == size or dim < 0
                 elif dim.value in known and sizes.setdefault(dim, size) != size:
-                    raise InputError(f"the dimension '{dim}' is given as both {sizes[dim]} and {size}")
+                    sizes[dim] = None  # exporters give unrelated dimensions one name
             if not fits or min(shape, default=0) < 0:
                 raise InputError(f"the shape {list(shape)} does not fit '{name}', which is {declared}")
             inputs[name].shape = ir.Shape(shape)
@@ -58,6 +59,11 @@ class FixShapes(Pass):
                 if value.shape is not None and any(dim in sizes for dim in value.shape):
                     value.shape = ir.Shape([sizes.get(dim, dim) for dim in value.shape])
         facts = facts_about(model)
+        for node, left, right, _ in equalities(facts):
+            if isinstance(left, int) and isinstance(right, int):
+                raise InputError(
+                    f"the shapes don't fit together: the {node.op_type} '{label(node)}' gets sizes {left} and {right}"
+                )
         for value in model.graph.outputs:
             annotate(value, facts[value], input_dimension_names(model, facts))
         return before != [value.shape for value in inputs.values()]

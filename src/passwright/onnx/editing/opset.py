@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 
+import onnx
 from passwright.base.errors import InputError, first_line
 from passwright.onnx.graph.copying import copy_model
+from passwright.onnx.graph.names import Names
 from passwright.onnx.graph.walk import all_graphs, defined
 from passwright.onnx.io import reader, writer
 from passwright.onnx.rules.cleanup import LiftConstants
@@ -59,6 +60,9 @@ def _converted(original: ir.Model, version: int) -> ir.Model:
                 new_node.metadata_props.update(old_node.metadata_props)
         elif not value.is_initializer():
             value.shape = None
+    taken = Names(())  # a node that the converter opens into several leaves its name on more than one
+    for node in reversed(list(converted.all_nodes())):
+        node.name = node.name and taken.claim(node.name)
     declared = {value.name for value in model.graph.inputs}
     converted.inputs[:] = [value for value in converted.inputs if value.name in declared]
     converted.metadata_props.update(model.graph.metadata_props)

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 import onnx
 from passwright.base.errors import InputError
-from passwright.base.files import StrPath
+from passwright.base.files import Check, StrPath
 from passwright.base.gc import full_collections_deferred
 from passwright.frontend.interface import Frontend
+from passwright.onnx.analysis.facts import UNEQUAL_DIMENSIONS
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.frontend import fusing, pipelines
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.fingerprint import fingerprint
-from passwright.onnx.graph.validity import first_fault, put_in_order
+from passwright.onnx.graph.validity import check_expansion, first_fault, put_in_order
 from passwright.onnx.graph.walk import all_graphs, is_standard, op_name
 from passwright.onnx.io import reader, writer
+from passwright.onnx.io.extras import TRAINING
 from passwright.onnx.rewriting.driver import apply_rules
 from passwright.passes.context import Context
 from passwright.passes.dialect import Fingerprint
@@ -43,6 +46,7 @@ class OnnxDialect(Frontend):
             if isinstance(source, onnx.ModelProto):
                 return reader.from_proto(source)
             model: ir.Model = source
+            check_expansion(model)
             if private or first_fault(source):
                 put_in_order(model := copy_model(source))
             return model
@@ -54,7 +58,7 @@ class OnnxDialect(Frontend):
             return source
         if not isinstance(source, onnx.ModelProto):
             return model
-        proto = ir.serde.serialize_model(model)
+        proto = writer.to_proto(model)
         if not in_place:
             return proto
         source.CopyFrom(proto)
@@ -93,6 +97,14 @@ class OnnxDialect(Frontend):
     def is_model(self, candidate: object) -> bool:
         return isinstance(candidate, ir.Model)
 
+    def refresh(self, model: ir.Model) -> ir.Model:
+        model.meta.pop(TRAINING, None)  # it names weights that a pass may fold, merge or remove
+        return model
+
+    def with_unequal_dimensions(self, model: ir.Model, names: Collection[str]) -> ir.Model:
+        model.meta[UNEQUAL_DIMENSIONS] = frozenset(names)
+        return model
+
     def rewrite(self, model: ir.Model, rules: Sequence[Rule], context: Context) -> bool:
         return apply_rules(model, rules, context)
 
@@ -109,19 +121,23 @@ class OnnxDialect(Frontend):
         with full_collections_deferred():
             return fusing.fuse(model, plan)
 
-    def harness(self, model: ir.Model) -> Harness:
+    def harness(self, model: ir.Model, file: StrPath | None = None) -> Harness:
         from passwright.onnx.frontend.harness import OnnxHarness
 
-        return OnnxHarness(model)
+        return OnnxHarness(model, files=[] if file is None else [Path(file)])
 
-    def save(self, model: ir.Model, path: StrPath) -> None:
-        writer.write(model, path)
+    def save(self, model: ir.Model, path: StrPath, check: Check | None = None) -> None:
+        writer.write(model, path, check)
 
     def advice(self, model: ir.Model) -> list[str]:
-        defaults = sum(value.is_initializer() for value in model.graph.inputs)
-        if model.ir_version < 4 or defaults < _MANY_DEFAULTS:
-            return []
-        return [f"{defaults} weights are also inputs, so they stay overridable; --freeze-inputs lets passes fold them"]
+        notes, defaults = [], sum(value.is_initializer() for value in model.graph.inputs)
+        if model.ir_version >= 4 and defaults >= _MANY_DEFAULTS:
+            notes.append(
+                f"{defaults} weights are also inputs, so they stay overridable; --freeze-inputs lets passes fold them"
+            )
+        if model.meta.get(TRAINING):
+            notes.append("the model's training information is left out, as it names values that may not remain")
+        return notes
 
 
 DIALECT = OnnxDialect()

@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
 from passwright.base.errors import InputError
 from passwright.onnx.analysis.boundary import Cutter
-from passwright.onnx.analysis.inference import facts_about
-from passwright.onnx.analysis.inputs import KEEP_VALUES, input_specs
+from passwright.onnx.analysis.constraints import SizeSolver
+from passwright.onnx.analysis.inputs import KEEP_VALUES, input_specs, sizes_follow_values, thresholds_in
 from passwright.onnx.analysis.view import PARTITION_DOMAIN, OnnxView
-from passwright.onnx.frontend.seeding import seeded
+from passwright.onnx.frontend.narrow_floats import (
+    NARROW_FLOATS,
+    mentioned_dtypes,
+    narrow_edges,
+    narrowed,
+    widen_edges,
+    widened,
+)
+from passwright.onnx.frontend.reference_run import ReferenceRun
+from passwright.onnx.frontend.seeding import random_nodes
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.names import Names, names_of
-from passwright.onnx.graph.operators import ARRAY_DTYPES
 from passwright.onnx.graph.validity import first_fault
 from passwright.onnx.graph.walk import (
     all_graphs,
@@ -28,17 +39,21 @@ from passwright.onnx.graph.walk import (
     reads,
     use_count,
 )
-from passwright.onnx.io.reference_session import session_for
+from passwright.onnx.io.child_session import LOAD_SECONDS, REFERENCE, call_reference
+from passwright.onnx.io.reference_session import fill_new_memory
 from passwright.onnx.io.writer import model_digest
 from passwright.onnx.rules.control import inline_functions
 from passwright.verification.feeds import conformed
-from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Values
-
-_KIND = ir.DataType
+from passwright.verification.generated_inputs import is_mask
+from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Run, Threshold, Values
 
 
 class OnnxHarness(Harness):
     suffix = ".onnx"
+
+    def __init__(self, model: ir.Model, original: Self | None = None, files: Sequence[Path] = ()) -> None:
+        super().__init__(model, original, files)
+        REFERENCE.start()  # it gets ready while we do
 
     @functools.cached_property
     def view(self) -> OnnxView:
@@ -55,40 +70,52 @@ class OnnxHarness(Harness):
     def feed(self, given: Any) -> Values:
         return conformed(given, self.inputs)
 
+    def sizes(self, wanted: dict[str, int], fixed: Collection[str]) -> Iterable[dict[str, int]]:
+        """Solving takes inference over the whole graph, so where any sizes may well do, those are tried first."""
+        if not any(self._dimensions.values()) and all(map(str.isidentifier, self._dimensions)):
+            yield wanted
+        yield from self._solver.solutions(wanted, fixed)
+
+    def thresholds(self) -> list[Threshold]:
+        return list(thresholds_in(self.view.facts))
+
+    def sizes_follow_values(self) -> bool:
+        return sizes_follow_values(self.model.graph)
+
+    def checks_dimension_names(self) -> bool:
+        return False
+
+    def keeps_random_state(self) -> bool:
+        return bool(random_nodes(self.model))
+
     def narrowest_float(self) -> str | None:
-        """onnxruntime's CPU kernels skip some roundings to these, so even an exact rewrite moves the results."""
-        facts, graphs = self.view.facts, nested_graphs(self.model.graph)
-        exact = {*KEEP_VALUES, "Constant", "Gather"}
-        computing = (node for graph in graphs for node in graph if node.op_type not in exact)
+        """Even an exact rewrite moves the results of a model that rounds to one of these on the way."""
+        if mentioned_dtypes(self.model).isdisjoint(NARROW_FLOATS):
+            return None
+        facts, exact = self.view.facts, {*KEEP_VALUES, "Constant", "Gather"}
+        computing = (node for graph in nested_graphs(self.model.graph) for node in graph if node.op_type not in exact)
         dtypes = {facts[value].dtype for node in computing for value in node.outputs}
-        return next((each.name.lower() for each in (_KIND.BFLOAT16, _KIND.FLOAT16) if each in dtypes), None)
+        return next((each.name.lower() for each in NARROW_FLOATS if each in dtypes), None)
 
     def interface_change(self) -> str | None:
         for side, want, got in zip(("inputs", "outputs"), _interface(self.original.model), _interface(self.model)):
-            if want != got:
-                return f"the {side} are {', '.join(got)}, not {', '.join(want)}"
+            # An output may be declared by its name alone.
+            if len(want) != len(got) or any(a != b and (a[0] != b[0] or (a[1] and b[1])) for a, b in zip(want, got)):
+                was, now = (", ".join(": ".join(filter(None, each)) for each in values) for values in (want, got))
+                return f"the {side} are {now}, not {was}"
         return None
 
-    def load(self) -> Callable[[Values], Values]:
-        if fault := first_fault(self.model):
-            raise ValueError(fault)
-        return _Run(seeded(self.model, self.original.model))
+    @contextlib.contextmanager
+    def load(self, watched: Collection[str] = (), fill: int = 0) -> Iterator[Run]:
+        with contextlib.ExitStack() as stack:
+            if fill:
+                call_reference(fill_new_memory, fill, timeout=LOAD_SECONDS)
+                stack.callback(call_reference, fill_new_memory, 0, timeout=LOAD_SECONDS)
+            yield stack.enter_context(contextlib.closing(self._loaded(watched=watched)))
 
     def values(self, feed: Values, forced: Values | None = None) -> Values:
-        copy = copy_model(seeded(self.model, self.original.model))
-        graph, facts, feed = copy.graph, facts_about(copy), dict(feed)
-        made = [value for node in graph if not is_standard(node, "Constant") for value in node.outputs if value.name]
-        shown = [value for value in made if facts[value].dtype in ARRAY_DTYPES or value.is_graph_output()]
-        for value in shown:
-            given = forced.get(value.name or "") if forced else None
-            if isinstance(given, np.ndarray) and given.dtype.kind != "O" and value.uses():
-                stand_in = ir.val(f"{value.name}\N{DAGGER}", ir.DataType.from_numpy(given.dtype))
-                for user, position in value.uses():
-                    user.replace_input_with(position, stand_in)
-                graph.inputs.append(stand_in)
-                feed[stand_in.name or ""] = given
-        graph.outputs[:] = [*shown, *(value for value in graph.outputs if value not in shown)]
-        return _Run(copy)(feed)
+        with contextlib.closing(self._loaded(forced=forced or {})) as run:
+            return run(feed)
 
     def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> ir.Model:
         def moved(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -136,9 +163,10 @@ class OnnxHarness(Harness):
                 del graph.initializers[value.name]
                 value.const_value = None
         graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+        widen_edges(model)
         for node in graph:
             node.name = taken.claim(label(node))
-        return OnnxHarness(model)
+        return OnnxHarness(model, self)
 
     def digest(self) -> str:
         return model_digest(self.model, with_weights=True)
@@ -154,12 +182,15 @@ class OnnxHarness(Harness):
 
     def load_group(self, members: Members) -> Compiled | None:
         try:
-            run = OnnxHarness(self.piece(members, {})).load()
+            run = ReferenceRun(piece := self.piece(members, {}), piece, timeout=math.inf)
         except InputError:
             raise
         except Exception:
             return None
         return lambda feed: list(run(feed).values())
+
+    def arguments(self, feed: Values) -> Values:
+        return widened(feed, self._narrow_edges) if self._narrow_edges else feed
 
     def result_names(self) -> Sequence[str]:
         return names_of(self.model.graph.outputs)
@@ -171,58 +202,46 @@ class OnnxHarness(Harness):
                 return tensor.numpy().copy()
             return values[value.name or ""].copy() if value.is_graph_input() else values[value.name or ""]
 
-        return {value.name: result(value) for value in self.model.graph.outputs}
+        return narrowed({value.name: result(value) for value in self.model.graph.outputs}, self._narrow_edges)
 
     def ties(self) -> list[list[str]]:
         made = {value: op.name for op in self.view.ops for value in op.node.outputs}
         pairs = ((value, op.name) for op in self.view.ops for value in reads(op.node) if value in made)
         return [[made[value], reader] for value, reader in pairs if not self.cutter.can_cross(value)]
 
+    @functools.cached_property
+    def _dimensions(self) -> dict[str, bool]:
+        """For each dynamic dimension of the inputs, whether it is just the length of a mask."""
+        dynamic = [
+            (spec, axis, dim)
+            for spec in self.inputs
+            for axis, dim in enumerate(spec.dims or ())
+            if isinstance(dim, str)
+        ]
+        lengths = {dim for spec, axis, dim in dynamic if is_mask(spec) and 0 < axis == len(spec.dims or ()) - 1}
+        others = {dim for spec, _, dim in dynamic if not is_mask(spec)}
+        return {dim: dim in lengths - others for _, _, dim in dynamic}
+
+    @functools.cached_property
+    def _narrow_edges(self) -> dict[str | None, np.dtype[Any]]:
+        return narrow_edges(self.original.model)
+
+    @functools.cached_property
+    def _solver(self) -> SizeSolver:
+        return SizeSolver(self.view.facts, self._dimensions)
+
+    def _loaded(self, **options: Any) -> ReferenceRun:
+        if fault := first_fault(self.model):
+            raise ValueError(fault)
+        return ReferenceRun(self.model, self.original.model, self.files, self.original.timeout, **options)
+
     def _nodes(self, members: Members) -> list[ir.Node]:
         return [self.view.ops[member].node for member in members]
 
 
-class _Run:
-    """A session in which inputs and outputs of narrow float types cross as float32, which holds them exactly."""
-
-    def __init__(self, model: ir.Model) -> None:
-        self._narrow = {v.name: v.dtype for v in (*model.graph.inputs, *model.graph.outputs) if _is_narrow(v)}
-        self._outputs = names_of(model.graph.outputs)
-        self._session = session_for(_widened(model) if self._narrow else model)
-
-    def __call__(self, feed: Values) -> Values:
-        feed = {name: array.astype(np.float32) if name in self._narrow else array for name, array in feed.items()}
-        results = dict(zip(self._outputs, self._session.run(None, feed)))
-        return results | {
-            n: results[n].astype(kind.numpy()) for n, kind in self._narrow.items() if kind and n in results
-        }
-
-
-def _is_narrow(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.dtype not in ARRAY_DTYPES and value.const_value is None
-
-
-def _widened(model: ir.Model) -> ir.Model:
-    model = copy_model(model)
-    graph = model.graph
-    for at, value in enumerate(graph.outputs):
-        if _is_narrow(value):
-            cast = ir.node("Cast", [value], {"to": _KIND.FLOAT}, outputs=[ir.val(f"{value.name}\N{DOUBLE DAGGER}")])
-            graph.append(cast)
-            graph.outputs[at] = cast.outputs[0]
-    for value in filter(_is_narrow, graph.inputs):
-        cast = ir.node("Cast", [None], {"to": value.dtype}, outputs=[ir.val(f"{value.name}\N{PILCROW SIGN}")])
-        value.replace_all_uses_with(cast.outputs[0])
-        cast.replace_input_with(0, value)
-        value.type = ir.TensorType(_KIND.FLOAT)
-        graph.insert_before(graph[0], cast)
-    return model
-
-
-def _interface(model: ir.Model) -> Sequence[list[str]]:
+def _interface(model: ir.Model) -> list[list[tuple[str | None, str | None]]]:
     """Required inputs and outputs. An input with a default is missed only when a feed overrides it."""
     required = [value for value in model.graph.inputs if not value.is_initializer()]
     return [
-        [f"{v.name}: {v.dtype.name.lower()}" if v.dtype else f"{v.name}" for v in side]
-        for side in (required, model.graph.outputs)
+        [(v.name, v.dtype.name.lower() if v.dtype else None) for v in side] for side in (required, model.graph.outputs)
     ]

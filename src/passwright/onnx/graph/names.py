@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from passwright.onnx.graph.walk import defined, nested_graphs, subgraphs
+from passwright.onnx.graph.walk import defined, inner_nodes, nested_graphs, subgraphs
 
 
 class Names:
@@ -46,9 +46,10 @@ def rename_shadowing(root: ir.Graph) -> None:
     if len(graphs) == 1:
         return
     names, around = Names.of_values(graphs), {root: ChainMap[str | None, None]()}
+    fixed = named_interfaces(root)
     for graph in graphs:
         for value in list(defined(graph)):
-            if value.name and value.name in around[graph]:
+            if value.name and value.name in around[graph] and value not in fixed:
                 value.name = names.claim(value.name)
         visible = around[graph].new_child({value.name: None for value in defined(graph)})
         around |= {body: visible for node in graph for body in subgraphs(node)}
@@ -56,3 +57,9 @@ def rename_shadowing(root: ir.Graph) -> None:
 
 def names_of(values: Iterable[ir.Value]) -> tuple[str, ...]:
     return tuple(value.name for value in values if value.name)
+
+
+def named_interfaces(nodes: Iterable[ir.Node]) -> set[ir.Value]:
+    """The inputs and outputs of the bodies of other domains' ops. BeamSearch, for one, finds them by name."""
+    foreign = (each for node in nodes for each in (node, *inner_nodes(node)) if each.domain)
+    return {value for node in foreign for body in subgraphs(node) for value in (*body.inputs, *body.outputs)}

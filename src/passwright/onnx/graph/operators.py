@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from passwright.onnx.graph.weights import from_array, is_readable
+import onnx
+from passwright.onnx.graph.weights import from_array, is_readable, is_sparse
 from passwright.passes.errors import Unknown
 
 INT64_MAX = 2**63 - 1
@@ -66,7 +66,10 @@ def optional_input(node: ir.Node, position: int) -> ir.Value | None:
 
 
 def stored_tensor(value: ir.Value, ir_version: int) -> ir.TensorProtocol | None:
-    """The tensor that an initializer or a Constant node holds. An input's default is no constant."""
+    """The tensor that an initializer or a Constant node holds. An input's default is no constant.
+
+    Nor is a sparse tensor, which a fold would make dense.
+    """
     producer = value.producer()
     if producer is None:
         tensor = None if value.is_graph_input() and ir_version >= 4 else value.const_value
@@ -74,7 +77,7 @@ def stored_tensor(value: ir.Value, ir_version: int) -> ir.TensorProtocol | None:
         tensor = _constant_tensor(*producer.attributes.data.values())
     else:
         return None
-    return tensor if tensor is not None and is_readable(tensor) else None
+    return tensor if tensor is not None and is_readable(tensor) and not is_sparse(tensor) else None
 
 
 def _constant_tensor(held: ir.Attr) -> ir.TensorProtocol | None:

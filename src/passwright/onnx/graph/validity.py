@@ -7,6 +7,8 @@ import onnx_ir as ir
 from passwright.base.errors import InputError
 from passwright.onnx.graph.walk import label, nested_graphs, reads, roots, subgraphs
 
+MAX_EXPANSION = 500_000
+
 
 def first_fault(model: ir.Model) -> str | None:
     """What is wrong with a model in which some value is read where it is not yet, or never, defined."""
@@ -54,3 +56,23 @@ def _cycle(root: ir.Graph) -> str:
     except graphlib.CycleError as error:
         return " -> ".join(map(label, error.args[1][:8])) + " -> ..." * (len(error.args[1]) > 8)
     return "through a subgraph"
+
+
+def check_expansion(model: ir.Model) -> None:
+    """Refuse functions that call themselves, or that would add more than `MAX_EXPANSION` nodes once inlined."""
+    if not model.functions:
+        return
+    calls = {
+        name: [node.op_identifier() for node in function.all_nodes()] for name, function in model.functions.items()
+    }
+    sizes: dict[object, int] = {}
+    try:
+        for name in graphlib.TopologicalSorter(
+            {n: calls.keys() & called for n, called in calls.items()}
+        ).static_order():
+            sizes[name] = sum(sizes.get(each, 1) for each in calls[name])
+    except graphlib.CycleError as error:
+        raise InputError(f"the function '{error.args[1][0][1]}' calls itself") from None
+    added = sum(sizes.get(node.op_identifier(), 0) for node in model.graph.all_nodes()) - sum(map(len, calls.values()))
+    if added > MAX_EXPANSION:
+        raise InputError(f"inlining its functions would add {added:,} nodes; the limit is {MAX_EXPANSION:,}")

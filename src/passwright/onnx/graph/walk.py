@@ -112,7 +112,7 @@ def detach(node: ir.Node) -> list[ir.Value]:
     for each in (node, *inner_nodes(node)):
         for position, value in enumerate(each.inputs):
             if value is not None:
-                each.replace_input_with(position, None)
+                set_input(each, position, None)
                 released.append(value)
     return released
 
@@ -132,7 +132,7 @@ def remove_unused(values: Iterable[ir.Value]) -> tuple[list[ir.Node], list[ir.Va
             kept.append(value)
         elif producer is not None:
             pending += detach(producer)
-            graph.remove(producer)
+            remove_node(producer)
             removed.append(producer)
         elif value.is_initializer() and not value.is_graph_input():
             del graph.initializers[value.name or ""]
@@ -152,3 +152,29 @@ def remove_uncalled_functions(model: ir.Model) -> bool:
         if not any(node.domain == name[0] for graph in all_graphs(model) for node in graph) and name[0]:
             model.opset_imports.pop(name[0], None)
     return bool(uncalled)
+
+
+def remove_node(node: ir.Node) -> None:
+    """Like `Graph.remove`, which copies the list of the graph's outputs each time."""
+    graph, node.graph = node.graph, None
+    assert graph is not None
+    graph._nodes.remove(node)  # noqa: SLF001
+
+
+def set_input(node: ir.Node, position: int, value: ir.Value | None) -> None:
+    """Like `replace_input_with`, which takes a millisecond on a Concat of 10,000."""
+    if len(inputs := node.inputs) < 64 or node.device_configurations:
+        node.replace_input_with(position, value)
+        return
+    if (old := inputs[position]) is not None:
+        old._remove_usage(node, position)  # noqa: SLF001
+    if value is not None:
+        value._add_usage(node, position)  # noqa: SLF001
+    edited = list(inputs)
+    edited[position] = value
+    node._inputs = tuple(edited)  # noqa: SLF001
+
+
+def redirect_uses(old: ir.Value, new: ir.Value) -> None:
+    for user, position in old.uses():
+        set_input(user, position, new)

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
@@ -22,31 +21,51 @@ from passwright.base.errors import InputError
 SMALL = 1024
 """Tensors up to this many bytes are read and copied freely."""
 
+SPARSE = "passwright.sparse:"
+"""Starts the doc string of the stand-in for a sparse tensor. The tensor follows, in hexadecimal."""
+
+HOLDS_FILES_OPEN = os.name != "nt"
+"""Windows can't rename a file over one that is open."""
+
 _CHUNK = 4 * 2**20
 _MAX_RECIPE_DEPTH = 8
 _serials = itertools.count()
 
 
 class DataFile:
-    """A file that is held open, so that its weights outlive a new model being renamed over it."""
+    """A file of weights. It is held open, so that they outlive a new model being renamed over it."""
 
     def __init__(self, path: Path, file: BinaryIO, model: Path) -> None:
-        self.path, self.model, self._file = path.absolute(), model.absolute(), file
-        self._lock = threading.Lock()
-        self._stamp = self._current_stamp()
+        self.path, self.model = path.absolute(), model.absolute()
+        self._stamp = _stamp(os.fstat(file.fileno()))
         self.size = self._stamp[0]
-        weakref.finalize(self, file.close)
+        self._descriptor = os.dup(file.fileno()) if HOLDS_FILES_OPEN else None
+        if self._descriptor is not None:
+            weakref.finalize(self, os.close, self._descriptor)
+
+    def is_at_its_path(self) -> bool:
+        """Whether another process could open it."""
+        try:
+            return _stamp(self.path.stat()) == self._stamp
+        except OSError:
+            return False
 
     def read(self, offset: int, length: int) -> bytes:
-        with self._lock:
-            if self._current_stamp() != self._stamp:
-                raise InputError(f"{self.path} was overwritten while a model still read its weights from it")
-            self._file.seek(offset)
-            return self._file.read(length)
+        if not (
+            self.is_at_its_path() if self._descriptor is None else _stamp(os.fstat(self._descriptor)) == self._stamp
+        ):
+            raise InputError(f"{self.path} was overwritten while a model still read its weights from it")
+        if self._descriptor is None:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                return file.read(length)
+        # Threads and forked workers share the file's position, so it is never moved. One read stops at 2 GiB.
+        starts = range(0, length, 2**30)
+        return b"".join(os.pread(self._descriptor, min(2**30, length - at), offset + at) for at in starts)
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 class Source:
@@ -80,20 +99,20 @@ class Stored(Source):
 
     def __init__(self, file: DataFile, offset: int, dtype: ir.DataType, shape: Sequence[int], length: int) -> None:
         super().__init__()
-        self.file, self._offset, self._length, self._dtype, self._shape = file, offset, length, dtype, shape
+        self.file, self.offset, self._length, self._dtype, self._shape = file, offset, length, dtype, shape
 
     def tensor(self) -> ir.TensorProtocol:
-        data = self.file.read(self._offset, self._length)
+        data = self.file.read(self.offset, self._length)
         if self._dtype.bitwidth % 8:
             return ir.TensorProtoTensor(onnx.TensorProto(data_type=self._dtype, dims=self._shape, raw_data=data))
         return ir.Tensor(np.frombuffer(data, self._dtype.numpy()).reshape(self._shape), self._dtype)
 
     def chunks(self) -> Iterator[bytes]:
         for start in range(0, self._length, _CHUNK):
-            yield self.file.read(self._offset + start, min(_CHUNK, self._length - start))
+            yield self.file.read(self.offset + start, min(_CHUNK, self._length - start))
 
     def sample(self) -> Hashable:
-        return self.file.read(self._offset, min(SMALL, self._length)).hex()
+        return self.file.read(self.offset, min(SMALL, self._length)).hex()
 
 
 class Held(Source):
@@ -167,6 +186,11 @@ def private(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 def is_readable(tensor: ir.TensorProtocol) -> bool:
     """False for external data that a ModelProto names, but that was never loaded."""
     return not isinstance(tensor, ir.ExternalTensor) or bool(tensor.base_dir)
+
+
+def is_sparse(tensor: ir.TensorProtocol | None) -> bool:
+    """Whether it is the empty stand-in for a sparse tensor, which onnx_ir has no type for."""
+    return tensor is not None and (tensor.doc_string or "").startswith(SPARSE)
 
 
 def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:

@@ -4,16 +4,17 @@ import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+import onnx
 from passwright.base.errors import InputError, first_line, logger_silenced, root_cause
 from passwright.base.files import StrPath, open_binary, read_text
-from passwright.onnx.graph.validity import put_in_order
+from passwright.onnx.graph.validity import check_expansion, put_in_order
 from passwright.onnx.graph.walk import all_graphs
 from passwright.onnx.graph.weights import DataFile, Stored, Weight, private
 from passwright.onnx.io import wire
+from passwright.onnx.io.extras import deserialize
 
 DATA_FILES = "passwright.data_files"
 """The key, in `Model.meta`, of the external data files that a model was loaded from."""
@@ -24,10 +25,9 @@ def read(path: StrPath) -> ir.Model:
     file = open_binary(path)
     own = DataFile(path, file, path)
     try:
-        if path.suffix.lower() == ".onnxtxt":
-            proto = parse_text(read_text(path))
-        else:
-            proto = onnx.ModelProto.FromString(wire.skim(file, own.size))
+        with file:
+            is_text = path.suffix.lower() == ".onnxtxt"
+            proto = parse_text(read_text(path)) if is_text else onnx.ModelProto.FromString(wire.skim(file, own.size))
         files = _Files(own)
         model = from_proto(proto, files.weight)
     except DecodeError as error:
@@ -48,11 +48,9 @@ def parse_text(text: str) -> onnx.ModelProto:
 def from_proto(proto: onnx.ModelProto, adopt: Callable[[ir.TensorProtocol], ir.TensorProtocol] = private) -> ir.Model:
     if not proto.HasField("graph") or not proto.opset_import:
         raise InputError("it has no graph or no opset, so it is truncated or not an ONNX model")
-    if proto.graph.sparse_initializer:
-        raise InputError("it has sparse initializers, which passwright does not read")
     try:
         with logger_silenced("onnx_ir.serde"):
-            model = ir.serde.deserialize_model(proto)
+            model = deserialize(proto)
     except Exception as error:
         raise malformed(error) from error
     for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
@@ -67,6 +65,7 @@ def from_proto(proto: onnx.ModelProto, adopt: Callable[[ir.TensorProtocol], ir.T
                 if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
                     node.attributes[name] = ir.AttrTensor(name, adopt(attribute.value), attribute.doc_string)
     put_in_order(model)
+    check_expansion(model)
     return model
 
 
@@ -120,7 +119,8 @@ class _Files:
                 raise InputError(f"its external data location '{location}' is outside the model's folder")
             if not path.is_file():
                 raise InputError(f"its external data {path} is missing")
-            self.external[location] = DataFile(path, open_binary(path), model)
+            with open_binary(path) as file:
+                self.external[location] = DataFile(path, file, model)
         return self.external[location]
 
 

@@ -1,53 +1,111 @@
-"""onnxruntime as the reference: on the CPU, with its own optimisations off."""
+"""onnxruntime as the reference: on the CPU, with its own optimisations off.
 
+The child process imports this module to run models in, so it imports little.
+"""
+
+import ctypes
+import math
+import mmap
 import os
-import tempfile
-import weakref
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import onnx_ir as ir
+import numpy as np
 
-from passwright.base.errors import InputError
-from passwright.onnx.graph import weights
-from passwright.onnx.io.writer import large_weights, skeleton, write_data
+_M_PERTURB = -6
+_ARRAY_TYPES = frozenset(
+    f"tensor({name})"
+    for name in (
+        "bool",
+        "double",
+        "float",
+        "float16",
+        "string",
+        *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
+    )
+)
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime
+class InFile(NamedTuple):
+    """A weight that is mapped from where it lies."""
 
-_IN_MEMORY = 2**20
-"""Weights beyond this many bytes reach the runtime through a file, which it maps."""
+    path: Path
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def session_from(model: bytes | str, *, threads: int = 0) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
-    options.enable_cpu_mem_arena = False
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy every weight, for a run or two
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
-def session_for(model: ir.Model) -> Any:
-    large = large_weights(model)
-    if sum(tensor.nbytes for tensor in large.values()) <= _IN_MEMORY:
-        if all(isinstance(tensor, weights.Weight | ir.Tensor) for tensor in large.values()):
-            return session_from(ir.serde.serialize_model(model).SerializeToString(), threads=1)
-    folder = tempfile.TemporaryDirectory(prefix="passwright-", ignore_cleanup_errors=True)
-    try:
-        path = Path(folder.name, "model.onnx")
-        try:
-            with path.with_name("weights").open("wb") as file:
-                offsets = write_data(large, file)
-            path.write_bytes(skeleton(model, "weights", offsets).SerializeToString())
-        except OSError as error:
-            raise InputError(f"cannot write a copy to verify in {tempfile.gettempdir()}: {error.strerror}") from error
-        session = session_from(str(path))
-    except BaseException:
-        folder.cleanup()
-        raise
-    weakref.finalize(session, folder.cleanup)
-    return session
+_sessions: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+
+def check_loads(path: str) -> None:
+    session_from(path, threads=1)
+
+
+def open_session(key: int, model: bytes, threads: int) -> None:
+    _sessions[key] = session_from(model, threads=threads), {}
+
+
+def keep_weights(key: int, weights: Mapping[str, Any]) -> None:
+    _sessions[key][1].update(_arrays(weights))
+
+
+def close_sessions(keys: Iterable[int]) -> None:
+    for key in keys:
+        _sessions.pop(key, None)
+
+
+def run_session(
+    key: int, feed: Mapping[str, Any], outputs: Collection[str], watched: Collection[str]
+) -> tuple[Any, Any]:
+    """The outputs, with any further ones that are arrays, and the range of each watched value."""
+    session, weights = _sessions[key]
+    names = [each.name for each in session.get_outputs() if each.name in outputs or each.type in _ARRAY_TYPES]
+    results = dict(zip(names, session.run(names, weights | _arrays(feed)))) if names else {}
+    ranges = {name: value_range(results[name]) for name in watched if name in results}
+    return {name: value for name, value in results.items() if name in outputs or name not in ranges}, ranges
+
+
+def value_range(array: np.ndarray) -> tuple[float, float]:
+    """Its least and its greatest number. For an array with none, they are inf and -inf."""
+    if not array.size or array.dtype.kind == "O":
+        return np.inf, -np.inf
+    low, high = float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))
+    return (low, high) if low <= high else (np.inf, -np.inf)
+
+
+def fill_new_memory(byte: int) -> None:
+    """Make memory that nothing has set show as such, where the C library can. 0 turns that off."""
+    if os.name == "posix" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_PERTURB, byte)
+
+
+def _arrays(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A mapping, and the memory that it takes, goes with its last array."""
+    maps = {}
+    for path in {each.path for each in values.values() if isinstance(each, InFile)}:
+        with path.open("rb") as file:
+            maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return {
+        name: np.ndarray(each.shape, each.dtype, maps[each.path], each.offset) if isinstance(each, InFile) else each
+        for name, each in values.items()
+    }

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 import onnx
-
 from passwright.onnx.graph.weights import SMALL
 
 IN_MODEL_FILE = "\0"
@@ -17,6 +16,8 @@ _MAX_DEPTH = 100
 # The fields of onnx.proto that lead to tensors.
 _CHILDREN = {
     "model": {MODEL_GRAPH: "graph", 25: "function"},
+    "shallow model": {MODEL_GRAPH: "shallow graph"},
+    "shallow graph": {GRAPH_INITIALIZER: "tensor"},
     "function": {7: "node"},
     "graph": {1: "node", GRAPH_INITIALIZER: "tensor"},
     "node": {5: "attribute"},
@@ -42,9 +43,12 @@ def header(number: int, length: int) -> bytes:
     return _varint(number << 3 | _DELIMITED) + _varint(length)
 
 
-def skim(file: BinaryIO, size: int) -> bytes:
-    """A ModelProto's bytes, in which each large tensor refers to its place in the file as external data."""
-    return _skim(file, 0, size, "model", 0)
+def skim(file: BinaryIO, size: int, *, nested: bool = True) -> bytes:
+    """A ModelProto's bytes, in which each large tensor refers to its place in the file as external data.
+
+    Unless `nested`, that is done for the main graph's initializers only.
+    """
+    return _skim(file, 0, size, "model" if nested else "shallow model", 0)
 
 
 def _skim(file: BinaryIO, start: int, end: int, kind: str, depth: int) -> bytes:

@@ -1,21 +1,25 @@
 """From an `ir.Model` to files, one weight at a time."""
 
-import contextlib
+import copy
 import itertools
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-import onnx
 import onnx_ir as ir
 
+import onnx
 from passwright.base.errors import InputError
-from passwright.base.files import StrPath, atomic_write, check_writable, scratch_name
+from passwright.base.files import Check, StrPath, atomic_write, check_writable, locked, scratch_name
 from passwright.onnx.graph import weights
+from passwright.onnx.graph.copying import Copier
+from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.walk import nested_graphs
 from passwright.onnx.io import wire
+from passwright.onnx.io.extras import restore
 from passwright.onnx.io.reader import DATA_FILES, malformed
 
 _EMBEDDED_LIMIT = 2**31 - 2**26
@@ -23,25 +27,25 @@ _EMBEDDED_LIMIT = 2**31 - 2**26
 ALIGNMENT = 4096
 
 
-def write(model: ir.Model, path: StrPath) -> None:
+def write(model: ir.Model, path: StrPath, check: Check | None = None) -> None:
     """Weights go to `<name>.data` if they came from external data, or are too many for one file."""
     check_writable(path)
     try:
-        _write(model, Path(path))
+        _write(model, Path(path), check)
     except ir.serde.SerdeError as error:
         raise malformed(error) from error
 
 
-def _write(model: ir.Model, path: Path) -> None:
+def _write(model: ir.Model, path: Path, check: Check | None) -> None:
     large = large_weights(model)
     was_external = model.meta.get(DATA_FILES) or any(isinstance(each, ir.ExternalTensor) for each in large.values())
     if path.suffix.lower() == ".onnxtxt":
-        with atomic_write(path) as file:
-            file.write(onnx.printer.to_text(ir.serde.serialize_model(model)).encode())
+        with atomic_write(path, check) as file:
+            file.write(onnx.printer.to_text(to_proto(model)).encode())
     elif large and (was_external or sum(tensor.nbytes for tensor in large.values()) > _EMBEDDED_LIMIT):
-        _write_pair(model, large, path)
+        _write_pair(model, large, path, check)
     else:
-        with atomic_write(path) as file:
+        with atomic_write(path, check) as file:
             _write_embedded(model, large, file)
 
 
@@ -52,11 +56,16 @@ def large_weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
         for graph in nested_graphs(model.graph)
         for value in graph.initializers.values()
         if (tensor := value.const_value) is not None and tensor.dtype != ir.DataType.STRING
-        if tensor.nbytes > weights.SMALL or isinstance(tensor, ir.ExternalTensor)
+        if (tensor.nbytes > weights.SMALL and not _may_hold_sizes(tensor)) or isinstance(tensor, ir.ExternalTensor)
     }
 
 
-def write_data(large: Mapping[ir.Value, ir.TensorProtocol], file: BinaryIO) -> dict[ir.Value, int]:
+def _may_hold_sizes(tensor: ir.TensorProtocol) -> bool:
+    """onnxruntime infers shapes before it reads external data, so it would refuse a Split's sizes there."""
+    return tensor.dtype in (ir.DataType.INT32, ir.DataType.INT64) and len(tensor.shape) <= 1 and tensor.size <= 2**17
+
+
+def _write_data(large: Mapping[ir.Value, ir.TensorProtocol], file: BinaryIO) -> dict[ir.Value, int]:
     """Write the weights one after another, and return where each starts."""
     offsets = {}
     for value, tensor in large.items():
@@ -70,44 +79,56 @@ def write_data(large: Mapping[ir.Value, ir.TensorProtocol], file: BinaryIO) -> d
     return offsets
 
 
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    return skeleton(model, "", {})
+
+
 def skeleton(model: ir.Model, location: str, offsets: Mapping[ir.Value, int]) -> onnx.ModelProto:
-    """The model as a proto in which the given weights refer to external data."""
-    with _referring(location, offsets):
-        return ir.serde.serialize_model(model)
+    """The model as a proto in which the given weights refer to external data. Other threads may read the model."""
+    copier = Copier()
+    graph: Any = model.graph
+    if any(value.graph is not graph for value in offsets):
+        graph = copier.graph(graph)
+    elif offsets:
+        stand_ins = [
+            copier.value(value, weight=False) if value in offsets else value for value in graph.initializers.values()
+        ]
+        parts = {name: getattr(graph, name) for name in ("doc_string", "opset_imports", "name", "metadata_props")}
+        graph = ir.GraphView(graph.inputs, graph.outputs, nodes=graph, initializers=stand_ins, **parts)
+    for value, offset in offsets.items():
+        tensor, stand_in = value.const_value, copier.values[value]
+        assert tensor is not None and stand_in is not None
+        stand_in.const_value = ir.ExternalTensor(
+            location,
+            offset,
+            tensor.nbytes,
+            tensor.dtype,
+            shape=ir.Shape(tensor.shape.numpy()),
+            name=value.name or "",
+            doc_string=tensor.doc_string,
+            metadata_props=dict(tensor.metadata_props),
+        )
+    shell = copy.copy(model)
+    shell.graph = graph
+    proto = ir.serde.serialize_model(shell)
+    restore(proto, model)
+    return proto
 
 
 def without_weights(model: ir.Model) -> onnx.ModelProto:
     """The model as a proto in which large top-level weights are inputs, for tools that need only types."""
-    left_out = {value.name: value for value in large_weights(model) if value.graph is model.graph}
-    proto = skeleton(model, "", dict.fromkeys(left_out.values(), 0))
+    left_out = [value for value in large_weights(model) if value.graph is model.graph]
+    return weights_as_inputs(skeleton(model, "", dict.fromkeys(left_out, 0)), set(names_of(left_out)))
+
+
+def weights_as_inputs(proto: onnx.ModelProto, names: Collection[str]) -> onnx.ModelProto:
     declared = {value.name for value in proto.graph.input}
     for at, tensor in reversed(list(enumerate(proto.graph.initializer))):
-        if tensor.name in left_out:
+        if tensor.name in names:
             if tensor.name not in declared:
                 proto.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
             del proto.graph.initializer[at]
     return proto
-
-
-@contextlib.contextmanager
-def _referring(location: str, offsets: Mapping[ir.Value, int]) -> Iterator[None]:
-    tensors = {value: value.const_value for value in offsets if value.const_value is not None}
-    try:
-        for value, tensor in tensors.items():
-            value.const_value = ir.ExternalTensor(
-                location,
-                offsets[value],
-                tensor.nbytes,
-                tensor.dtype,
-                shape=ir.Shape(tensor.shape.numpy()),
-                name=value.name or "",
-                doc_string=tensor.doc_string,
-                metadata_props=dict(tensor.metadata_props),
-            )
-        yield
-    finally:
-        for value, tensor in tensors.items():
-            value.const_value = tensor
 
 
 def _write_embedded(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol], file: BinaryIO) -> None:
@@ -138,33 +159,45 @@ def _write_embedded(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol]
     file.write(proto.SerializeToString())
 
 
-def _write_pair(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol], path: Path) -> None:
+def _write_pair(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol], path: Path, check: Check | None) -> None:
     """Two files can't be replaced at once. So at every moment `path` names data that is whole and its own."""
     data = _data_path(model, path)
-    interim = data.with_name(f"{data.name}.{secrets.token_hex(4)}") if os.path.lexists(data) else data
+    interim = data.with_name(f"{data.name}.{secrets.token_hex(4)}")
 
-    def point_at(name: str) -> None:
-        with atomic_write(path) as file:
+    def point_at(name: str, target: Path = path) -> None:
+        with atomic_write(target) as file:
             file.write(skeleton(model, name, offsets).SerializeToString())
 
     with atomic_write(interim) as file:
-        offsets = write_data(large, file)
-    before = path.stat().st_ino if path.exists() else None
+        offsets = _write_data(large, file)
+    draft, is_named = scratch_name(path), False
     try:
-        point_at(interim.name)
+        point_at(interim.name, draft)
+        if check is not None:
+            check(draft)
+        with locked(path):  # or one writer's model could come to name another's data
+            if not os.path.lexists(data):
+                interim = interim.replace(data)
+                point_at(data.name)
+                is_named = True
+                return
+            if path.exists():
+                shutil.copymode(path, draft)
+            draft.replace(path)
+            is_named = True
+            try:
+                draft.hardlink_to(interim)
+            except OSError:
+                return  # a file system without links: the model is complete under the interim name
+            draft.replace(data)
+            point_at(data.name)
+            is_named = False
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
     finally:
-        if before == (path.stat().st_ino if path.exists() else None):
+        draft.unlink(missing_ok=True)
+        if not is_named:
             interim.unlink()
-    if interim == data:
-        return
-    twin = scratch_name(data)
-    try:
-        twin.hardlink_to(interim)
-    except OSError:
-        return  # a file system without links: the model is complete under the interim name
-    twin.replace(data)
-    point_at(data.name)
-    interim.unlink()
 
 
 def _data_path(model: ir.Model, path: Path) -> Path:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+import onnx
 from passwright.onnx.graph.operators import schema
 from passwright.onnx.graph.walk import subgraphs
 from passwright.onnx.rewriting.builder import Builder, Replacement
-from passwright.onnx.rewriting.conditions import made_by, require_smooth_users, uniform
+from passwright.onnx.rewriting.conditions import made_by, uniform
 from passwright.onnx.rewriting.patterns import rule
+from passwright.onnx.rewriting.rounding import require_smooth_users
 from passwright.passes.errors import Unknown
 from passwright.passes.rules import Rule
 

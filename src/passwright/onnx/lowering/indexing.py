@@ -59,16 +59,20 @@ def gather_nd_as_gather(node: ir.Node, op: Builder) -> Replacement:
     x, indices = inputs(node)
     dims, last = op.dims(x), len(op.dims(indices)) - 1
     (depth,) = static(op.dims(indices)[-1:])
-    if attribute(node, "batch_dims", 0) or not depth:
+    if attribute(node, "batch_dims", 0) or not depth or 0 in dims[:depth]:
         return None
     offset = None
+    if op.dtype(indices) != ir.DataType.INT64:
+        indices = op.Cast(indices, to=ir.DataType.INT64)
     for axis in range(depth):
         index = op.Gather(indices, op.constant(axis), axis=last)
         if offset is not None:
             size = op.Squeeze(size_vector(node, [dims[axis]], op), axes=[0])
             # A negative index counts from the end. The first axis needs no care: Gather does the same.
             wrapped = op.Add(index, size)
-            index = op.Add(op.Mul(offset, size), op.Sub(wrapped, op.Mul(op.Div(wrapped, size), size)))
+            # onnxruntime refuses to divide by the size of an empty axis, even where there is nothing to divide.
+            divisor = size if isinstance(dims[axis], int) else op.Max(size, 1)
+            index = op.Add(op.Mul(offset, size), op.Sub(wrapped, op.Mul(op.Div(wrapped, divisor), size)))
         offset = index
     return op.Gather(reshape_to(x, [sizes.product(dims[:depth]), *dims[depth:]], node, op), offset)
 

@@ -166,8 +166,15 @@ def reduction_as_pool(node: ir.Node, op: Builder) -> Replacement:
 @lowering_rule("Gemm", rounds=True)
 def gemm_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """Gemm(a, b, c) = alpha * MatMul(a, b) + beta * c."""
+
+    def swapped(value: ir.Value) -> Any:
+        rank = 2 if op.opset < 29 else len(op.dims(value))
+        return op.Transpose(value, perm=[*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else value
+
+    if op.dtype(node.inputs[0]) != ir.DataType.FLOAT and attribute(node, "alpha", 1.0) != 1:
+        return None  # the product alone could overflow
     sides = zip(operands(node, op), ("transA", "transB"))
-    a, b = (op.Transpose(value, perm=[1, 0]) if attribute(node, flag, 0) else value for value, flag in sides)
+    a, b = (swapped(value) if attribute(node, flag, 0) else value for value, flag in sides)
     product, c = op.Mul(op.MatMul(a, b), attribute(node, "alpha", 1.0)), optional_input(node, 2)
     beta = attribute(node, "beta", 1.0)
     return op.Add(product, op.Mul(c, beta)) if c is not None and beta else product

@@ -20,13 +20,11 @@ from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.driver import Driver, apply_rules
 from passwright.onnx.rewriting.replace import patch_for
 from passwright.onnx.rules import TOPICS, algebra, constant_folding, no_ops, shapes
-from passwright.onnx.rules.annotation import InferShapes
-from passwright.onnx.rules.cleanup import DeadCode, LiftConstants
-from passwright.passes.base import Pass
+from passwright.passes.base import Pass, is_built_in
 from passwright.passes.catalog import rules_in
 from passwright.passes.context import Context
 from passwright.passes.errors import Unknown
-from passwright.passes.rules import FunctionRule, Rule
+from passwright.passes.rules import Rule
 from passwright.planning.assign import objection
 from passwright.planning.lowering import LoweringSearch
 
@@ -62,10 +60,17 @@ class Lower(Pass):
                 if context.stopped or not _Search(OnnxView(model), context, rules).lower_needed():
                     break
             changed = True
-            apply_rules(model, rules_in(TOPICS), context)
-            for tidy in (DeadCode(), LiftConstants(), InferShapes()):
-                tidy.run(model)
+            simplify_again(model, context)
         return changed
+
+
+def simplify_again(model: ir.Model, context: Context) -> None:
+    """Run once more those of the built-in rules and clean-ups that the user's pipeline holds."""
+    held = {each.name: each for each in context.passes if is_built_in(each)}
+    apply_rules(model, [held[rule.name] for rule in rules_in(TOPICS) if rule.name in held], context)
+    for name in ("dead_code", "lift_constants", "infer_shapes"):
+        if name in held:
+            held[name].run(model)
 
 
 class _Trial:
@@ -139,8 +144,7 @@ class _Search(LoweringSearch[_Trial]):
         def chain(node: ir.Node, op: Builder) -> Replacement:
             return (again := self.follow(trial.rule, node, lane, (op_name(node),))) and again.values
 
-        chain.__name__ = trial.rule.name
-        return self._driver.attempt(FunctionRule(chain, "onnx", ()), node)
+        return self._driver.attempt(trial.rule, node, chain)
 
 
 def _applied(rule: Rule, node: ir.Node, op: Builder) -> list[ir.Value | None]:

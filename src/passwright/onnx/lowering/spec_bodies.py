@@ -13,6 +13,8 @@ from passwright.onnx.rules.control import expand
 
 _UNSTABLE = ("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization", "ReduceLogSumExp", "Softplus")
 """Their bodies overflow, or take a variance as E[x²] - E[x]², where a runtime's own kernel does not."""
+_SAFE_IN_FLOAT16 = ("CastLike", "Clip", "GreaterOrEqual", "LeakyRelu", "LessOrEqual", "PRelu", "Relu", "Softsign")
+"""A kernel keeps its inner values in float32. Those of other bodies may leave float16's range."""
 
 
 @lowering_rule(rounds=True)
@@ -22,6 +24,8 @@ def standard_function_body(node: ir.Node, op: Builder) -> Replacement:
     if found is None or node.op_type in RANDOM_OPS or node.op_type in _UNSTABLE or "Quantize" in node.op_type:
         return None
     if not node.inputs or op.dtype(node.inputs[0]) not in NUMBERS or not (body := _body(found, node, op)):
+        return None
+    if op.dtype(node.inputs[0]) == ir.DataType.FLOAT16 and node.op_type not in _SAFE_IN_FLOAT16:
         return None
     if op.dtype(node.inputs[0]).is_integer() and ir.AttributeType.FLOAT in attribute_kinds(found).values():
         return None  # the body would cast such an attribute to an integer

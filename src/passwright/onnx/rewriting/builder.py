@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+import onnx
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.sizes import Dim
 from passwright.onnx.graph import weights

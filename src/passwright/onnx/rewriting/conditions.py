@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.graph.operators import COMPARISONS, attribute
-from passwright.onnx.graph.walk import all_graphs, is_standard, use_count
+from passwright.onnx.graph.operators import attribute
+from passwright.onnx.graph.walk import use_count
 from passwright.onnx.rewriting.builder import Builder
-from passwright.passes.errors import Unknown
 
 WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 """The dtypes with enough range and precision for constants to be combined."""
@@ -83,28 +82,3 @@ def feeds(node: ir.Node, is_sought: Callable[[ir.Node, int], bool]) -> bool:
                     seen.add(user)
                     pending.append(user)
     return False
-
-
-_STEPS = COMPARISONS | {"Ceil", "Floor", "Mod", "Range", "Round"}
-
-
-def require_smooth_users(node: ir.Node, op: Builder) -> None:
-    """Give up a rewrite that rounds differently, where a step function would turn that into a whole unit.
-
-    A model that quantises activations has such steps everywhere, so it gets bit-exact rewrites only.
-    """
-    memo = op.memo(require_smooth_users)
-    if not memo:
-        nodes = (each for graph in all_graphs(op.facts.model) for each in graph)
-        quantisers = (each for each in nodes if each.op_type in ("DynamicQuantizeLinear", "QuantizeLinear"))
-        memo["quantises"] = not all(op.is_constant(each.inputs[0]) for each in quantisers)
-
-    def is_step(user: ir.Node, _: int) -> bool:
-        if is_standard(user, "Cast"):
-            return not ir.DataType(attribute(user, "to")).is_floating_point()
-        if is_standard(user, "ArgMax", "ArgMin", "TopK"):  # near ties are common only among narrow floats
-            return op.facts[node.outputs[0]].dtype not in WIDE_FLOATS
-        return is_standard(user, *_STEPS)
-
-    if memo["quantises"] or feeds(node, is_step):
-        raise Unknown("it would round differently, which a step function or a quantiser after it would show")

@@ -3,7 +3,7 @@
 import functools
 import heapq
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -22,8 +22,9 @@ from passwright.onnx.graph.walk import (
     subgraphs,
     use_count,
 )
-from passwright.onnx.rewriting.builder import Builder
+from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.replace import Patch, Replacer, patch_for
+from passwright.onnx.rewriting.site import OnnxSite
 from passwright.passes.context import Context
 from passwright.passes.dialect import Dialect
 from passwright.passes.errors import Unknown, UnstableError
@@ -32,6 +33,8 @@ from passwright.planning.schedule import FALLBACK
 
 Position = tuple[int, ...]
 """Sorts nodes into graph order. A new node's position extends that of the node it replaced."""
+
+Apply = Callable[[ir.Node, Builder], Replacement]
 
 _MAX_GENERATIONS = 200
 """How often the result of a rewrite may be rewritten again, before the rules are taken to be in a loop."""
@@ -83,13 +86,13 @@ class Driver:
                 made += any(self.attempt(rule, node) for rule in rules_for(op_name(node)))
         return made
 
-    def attempt(self, rule: Rule, node: ir.Node) -> bool:
-        """Call a rule on a node, and make the rewrite that it proposes. Returns whether one was made."""
+    def attempt(self, rule: Rule, node: ir.Node, apply: Apply | None = None) -> bool:
+        """Call a rule on a node, or `apply` in its name, and make the rewrite. Returns whether one was made."""
         op, context, kept = self.op, self._context, []
         try:
             if context.watches_calls and context.forbids_call(rule.name, label(node)):
                 return False
-            if (patch := self._proposal(rule, node)) is None:
+            if (patch := self._proposal(rule, node, apply or rule.apply)) is None:
                 if context.watches_calls:
                     context.decline(rule.name, label(node), lambda: rule.why_not(node, op))
                 return False
@@ -102,7 +105,9 @@ class Driver:
                 op.discard(patch.nodes)
                 self._commit(rule, node, patch)
 
-            made = context.rewrite(rule, label(node), source_module(node), self._facts.model, commit)
+            made = context.rewrite(
+                rule, label(node), source_module(node), self._facts.model, commit, OnnxSite(node, patch, self._facts)
+            )
             kept = [] if made else kept
             return made
         finally:
@@ -114,9 +119,9 @@ class Driver:
     def _replacer(self) -> Replacer:
         return Replacer(self._root, self._facts)
 
-    def _proposal(self, rule: Rule, node: ir.Node) -> Patch | None:
+    def _proposal(self, rule: Rule, node: ir.Node, apply: Apply) -> Patch | None:
         try:
-            returned = rule.apply(node, self.op)
+            returned = apply(node, self.op)
             return None if returned is None or returned is node.outputs[0] else patch_for(node, returned)
         except Unknown:
             return None

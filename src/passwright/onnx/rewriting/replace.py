@@ -8,8 +8,18 @@ import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph import weights
-from passwright.onnx.graph.names import Names, rename_shadowing
-from passwright.onnx.graph.walk import defined, detach, nested_graphs, reads, remove_unused, subgraphs, use_count
+from passwright.onnx.graph.names import Names, named_interfaces, rename_shadowing
+from passwright.onnx.graph.walk import (
+    defined,
+    detach,
+    nested_graphs,
+    reads,
+    redirect_uses,
+    remove_node,
+    remove_unused,
+    subgraphs,
+    use_count,
+)
 from passwright.passes.errors import Unknown
 
 
@@ -72,6 +82,7 @@ class Replacer:
         self._may_shadow = len(graphs) > 1
         # Functions have no initializers, and before IR version 4 every initializer was an input.
         self._has_initializers = root is facts.model.graph and facts.model.ir_version >= 4
+        self._output_positions: dict[ir.Graph, dict[ir.Value, list[int]]] = {}
         self._pools: dict[ir.Graph, dict[Hashable, ir.Value]] = {}
 
     def can_take_name(self, old: ir.Value, new: ir.Value) -> bool:
@@ -119,7 +130,9 @@ class Replacer:
                 heirs[new] = old
             earlier = [use for use in old.uses() if old.producer() is not node and not follows(use.node)]
             users += [use.node for use in old.uses()]
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            redirect_uses(old, new)
+            if old.is_graph_output():
+                self._replace_output(graph, old, new)
             for user, position in earlier:
                 user.replace_input_with(position, old)
         for new, old in heirs.items():
@@ -134,7 +147,7 @@ class Replacer:
             for value in each.outputs:
                 value.name = "\0" if value.name is None else value.name
         graph.insert_before(node, added)
-        graph.remove(node)
+        remove_node(node)
         removed, lost = remove_unused(
             [*released, *patch.replaced[len(node.outputs) :], *(value for value in values if value is not None)]
         )
@@ -143,6 +156,16 @@ class Replacer:
         added = [each for each in added if each.graph is not None]
         self._name(added, node, heirs)
         return added, users, lost
+
+    def _replace_output(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+        if graph not in self._output_positions:
+            self._output_positions[graph] = {}
+            for position, value in enumerate(graph.outputs):
+                self._output_positions[graph].setdefault(value, []).append(position)
+        positions = self._output_positions[graph]
+        positions[new] = positions.pop(old)
+        for position in positions[new]:
+            graph.outputs[position] = new
 
     def _store(
         self,
@@ -214,8 +237,9 @@ class Replacer:
             for value in node.outputs:
                 if value not in heirs and value.name:
                     value.name = self._value_names.claim(f"{stem}_{node.op_type}" if value.name == "\0" else value.name)
+        fixed = named_interfaces(added)
         for graph in _inside(added):
-            for value in list(defined(graph)):
+            for value in [value for value in defined(graph) if value not in fixed]:
                 value.name = value.name and self._value_names.claim(value.name)
 
 

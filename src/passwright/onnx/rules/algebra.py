@@ -5,12 +5,9 @@ import onnx_ir as ir
 
 from passwright.onnx.graph.operators import attribute, optional_input
 from passwright.onnx.rewriting.builder import Builder, Replacement
-from passwright.onnx.rewriting.conditions import (
-    WIDE_FLOATS,
-    private_to,
-    require_smooth_users,
-)
+from passwright.onnx.rewriting.conditions import WIDE_FLOATS, private_to
 from passwright.onnx.rewriting.patterns import rule
+from passwright.onnx.rewriting.rounding import require_smooth_users
 
 _KIND = ir.DataType
 _PLAIN = (_KIND.BOOL, _KIND.FLOAT16, *WIDE_FLOATS, _KIND.INT8, _KIND.INT16, _KIND.INT32, _KIND.INT64, _KIND.UINT8)

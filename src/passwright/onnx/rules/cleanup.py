@@ -12,6 +12,8 @@ from passwright.onnx.graph.walk import (
     all_graphs,
     is_standard,
     nested_graphs,
+    redirect_uses,
+    remove_node,
     remove_uncalled_functions,
     remove_unused,
     use_count,
@@ -51,8 +53,8 @@ class LiftConstants(Pass):
                         new.const_value = weights.private(tensor)
                         new.metadata_props.update(old.metadata_props)
                         graph.initializers.add(new)
-                        old.replace_all_uses_with(new)
-                        graph.remove(node)
+                        redirect_uses(old, new)
+                        remove_node(node)
                         changed = True
         model.ir_version = max(model.ir_version, 4)
         return changed
@@ -72,7 +74,7 @@ class ShareWeights(Pass):
                 groups = [part for group in groups for part in _split(group, test) if len(part) > 1]
             for kept, *twins in groups:
                 for twin in twins:
-                    twin.replace_all_uses_with(kept)
+                    redirect_uses(twin, kept)
                     del graph.initializers[twin.name or ""]
                     changed = True
         if changed:

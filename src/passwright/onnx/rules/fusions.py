@@ -16,10 +16,10 @@ from passwright.onnx.rewriting.conditions import (
     keeps_shape,
     made_by,
     private_to,
-    require_smooth_users,
     scalar,
 )
 from passwright.onnx.rewriting.patterns import rule
+from passwright.onnx.rewriting.rounding import require_smooth_users
 from passwright.passes.errors import Unknown
 
 _FUSED_DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)

@@ -11,16 +11,9 @@ from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import RESHAPES, attribute
 from passwright.onnx.graph.walk import use_count
 from passwright.onnx.rewriting.builder import Builder, Replacement
-from passwright.onnx.rewriting.conditions import (
-    WIDE_FLOATS,
-    both_ways,
-    inputs,
-    keeps_shape,
-    private_to,
-    require_smooth_users,
-    scalar,
-)
+from passwright.onnx.rewriting.conditions import WIDE_FLOATS, both_ways, inputs, keeps_shape, private_to, scalar
 from passwright.onnx.rewriting.patterns import rule
+from passwright.onnx.rewriting.rounding import require_smooth_users
 from passwright.passes.errors import Unknown
 
 _LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "LayerNormalization", "RMSNormalization")
@@ -41,7 +34,7 @@ class _Affine(NamedTuple):
 @rule("BatchNormalization(layer := (BatchNormalization | Conv | ConvTranspose | Gemm)(...), ...)")
 def fold_batch_norm(node: ir.Node, op: Builder, layer: ir.Node) -> Replacement:
     """BatchNormalization in inference moves into the weights of a Conv, ConvTranspose or Gemm before it."""
-    if not _is_inference(node):
+    if not _is_inference(node) or (layer.op_type == "Gemm" and len(op.dims(node.inputs[0])) != 2):
         return None
     gamma, beta, mean, variance = (op.array(value).astype(np.float64) for value in node.inputs[1:])
     with np.errstate(all="ignore"):
@@ -62,7 +55,7 @@ def fold_channel_constant(node: ir.Node, op: Builder) -> Replacement:
             rank = len(op.dims(x))
             if x is not layer.outputs[0] or (rank < 2 and layer.op_type == "BatchNormalization"):
                 return None
-            axis = rank - 1 if layer.op_type in ("LayerNormalization", "RMSNormalization") else 1
+            axis = rank - 1 if layer.op_type in ("Gemm", "LayerNormalization", "RMSNormalization") else 1
             shape = (1,) * (rank - len(op.dims(other))) + op.dims(other)
             if any(dim != 1 for at, dim in enumerate(shape) if at != axis):
                 return None
@@ -173,7 +166,7 @@ def _scaled(value: ir.Value | None, factor: Any, root: ir.Node, op: Builder, rea
     if kind in ("Conv", "ConvTranspose", "Gemm"):
         if factor.ndim:
             raise Unknown
-        channels = static([op.dims(value)[1]])
+        channels = static([op.dims(value)[-1 if kind == "Gemm" else 1]])
         return _absorbed(node, _Affine(np.broadcast_to(factor, channels), None), root, op)
     if kind == "Neg":
         return op.Mul(operands[0], op.constant(-factor, op.dtype(value)))

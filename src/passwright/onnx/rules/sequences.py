@@ -15,10 +15,12 @@ _MOST_PARTS = 256
 @rule("SequenceAt(split := shared(SplitToSequence(...)), _)")
 def index_split(node: ir.Node, op: Builder, split: ir.Node) -> Replacement:
     """SequenceAt(SplitToSequence(x), i) = Split(x)[i], where the sizes of the parts are fixed."""
-    x, (index,) = split.inputs[0], op.facts.ints(node.inputs[1])
+    x, indices = split.inputs[0], op.facts.ints(node.inputs[1])
+    if len(indices) != 1:
+        return None
     (axis,) = axes_in([attribute(split, "axis", 0)], len(op.dims(x)))
     parts = _part_sizes(split, axis, op)
-    (index,) = axes_in([index], len(parts))
+    (index,) = axes_in(indices, len(parts))
     if not attribute(split, "keepdims", 1):
         # With sizes given, the standard ignores keepdims and onnxruntime does not.
         return op.Gather(x, op.constant(index), axis=axis) if optional_input(split, 1) is None else None

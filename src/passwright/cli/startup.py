@@ -1,0 +1,38 @@
+"""Settings for a process that runs one command and ends."""
+
+import gc
+import importlib
+import io
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+
+def prepare_process() -> None:
+    # A model is a great many objects that live to the end, and NumPy is asked for no linear algebra.
+    gc.set_threshold(50_000, 10, 10)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a terminal's code page may lack a node's name
+
+
+def import_onnx_ir_without_sympy() -> None:
+    """onnx_ir imports sympy for arithmetic that passwright never asks of it. That is a third of a small job's time."""
+    if "sympy" in sys.modules or "onnx_ir" in sys.modules:
+        return
+
+    def deferred(name: str) -> Any:
+        if sys.modules.get("sympy") is not stand_in:
+            return getattr(importlib.import_module("sympy"), name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: deferred(name)(*args, **kwargs)
+
+    stand_in = sys.modules["sympy"] = ModuleType("sympy")
+    vars(stand_in)["__getattr__"] = deferred
+    try:
+        importlib.import_module("onnx_ir")
+    finally:
+        del sys.modules["sympy"]

@@ -1,0 +1,136 @@
+"""What a graph demands of the sizes of its inputs, and sizes that meet those demands."""
+
+import ast
+import contextlib
+import itertools
+import operator
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from passwright.onnx.analysis import sizes
+from passwright.onnx.analysis.facts import Facts
+from passwright.onnx.analysis.sizes import Dim, Size
+from passwright.onnx.graph.operators import BROADCASTING, attribute
+from passwright.passes.errors import Unknown
+
+_ARITHMETIC: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: sizes.floordiv,
+    ast.Div: sizes.floordiv,
+}
+
+
+class Equality(NamedTuple):
+    """Two sizes that a node needs to be equal, and that are not known to be."""
+
+    node: ir.Node
+    left: Dim
+    right: Dim
+    broadcasts: bool
+    """Whether either may also be 1."""
+
+
+def equalities(facts: Facts) -> Iterator[Equality]:
+    for node in facts.model.graph:
+        with contextlib.suppress(Unknown, IndexError):
+            for left, right, broadcasts in [] if node.domain else list(_demands(node, facts)):
+                if left != right and not (broadcasts and 1 in (left, right)):
+                    yield Equality(node, left, right, broadcasts)
+
+
+def _demands(node: ir.Node, facts: Facts) -> Iterator[tuple[Dim, Dim, bool]]:
+    kind = node.op_type
+    if kind in BROADCASTING or kind in ("Expand", "MatMul"):
+        shapes = [facts.dims(node.inputs[0]), *map(facts.elements if kind == "Expand" else facts.dims, node.inputs[1:])]
+        if kind == "MatMul":
+            yield shapes[0][-1], shapes[1][-2:][0], False
+            shapes = [shape[:-2] for shape in shapes]
+        for first, second in itertools.pairwise(shapes):
+            yield from ((a, b, True) for a, b in zip(reversed(first), reversed(second)))
+    elif kind == "Concat":
+        first, *others = [shape for shape in map(facts.dims, node.inputs) if 0 not in shape] or [()]
+        axis = attribute(node, "axis") % max(len(first), 1)
+        yield from ((first[at], other[at], False) for other in others for at in range(len(first)) if at != axis)
+    elif kind == "Reshape":
+        yield sizes.product(facts.dims(node.inputs[0])), sizes.product(facts.dims(node.outputs[0])), False
+    elif kind == "Gemm":
+        a, b = map(facts.dims, node.inputs[:2])
+        yield a[-2:][0] if attribute(node, "transA", 0) else a[-1], b[attribute(node, "transB", 0)], False
+
+
+class SizeSolver:
+    """Says some dimensions of the inputs in terms of the others."""
+
+    def __init__(self, facts: Facts, masks: Mapping[str, bool]) -> None:
+        """`masks` tells for each dynamic dimension of the inputs, by its text, whether it is a mask's length."""
+        by_graph: dict[str, Dim] = {}
+        if len(masks) > 1:
+            for _, left, right, _ in equalities(facts):
+                if not self._define(by_graph, left, right, masks):
+                    self._define(by_graph, right, left, masks)
+        by_name = {text: found for text in masks if (found := _spelled(text)) is not None}
+        # A decoder's mask covers its cache and its new tokens, but is often read in a way that demands no length.
+        outputs = (
+            (dim for value in facts.model.graph.outputs for dim in facts[value].dims or ()) if len(masks) > 1 else ()
+        )
+        total = next(
+            (dim for dim in outputs if isinstance(dim, Size) and len(sizes.symbols(dim)) == len(dim.terms) == 2), None
+        )
+        covering = dict(by_graph)
+        for text in (text for text, is_length in masks.items() if is_length and total is not None):
+            self._define(covering, _symbol(text), total or 0, masks)
+        self._choices = [by_name | covering, by_graph | by_name, by_graph, {}]
+
+    def solutions(self, wanted: Mapping[str, int], fixed: Collection[str]) -> Iterator[dict[str, int]]:
+        """The wanted sizes, changed where they follow from others. The likeliest to fit comes first."""
+        for definitions in self._choices:
+            chosen = dict(wanted)
+            for _ in range(3):  # a definition may rest on others
+                chosen |= {t: sizes.estimate(d, 4, chosen) for t, d in definitions.items() if t not in fixed}
+            if min(chosen.values(), default=0) >= 0:
+                yield chosen
+
+    @staticmethod
+    def _define(definitions: dict[str, Dim], left: Dim, right: Dim, known: Collection[str]) -> bool:
+        def roots(dim: Dim) -> set[str]:
+            texts = {atom.text for atom in sizes.symbols(dim)}
+            return texts.union(*(roots(definitions[text]) for text in texts if text in definitions))
+
+        while isinstance(left, Size) and left.text in definitions:
+            left = definitions[left.text]
+        if (
+            not isinstance(left, Size)
+            or left.text not in known
+            or left.text in roots(right)
+            or not roots(right) <= set(known)
+        ):
+            return False
+        definitions[left.text] = right
+        return True
+
+
+def _symbol(text: str) -> Size:
+    return Size({(sizes.Atom(text, "named"),): 1})
+
+
+def _spelled(text: str) -> Dim | None:
+    """The size that a name such as `past + new` or `2*batch` spells, if it is more than a word."""
+
+    def read(tree: ast.expr) -> Dim:
+        match tree:
+            case ast.Name(name):
+                return sizes.named(name)
+            case ast.Constant(int(number)):
+                return number
+            case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
+                return _ARITHMETIC[type(sign)](read(left), read(right))  # type: ignore[no-any-return]
+        raise ValueError
+
+    try:
+        return None if text.isidentifier() or len(text) > 200 else read(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ValueError, ZeroDivisionError):
+        return None

@@ -1,0 +1,119 @@
+"""A session of the reference runtime that lives in a child process, and is fed its large weights as inputs.
+
+So a crash or an endless Loop ends in an error, and weights that lie in a file are mapped there, never copied.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+import onnx
+from passwright.base.child_process import ChildProcess
+from passwright.base.errors import InputError
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.operators import ARRAY_DTYPES
+from passwright.onnx.io import reference_session, wire, writer
+from passwright.onnx.io.reference_session import InFile
+
+REFERENCE = ChildProcess()
+
+LOAD_SECONDS = 600
+
+_ONE_THREAD = 2**22
+"""For a model with fewer bytes of weights, starting threads costs more than they save."""
+
+_keys = itertools.count()
+_abandoned: list[int] = []
+
+Weights = Mapping[str, InFile | ir.TensorProtocol]
+
+
+def proto_of(model: ir.Model) -> tuple[onnx.ModelProto, Weights]:
+    """The model with its large weights as inputs, and where to find those."""
+    fed = {v: t for v, t in writer.large_weights(model).items() if v.graph is model.graph and t.dtype in ARRAY_DTYPES}
+    found = {value.name or "": _located(value, tensor) for value, tensor in fed.items()}
+    return writer.weights_as_inputs(writer.skeleton(model, "", dict.fromkeys(fed, 0)), found), found
+
+
+def proto_in(path: Path) -> tuple[onnx.ModelProto, Weights] | None:
+    """The same from the very bytes of a file. None if it has a large weight that can't be fed."""
+    with path.open("rb") as file:
+        proto = onnx.ModelProto.FromString(wire.skim(file, path.stat().st_size, nested=False))
+    found = {}
+    for tensor in proto.graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            if (dtype := ir.DataType(tensor.data_type)) not in ARRAY_DTYPES:
+                return None
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            file_name = path.name if entries["location"] == wire.IN_MODEL_FILE else entries["location"]
+            place = path.absolute().parent / file_name, int(entries.get("offset", 0))
+            found[tensor.name] = InFile(*place, dtype.numpy(), tuple(tensor.dims))
+    return writer.weights_as_inputs(proto, found), found
+
+
+def call_reference(job: Any, *arguments: object, timeout: float) -> Any:
+    return REFERENCE.call(job, *arguments, timeout=timeout, subject="the model")
+
+
+class ChildSession:
+    def __init__(self, proto: onnx.ModelProto, fed: Weights, timeout: float, *, resident: bool = True) -> None:
+        """Unless they are `resident`, the weights are in memory only during a call."""
+        self._key, self._proto, self._fed = next(_keys), proto.SerializeToString(), fed
+        self._inputs = {value.name for value in proto.graph.input}
+        self._timeout, self._resident = timeout, resident
+        self._process: int | None = None
+        weakref.finalize(self, _abandoned.append, self._key)
+        with REFERENCE.lock:
+            self._open()
+
+    def __call__(self, feed: Mapping[str, Any], outputs: Collection[str], watched: Collection[str] = ()) -> Any:
+        """See `run_session`. Names in the feed that the model does not take are passed over."""
+        given = {} if self._resident else {name: _sendable(each) for name, each in self._fed.items()}
+        given |= {name: value for name, value in feed.items() if name in self._inputs}
+        with REFERENCE.lock:
+            self._open()
+            return call_reference(
+                reference_session.run_session, self._key, given, outputs, watched, timeout=self._timeout
+            )
+
+    def close(self) -> None:
+        with REFERENCE.lock:
+            if self._process is not None and REFERENCE.is_running(self._process):
+                self._call(reference_session.close_sessions, [self._key])
+
+    def _open(self) -> None:
+        """Again, if the process died since."""
+        if (process := REFERENCE.start()) == self._process:
+            return
+        if _abandoned:
+            self._call(reference_session.close_sessions, [_abandoned.pop() for _ in list(_abandoned)])
+        size = sum(each.nbytes for each in self._fed.values())
+        self._call(reference_session.open_session, self._key, self._proto, int(size < _ONE_THREAD))
+        if self._resident and self._fed:
+            mapped = {name: each for name, each in self._fed.items() if isinstance(each, InFile)}
+            self._call(reference_session.keep_weights, self._key, mapped)
+            for name in self._fed.keys() - mapped.keys():
+                self._call(reference_session.keep_weights, self._key, {name: _sendable(self._fed[name])})
+        self._process = process
+
+    def _call(self, job: Any, *arguments: object) -> None:
+        call_reference(job, *arguments, timeout=max(self._timeout, LOAD_SECONDS))
+
+
+def _located(value: ir.Value, tensor: ir.TensorProtocol) -> InFile | ir.TensorProtocol:
+    if not weights.is_readable(tensor):
+        raise InputError(f"the external data of '{value.name}' was not loaded; give the model's path instead")
+    source = getattr(tensor, "source", None)
+    if isinstance(source, weights.Stored) and source.file.is_at_its_path():
+        return InFile(source.file.path, source.offset, tensor.dtype.numpy(), tuple(tensor.shape.numpy()))
+    return tensor
+
+
+def _sendable(weight: InFile | ir.TensorProtocol) -> Any:
+    return weight if isinstance(weight, InFile) else weight.numpy()

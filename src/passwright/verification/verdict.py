@@ -1,0 +1,97 @@
+"""What verification concludes, and the errors that carry it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from passwright.base.display import Displayable
+from passwright.base.errors import PasswrightError
+from passwright.base.wording import listed
+
+EXIT_STATUS = {"equal": 0, "different": 1, "inconclusive": 3}
+
+
+@dataclass(frozen=True)
+class Verification(Displayable):
+    """The verdict on two models. It is true only if they were shown to be equal."""
+
+    outcome: Literal["equal", "different", "inconclusive"]
+    reason: str
+    sensitive: bool = False
+    """The outputs differ, but so do the original's under rounding, and the models agree value by value."""
+    max_error: float | None = None
+    """The largest absolute difference in any output."""
+    first_value: str | None = None
+    """The first value that differs, where the models share its name."""
+    first_node: str | None = None
+    """The node that makes that value."""
+    feed_number: int = field(default=0, repr=False, compare=False)
+    """Which set of inputs shows the difference."""
+    untested: tuple[str, ...] = ()
+    """What no input exercised: bounds that were never crossed, branches never taken, rewrites not checked alone."""
+
+    def __bool__(self) -> bool:
+        return self.outcome == "equal"
+
+    def __str__(self) -> str:
+        where = f"; they first part at '{self.first_value}', made by '{self.first_node}'" if self.first_value else ""
+        gaps = f"; never exercised: {listed(self.untested, 3)}" if self.untested else ""
+        return f"{self.outcome}: {self.reason}{where}{gaps}"
+
+    def as_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {name: value for name, value in vars(self).items() if name != "feed_number"} | {
+            "max_error": finite(self.max_error)
+        }
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A step before which the model was right, and after which it was not."""
+
+    step: str
+    """The name of the rule or the pass."""
+    node: str | None
+    """The node that the rule rewrote or, for a whole pass, the first node whose result differs."""
+    source: str | None
+    """The module that the node came from, where that was recorded."""
+    value: str | None
+    """The first value that differs."""
+    path: tuple[str, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        where = f" at node '{self.node}'" if self.node else ""
+        source = f" from {self.source}" if self.source else ""
+        return f"'{self.step}'{where}{source}: {self.reason}"
+
+
+class MismatchError(PasswrightError):
+    """The passes changed the model's results. `culprits` holds the steps that did it."""
+
+    def __init__(self, verification: Verification, culprits: Sequence[Culprit], notes: Sequence[str] = ()) -> None:
+        self.verification, self.culprits = verification, list(culprits)
+        blamed = "; and by ".join(map(str, culprits))
+        said = f"the results were changed by {blamed}" if culprits else f"the results changed: {verification.reason}"
+        super().__init__("; ".join([said, *notes]))
+
+
+class InconclusiveError(PasswrightError):
+    """Verification was inconclusive, and `strict` was asked for."""
+
+    def __init__(self, verification: Verification) -> None:
+        self.verification = verification
+        super().__init__(f"nothing was written, as verification was {verification}")
+
+
+def finite(number: float | None) -> float | None:
+    """JSON has no infinity."""
+    return number if number is not None and math.isfinite(number) else None
+
+
+def refuse_unless_acceptable(verification: Verification, *, strict: bool = False) -> None:
+    if verification.outcome == "different":
+        raise MismatchError(verification, [])
+    if strict and not verification:
+        raise InconclusiveError(verification)
