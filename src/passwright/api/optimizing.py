@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from passwright.api.fitting import PRECISIONS, Fitted, Fitting, once_narrowed
 from passwright.api.job import Job
 from passwright.api.verifying import verifier_for, write_checked
 from passwright.backends.targets import backends_from
@@ -30,6 +31,7 @@ from passwright.passes.pipeline import (
 from passwright.planning.assign import Target
 
 if TYPE_CHECKING:
+    from passwright.verification.budget import Accuracy
     from passwright.verification.tolerance import Tolerance
     from passwright.verification.verdict import Culprit, Verification
     from passwright.verification.verifier import Verifier
@@ -44,9 +46,11 @@ class Optimized(Result):
     skipped: list[Culprit] = field(default_factory=list)
     """The steps that were left out because they changed the results."""
     approximation_error: float | None = None
-    """The largest absolute error in any output, if approximations were made and verification ran."""
+    """The largest absolute error in any output, if inexact changes were made and verification ran."""
     verifier: Verifier | None = field(default=None, repr=False, compare=False)
     """It holds the original's results, and can `judge` further models against them."""
+    accuracy: Accuracy | None = None
+    """The error of the inexact changes against their budget, if any were made and measured."""
 
 
 def optimize(
@@ -72,6 +76,8 @@ def optimize(
     output: StrPath | None = None,
     strict: bool = False,
     timeout: float | None = None,
+    precision: Literal["auto", "float16", "float32"] | None = None,
+    max_error: float | None = None,
 ) -> Optimized:
     """Run passes on a copy of the model, and check that its results are unchanged.
 
@@ -84,7 +90,11 @@ def optimize(
     With `in_place` the model given becomes the result, which spares a copy.
     With `output` the result is written, and it is that file which is verified before it takes the name.
     With `strict`, an inconclusive verification raises an `InconclusiveError`.
+    A `precision` of "float16" narrows an ONNX model wherever the budget allows, and "auto" as far as the backend
+    needs. `max_error` is that budget, 0.02 by default; giving it implies "auto". Missing it is a mismatch.
     """
+    from passwright.verification.budget import checked_budget
+
     if on_mismatch not in ("fail", "skip"):
         raise InputError(f"on_mismatch must be 'fail' or 'skip', not {on_mismatch!r}")
     if strict and not verify:
@@ -96,7 +106,9 @@ def optimize(
     if approximate and backend is None:
         raise InputError("approximations are made only toward a backend; name one")
     frontend = frontend_of(model)
-    catalog = Catalog(frontend.name, plugins)
+    catalog, backends = Catalog(frontend.name, plugins), [] if backend is None else backends_from(backend)
+    dtypes = _checked_precision(precision, max_error, frontend.name, has_backend=bool(backends))
+    budget = checked_budget(max_error)
     preparations = {
         "keep_outputs": None if outputs is None else {"names": as_names(outputs)},
         "fix_shapes": {"shapes": {name: tuple(dims) for name, dims in fix_shapes.items()}} if fix_shapes else None,
@@ -105,8 +117,9 @@ def optimize(
     }
     pipeline = _assemble(passes, preparations, catalog, lower=backend is not None)
     job = Job(frontend, tuple(instruments), on_mismatch, reproducer, strict)
-    if backend is not None:
-        job.target, job.lowerings = Target(backends_from(backend)), catalog.lowerings()
+    if backends:
+        job.target = Target(backends if dtypes == "float32" else once_narrowed(backends))
+        job.lowerings = catalog.lowerings()
     for name in as_names(skip):
         is_listed = any(each.name == name for each in passes_inside(pipeline))
         if not is_listed and backend is not None and getattr(catalog.entries().get(name), "is_lowering", False):
@@ -121,16 +134,23 @@ def optimize(
     editing = Pipeline(each for each in pipeline.passes if each.changes_interface)
     start = job.run(editing, original, copy=not (in_place or is_file) and (bool(editing.passes) or not verify))
     pipeline = with_passes(pipeline, [each for each in pipeline.passes if not each.changes_interface])
-    written = None if approximate else output
+    written = None if approximate or dtypes != "float32" else output
+
+    def verifier_of(reference: Any, file: StrPath | None = None) -> Verifier:
+        return verifier_for(frontend.harness(reference, file), inputs, shapes, tolerance, timeout)
+
     if verify:
-        harness = frontend.harness(start.model, model if is_file and not start.changed else None)
-        job.verifier = verifier_for(harness, inputs, shapes, tolerance, timeout)
+        job.verifier = verifier_of(start.model, model if is_file and not start.changed else None)
         result, verification, skipped = job.verified(pipeline, written)
     else:
         result, verification, skipped, written = job.run(pipeline, start.model, copy=False), None, [], None
     done = Optimized(**vars(result), verification=verification, skipped=skipped, verifier=job.verifier)
-    if approximate:
-        done = _approximated(done, job, parse_pipeline("lower(approximate=True)", catalog), pipeline)
+    fitting = Fitting(job, backends, pipeline, approximate, budget, has_inputs=inputs is not None)
+    if dtypes == "float16" or (dtypes == "auto" and fitting.needs_narrowing(done.model)):
+        verifier = job.verifier or verifier_of(done.model)  # ranges must be measured, verified or not
+        done = _with_fitted(done, fitting.narrowed(done.model, verifier, all_floats=dtypes == "float16"))
+    elif approximate:
+        done = _with_fitted(done, fitting.approximated(done.model, parse_pipeline("lower(approximate=True)", catalog)))
     if output is not None and written is None:
         write_checked(done.model, output, job.verifier)
     return dataclasses.replace(
@@ -142,20 +162,26 @@ def optimize(
     )
 
 
-def _approximated(exact: Optimized, job: Job, lowering: Pipeline, after: Pipeline) -> Optimized:
-    """Approximations come last, so that all before them is verified, and their error stands alone."""
-    rough = job.run(lowering, exact.model, copy=False, after=after)
-    if not rough.changed:
+def _checked_precision(precision: str | None, max_error: float | None, ir: str, *, has_backend: bool) -> str:
+    if precision is not None and precision not in PRECISIONS:
+        raise InputError(f"the precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+    if precision == "float16" and ir != "onnx":
+        raise InputError("a precision of float16 is for ONNX models only")
+    chosen = precision or ("float32" if max_error is None else "auto")
+    return "float32" if ir != "onnx" or (chosen == "auto" and not has_backend) else chosen
+
+
+def _with_fitted(exact: Optimized, fitted: Fitted | None) -> Optimized:
+    if fitted is None:
         return exact
-    error = job.verifier.measure(rough.model) if job.verifier else None
-    size = "was not measured" if error is None else f"in the outputs is up to {error:.3g}"
     return dataclasses.replace(
         exact,
-        model=rough.model,
-        changed=True,
-        trace=exact.trace + rough.trace,
-        notes=[*exact.notes, f"approximations were made, and their error {size}"],
-        approximation_error=error,
+        model=fitted.model,
+        changed=exact.changed or any(step.changed for step in fitted.trace),
+        trace=exact.trace + fitted.trace,
+        notes=exact.notes + fitted.notes,
+        approximation_error=fitted.largest_error,
+        accuracy=fitted.accuracy,
     )
 
 

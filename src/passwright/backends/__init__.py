@@ -4,5 +4,6 @@ from passwright.backends.base import Backend
 from passwright.backends.onnxruntime import OnnxRuntime
 from passwright.backends.openvino import OpenVino
 from passwright.backends.piece import Piece
+from passwright.backends.qnn import Qnn
 
-__all__ = ["Backend", "OnnxRuntime", "OpenVino", "Piece"]
+__all__ = ["Backend", "OnnxRuntime", "OpenVino", "Piece", "Qnn"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from passwright.backends.piece import Piece
@@ -29,6 +30,10 @@ class Backend(Support):
     If not, the runner takes turns and copies the results."""
     timeout = 600.0
     """The seconds after which a trial counts as hung."""
+    precision: str | None = None
+    """"float16" for a device that takes float32 tensors, but computes in float16."""
+    compiles_to_answer = False
+    """Whether `refusals` costs a compilation. One node of each kind is then asked about, not the whole model."""
 
     def compile(self, piece: Piece) -> Compiled:
         """Make the piece callable, or raise."""
@@ -45,13 +50,25 @@ class Backend(Support):
         """
         return {}
 
+    def compile_whole(self, piece: Piece) -> tuple[Compiled, Mapping[str, str]]:
+        """For a runtime that runs what it refuses on the CPU: compile a whole model, and give its `refusals` too."""
+        raise NotImplementedError
+
+    def precompile(self, piece: Piece, path: Path) -> None:
+        """Write an ONNX model that holds the compiled form of a whole model."""
+        raise NotImplementedError
+
+    def offers(self, method: str) -> bool:
+        """Whether it implements one of the optional methods."""
+        return getattr(type(self), method) is not getattr(Backend, method)
+
     def for_model(self, view: GraphView) -> Support:
         """The backend, limited to what can be handed to it and to what its `refusals` leave."""
         if view.ir == "fx":
             from passwright.backends.torch_export import Exportable
 
             return self & Exportable(view)
-        if type(self).refusals is Backend.refusals:
+        if not self.offers("refusals"):
             return self
         from passwright.backends.runtime_support import RuntimeSupport
 

@@ -9,11 +9,12 @@ from typing import Any
 from passwright.backends.base import Backend
 from passwright.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
 from passwright.backends.openvino import OpenVino
+from passwright.backends.qnn import Qnn
 from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError, first_line
 
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\{.*?\}(?=,|$)|\[[^\]]*\]|[^,])+""")
-_BUILT_IN: dict[str, Callable[..., Backend]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVino}
+_BUILT_IN: dict[str, Callable[..., Backend]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVino, "qnn": Qnn}
 
 
 def runtime_names() -> list[str]:

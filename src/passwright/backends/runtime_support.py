@@ -11,8 +11,8 @@ from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.fingerprint import attribute_key
-from passwright.onnx.graph.names import Names
-from passwright.onnx.graph.walk import reads, subgraphs
+from passwright.onnx.graph.names import name_nodes
+from passwright.onnx.graph.walk import is_quantised, reads, subgraphs
 from passwright.onnx.io.writer import model_digest
 from passwright.planning.support import Support, Verdict
 from passwright.planning.view import GraphView, Op
@@ -37,7 +37,9 @@ class RuntimeSupport(Support):
         kind = _kind(op)
         if kind not in self._answers and not self._surveyed:
             self._surveyed = True
-            self._survey()
+            # A quantised op is taken or refused with its neighbours, so only the whole model tells.
+            if not self._backend.compiles_to_answer or is_quantised(self._view.model):
+                self._survey()
         if kind not in self._answers:
             self._answers[kind] = self._refusal_alone(op, None)
         reason = self._answers[kind]
@@ -79,9 +81,7 @@ class RuntimeSupport(Support):
             return f"{self._backend.name} refuses it: {failure.detail}" if failure.kind == "refused" else None
 
     def _ask(self, model: ir.Model) -> dict[str | None, str]:
-        taken = Names(())
-        for node in model.graph:
-            node.name = taken.claim(node.name or node.op_type)
+        name_nodes(model.graph)
         with on_disk(model) as piece:
             refused: dict[str | None, str] = self._backend.call_in_child(_refusals, piece)
         return refused

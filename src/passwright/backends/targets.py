@@ -32,6 +32,11 @@ def runtime_of(backend: Support) -> Backend:
     return runtimes[0] if runtimes else OnnxRuntime()
 
 
+def has_runtime(backend: Support) -> bool:
+    """False for a bare table or rule."""
+    return bool(_runtimes_in(backend))
+
+
 def _runtimes_in(rule: Support) -> list[Backend]:
     if isinstance(rule, Combination) and not isinstance(rule, Negation):
         return [runtime for part in rule.parts for runtime in _runtimes_in(part)]

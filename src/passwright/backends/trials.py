@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
 from passwright.verification.feeds import write_npz
@@ -15,15 +17,31 @@ def compare(
     backend: Backend, piece: Piece, feeds: Sequence[Values], expected: Sequence[Values], tolerance: Tolerance
 ) -> list[list[Difference]]:
     """For each feed, how the outputs differ from those expected."""
-    run = backend.compile(piece)
-    return [list(differences(want, _named(run(feed), piece), tolerance)) for feed, want in zip(feeds, expected)]
+    compiled = backend.compile(piece)
+    return [list(differences(want, _named(compiled(feed), piece), tolerance)) for feed, want in zip(feeds, expected)]
 
 
 def record(backend: Backend, piece: Piece, feeds: Sequence[Values], paths: Sequence[Path]) -> None:
     """Write the outputs for each feed."""
-    run = backend.compile(piece)
+    compiled = backend.compile(piece)
     for feed, path in zip(feeds, paths):
-        write_npz(path, _named(run(feed), piece))
+        write_npz(path, _named(compiled(feed), piece))
+
+
+def run(backend: Backend, piece: Piece, feeds: Sequence[Values]) -> list[Values]:
+    """The outputs for each feed."""
+    compiled = backend.compile(piece)
+    return [{name: np.array(each) for name, each in _named(compiled(feed), piece).items()} for feed in feeds]
+
+
+def run_whole(backend: Backend, piece: Piece, feeds: Sequence[Values]) -> tuple[list[Values], dict[str, str]]:
+    """The outputs of a whole model for each feed, and the nodes that the runtime left to the CPU."""
+    compiled, refusals = backend.compile_whole(piece)
+    return [_named(compiled(feed), piece) for feed in feeds], dict(refusals)
+
+
+def precompile(backend: Backend, piece: Piece, path: Path) -> None:
+    backend.precompile(piece, path)
 
 
 def _named(results: Sequence[Any], piece: Piece) -> Values:

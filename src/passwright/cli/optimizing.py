@@ -21,7 +21,7 @@ from passwright.report.summary import Summary, pass_rows
 from passwright.verification.verdict import EXIT_STATUS, InconclusiveError, MismatchError
 
 _PASSED_ON = """approximate backend fix_shapes freeze_inputs on_mismatch opset output plugins reproducer shapes
-    skip strict timeout""".split()  # noqa: SIM905
+    skip strict timeout precision max_error""".split()  # noqa: SIM905
 
 _optimizing_options = options.together(
     click.option("--output", "-o", required=True, metavar="OUT", help="Where to write the model. It may be IN."),
@@ -29,9 +29,16 @@ _optimizing_options = options.together(
     click.option("--skip", multiple=True, callback=options.names_in, metavar="NAME", help="Leave out a pass or rule."),
     options.plugin_option,
     click.option("--approximate", is_flag=True, help="Allow inexact rewrites toward the backend; reports their error."),
+    options.precision_option,
+    click.option(
+        "--max-error",
+        type=float,
+        metavar="E",
+        help="The budget for all inexact changes: a relative L2 distance, 0.02 by default.",
+    ),
     click.option("--opset", type=int, metavar="N", help="Upgrade the model to this opset first."),
     click.option("--freeze-inputs", is_flag=True, help="Make inputs that have defaults constants."),
-    options.shape_option("--fix-shape", "fix_shapes", "Give an input a fixed shape. Repeatable."),
+    options.fix_shape_option,
     click.option(
         "--keep-output", "outputs", multiple=True, metavar="NAME", help="Keep only these outputs. Repeatable."
     ),
@@ -67,10 +74,11 @@ def optimize_command(**given: Any) -> int:
 @options.backend_option(required=True)
 @_optimizing_options
 @options.planning_options
+@click.option("--precompiled", is_flag=True, help="Write the backend's compiled code, as an EPContext model.")
 def compile_command(**given: Any) -> int:
-    """Optimise a model for a backend, verify it, partition it and fuse the partitions."""
-
-    return _run(given, functools.partial(passwright.compile, **{key: given[key] for key in options.PLANNING}))
+    """Optimise a model for a backend, verify it, fit it to the backend's dtypes, partition it and fuse it."""
+    own = {key: given[key] for key in (*options.PLANNING, "precompiled")}
+    return _run(given, functools.partial(passwright.compile, **own))
 
 
 def _run(given: dict[str, Any], job: Callable[..., Optimized]) -> int:
@@ -137,4 +145,4 @@ def _fill_in(summary: Summary, job: Callable[..., Optimized], given: dict[str, A
     summary.ops_before = summary.ops_before or summary.ops_after
     summary.passes, summary.why = pass_rows(timing.records, result.trace), {why.rule: why.reasons for why in whys}
     summary.verification, summary.culprits, summary.notes = result.verification, result.skipped, result.notes
-    summary.approximation_error = result.approximation_error
+    summary.approximation_error, summary.accuracy = result.approximation_error, result.accuracy

@@ -76,6 +76,12 @@ verification_options = together(
     click.option("--atol", type=float, help="Absolute tolerance. By default it follows each tensor's scale."),
     click.option("--timeout", type=float, metavar="SECONDS", help="How long one run of a model may take."),
 )
+fix_shape_option = shape_option("--fix-shape", "fix_shapes", "Give an input a fixed shape. Repeatable.")
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["auto", "float16", "float32"], case_sensitive=False),
+    help="Compute in float16 as far as the backend needs, wherever the budget allows, or nowhere.",
+)
 no_verify_option = click.option("--no-verify", is_flag=True, help="Don't compare the results.")
 planning_options = together(
     click.option("--pin", multiple=True, callback=_pins, metavar="PATTERN=B", help="Put these nodes or modules on B."),

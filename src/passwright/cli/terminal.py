@@ -107,6 +107,8 @@ def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: boo
         for culprit in summary.culprits:
             say(f"left out {culprit}")
     if summary.verification is not None:
-        say(f"verification: {summary.verification}")
+        say(f"verification{' of the exact changes' * bool(summary.accuracy)}: {summary.verification}")
+    if summary.accuracy is not None:
+        say(f"inexact changes: {summary.accuracy}")
     for path in filter(None, (summary.output, report, summary.reproducer)):
         say(f"wrote {path}")

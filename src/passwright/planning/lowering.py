@@ -69,8 +69,7 @@ class LoweringSearch(ABC, Generic[_T]):
         edges = [list(before) for before in units.predecessors]
         offers: dict[int, tuple[_T, int]] = {}
         for number in (number for number, objection in assignment.objections.items() if objection.missing):
-            trials = ((self.chain(ops[number].node, lane), lane) for lane in range(len(self.target.backends)))
-            trial, lane = next((pair for pair in trials if pair[0] is not None), (None, 0))
+            trial, lane = self._first_offer(ops[number].node)
             if trial is not None:
                 # The replacement may read values that the node did not.
                 sources = {unit_of[node] for node in trial.sources() if node in unit_of} - {units.of[number]}
@@ -86,6 +85,21 @@ class LoweringSearch(ABC, Generic[_T]):
         if len(hopeful.scheduled(lanes)[1].partitions) >= current:
             return False
         return sum(self.commit(offers[number][0], ops[number].node, offers[number][1]) for number in chosen) > 0
+
+    def lower_all(self) -> bool:
+        """Lower every refused node that can be, whether or not that spares a partition."""
+        changed = False
+        for number, objection in assign(self.view, self.target).objections.items():
+            node = self.view.ops[number].node
+            trial, lane = self._first_offer(node) if objection.missing and node.graph is not None else (None, 0)
+            if trial is not None:
+                trial.discard()
+                changed |= self.commit(trial, node, lane)
+        return changed
+
+    def _first_offer(self, node: Any) -> tuple[_T | None, int]:
+        trials = ((self.chain(node, lane), lane) for lane in range(len(self.target.backends)))
+        return next((pair for pair in trials if pair[0] is not None), (None, 0))
 
     def chain(self, node: Any, lane: int, within: tuple[Hashable, ...] = ()) -> _T | None:
         """The first lowering of the node that the backend can have all of. `within` holds the ops being lowered."""

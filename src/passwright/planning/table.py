@@ -3,9 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from passwright.base.wording import listed
 from passwright.passes.matcher import same_value
 from passwright.planning.support import Support, Verdict, op_key
 from passwright.planning.view import GraphView, Op, Operand
+
+QDQ_CHAINS = (("DequantizeLinear", "*"), ("*", "QuantizeLinear"))
+"""These keep a quantised op with its Q and DQ nodes."""
 
 
 @dataclass(frozen=True)
@@ -17,12 +21,15 @@ class Constraints:
     max_rank: int | None = None
     static_shapes: bool = False
     opset: tuple[int, int] | None = None
+    quantised: bool = False
     constant_inputs: tuple[int, ...] = ()
     attributes: Mapping[str, Sequence[object]] = field(default_factory=dict)
 
     def broken_by(self, op: Op) -> str | None:
         if self.opset and op.opset is not None and not self.opset[0] <= op.opset <= self.opset[1]:
             return f"opset {op.opset} is outside {self.opset[0]} to {self.opset[1]}"
+        if self.quantised and not op.is_quantised():
+            return "it is not between DequantizeLinear and QuantizeLinear nodes"
         for name, allowed in self.attributes.items():
             if not any(same_value(op.attribute(name), choice) for choice in allowed):
                 return f"{name} is {op.attribute(name)!r}, not {_either(allowed)}"
@@ -33,11 +40,11 @@ class Constraints:
             return None
         for side, operands in (("input", op.inputs), ("output", op.outputs)):
             for position, operand in enumerate(operands):
-                if operand and not operand.constant and (problem := self._refuses(operand)):
+                if operand and not operand.constant and (problem := self._refuses(operand, op)):
                     return f"{side} {position} {problem}"
         return None
 
-    def _refuses(self, operand: Operand) -> str | None:
+    def _refuses(self, operand: Operand, op: Op) -> str | None:
         if self.dtypes is not None and operand.dtype not in self.dtypes:
             return f"is {operand.dtype or 'of unknown dtype'}, not {_either(self.dtypes)}"
         if operand.shape is None:
@@ -49,7 +56,8 @@ class Constraints:
         if self.max_rank is not None and rank > self.max_rank:
             return f"has rank {rank}, above {self.max_rank}"
         if self.static_shapes and None in operand.shape:
-            return "has a dynamic shape"
+            names = op.dynamic_dimensions()
+            return f"has a dynamic shape: set {listed(names, 4)} with --fix-shape" if names else "has a dynamic shape"
         return None
 
 

@@ -13,15 +13,14 @@ from passwright.base.errors import InputError
 from passwright.base.files import StrPath, read_text
 from passwright.base.wording import suggestion
 from passwright.planning.support import Support, dtype_name, op_key
-from passwright.planning.table import Constraints, Table
+from passwright.planning.table import QDQ_CHAINS, Constraints, Table
 
 VERSION = 1
 _BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("tables").glob("*.toml"))}
 
-_COMMON_KEYS = ("dtypes", "ranks", "max_rank", "static_shapes", "opset")
+_COMMON_KEYS = ("dtypes", "ranks", "max_rank", "static_shapes", "opset", "quantised")
 _OP_KEYS = (*_COMMON_KEYS, "constant_inputs", "attributes")
 _TABLE_KEYS = ("version", "name", "ops", "except", "domains", "keep_qdq", "together", "op", *_COMMON_KEYS)
-_QDQ = [["DequantizeLinear", "*"], ["*", "QuantizeLinear"]]
 _OP_NAME = re.compile(r"[A-Za-z_][\w.:]*")
 
 
@@ -84,6 +83,7 @@ def _from_toml(document: dict[str, Any], name: str) -> Support:
         if ops is not None and op_key(op) not in map(op_key, ops):
             raise InputError(f"[op.{op}] constrains an op that 'ops' does not list{suggestion(op, ops)}")
     together = [_many({"together": chain}, "together", str) for chain in _many(top, "together", list)]
+    keeps_qdq = _one(top, "keep_qdq", bool, False) or any(each.quantised for each in (common, *per_op.values()))
     return Table(
         name,
         ops,
@@ -91,7 +91,7 @@ def _from_toml(document: dict[str, Any], name: str) -> Support:
         domains=_many(top, "domains", str),
         common=common,
         per_op=per_op,
-        together=[*together, *(_QDQ if _one(top, "keep_qdq", bool, False) else [])],
+        together=[*together, *(QDQ_CHAINS if keeps_qdq else [])],
     ).named(_one(top, "name", str, name).strip())
 
 
@@ -106,6 +106,7 @@ def _constraints(keys: dict[str, Any], inherited: Constraints) -> Constraints:
         inherited,
         max_rank=_one(keys, "max_rank", int, inherited.max_rank),
         static_shapes=_one(keys, "static_shapes", bool, inherited.static_shapes),
+        quantised=_one(keys, "quantised", bool, inherited.quantised),
         attributes={name: value if isinstance(value, list) else [value] for name, value in attributes.items()},
         **found,
     )

@@ -68,6 +68,14 @@ class Op(ABC):
     def attribute(self, name: str) -> object:
         """The value of an attribute or a named argument, with its default; None if it has none."""
 
+    def dynamic_dimensions(self) -> Sequence[str]:
+        """The names of those dimensions of the model's inputs that its shapes depend on."""
+        return ()
+
+    def is_quantised(self) -> bool:
+        """Whether DequantizeLinear nodes make all its float inputs, and only QuantizeLinear nodes read its outputs."""
+        return False
+
     def nested_ops(self) -> Iterable[Op]:
         """The ops in its branches and bodies, at any depth. A backend must take them too."""
         return ()

@@ -6,11 +6,14 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from passwright.passes.instrument import Step
 from passwright.planning.plan import Plan
 from passwright.verification.verdict import Culprit, Verification, finite
+
+if TYPE_CHECKING:
+    from passwright.verification.budget import Accuracy
 
 
 class PassRow(NamedTuple):
@@ -37,6 +40,7 @@ class Summary:
     """The steps that changed the results. They were left out if a model was written."""
     reproducer: str | None = None
     approximation_error: float | None = None
+    accuracy: Accuracy | None = None
     plan: Plan | None = None
     why: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each rule that was asked about, the reason that it left each node alone."""
@@ -56,6 +60,8 @@ class Summary:
             document["reproducer"] = self.reproducer
         if self.approximation_error is not None:
             document["approximation_error"] = finite(self.approximation_error)
+        if self.accuracy is not None:
+            document["accuracy"] = self.accuracy.as_json()
         if self.plan is not None:
             document |= plan_json(self.plan)
         return document | ({"why": self.why} if self.why else {}) | {"notes": self.notes}

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from passwright.base.errors import InputError, first_line
 from passwright.base.progress import report_progress
 from passwright.base.wording import counted, listed
 from passwright.verification.baseline import Baseline
+from passwright.verification.budget import relative_error
 from passwright.verification.harness import Harness, Values
 from passwright.verification.tolerance import (
     DEFAULT_RTOL,
@@ -32,6 +33,13 @@ _LARGEST_SETTING = 8
 """A constant this small may be a setting, such as a Resize's scales, which decides a shape."""
 _SLACK = 8
 """How many times further than the nudged original a model may land, and still owe it to rounding."""
+
+
+class Measured(NamedTuple):
+    largest: float
+    """The largest absolute error."""
+    relative: float
+    """As an error budget counts it."""
 
 
 class Verifier:
@@ -101,12 +109,13 @@ class Verifier:
                 return Verification("different", f"the output {found[0]}{self._on(number)}", feed_number=number)
         return None
 
-    def measure(self, model: Any) -> float | None:
-        """The largest absolute error in any output on the ordinary feeds, for a model that is not meant to be exact."""
+    def measure(self, model: Any) -> Measured | None:
+        """The error in the outputs on the ordinary feeds, for a model that is not meant to be exact."""
         if isinstance(outputs := self._outputs(self.harness.rewritten(model)), Verification) or not outputs:
             return None
         self._accepted = outputs
-        return max(map(largest_error, self.baseline.expected[: self.baseline.ordinary], outputs))
+        expected = self.baseline.expected[: self.baseline.ordinary]
+        return Measured(max(map(largest_error, expected, outputs)), relative_error(expected, outputs))
 
     def located(self, verdict: Verification, model: Any) -> Verification:
         """The verdict with the first value that differs, if one can be found."""

@@ -88,6 +88,10 @@ class Facts:
         for value in node.outputs:
             self._facts.pop(value, None)
 
+    def assume(self, value: ir.Value, fact: Fact) -> None:
+        """State what is true of a value that is in no graph."""
+        self._facts[value] = fact
+
     def inherit(self, new: ir.Value, old: ir.Value) -> None:
         """A replacement has the dimensions of what it replaces, under the same symbols."""
         if (fact := self._facts.get(old)) is not None and new.producer() is not None:

@@ -7,7 +7,7 @@ and it costs microseconds where a computer algebra system costs milliseconds.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -94,6 +94,12 @@ def unknown(serial: int, *, signed: bool = False) -> Size:
     return _of(Atom(f"?{serial}", "unknown", least=-math.inf if signed else 0))
 
 
+def mentions(size: Dim, part: Size) -> bool:
+    """Whether the size depends on `part`, which is one atom."""
+    atoms = size.atoms() if isinstance(size, Size) else ()
+    return any(atom == part.atom or any(mentions(each, part) for each in atom.arguments) for atom in atoms)
+
+
 def least(dim: Dim) -> float:
     """A lower bound. Dimensions may be 0."""
     if isinstance(dim, int):
@@ -175,7 +181,7 @@ def floordiv(a: Dim, b: Dim) -> Dim:
     return _of(Atom(f"floordiv({a}, {b})", "floordiv", (a, b), min(_sign_bound(a), _sign_bound(b))))
 
 
-def product(dims: tuple[Dim, ...] | list[Dim]) -> Dim:
+def product(dims: Sequence[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:
         total = total * dim

@@ -14,7 +14,7 @@ from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.inference import facts_about
-from passwright.onnx.analysis.sizes import estimate
+from passwright.onnx.analysis.sizes import Size, estimate, mentions
 from passwright.onnx.graph.operators import schema
 from passwright.onnx.graph.walk import all_graphs, inner_nodes, is_standard, label, op_name, reads, source_module
 from passwright.planning.support import op_key
@@ -75,6 +75,30 @@ class OnnxOp(Op):
         dtype, dims, _ = self.facts[value]
         shape = None if dims is None else tuple(dim if isinstance(dim, int) else None for dim in dims)
         return Operand(_dtype_name(dtype), shape, self.facts.tensor(value) is not None)
+
+    def dynamic_dimensions(self) -> Sequence[str]:
+        values = filter(None, (*self.node.inputs, *self.node.outputs))
+        sizes = [dim for value in values for dim in self.facts[value].dims or () if isinstance(dim, Size)]
+        return [
+            f"{dim.text if dim.text.isidentifier() else axis} of {value.name}"
+            for dim, (value, axis) in self.facts.origins.items()
+            if isinstance(dim, Size) and value.is_graph_input() and any(mentions(size, dim) for size in sizes)
+        ]
+
+    def is_quantised(self) -> bool:
+        def floats(values: Iterable[Value | None]) -> list[Value]:
+            return [v for v in values if v and (dtype := self.facts[v].dtype) and dtype.is_floating_point()]
+
+        if self.node.op_type in ("DequantizeLinear", "QuantizeLinear"):
+            return True
+        settings = self.node.op_type in ("Clip", "Pad", "Resize")  # their bounds, fills and scales stay floats
+        makers = [value.producer() for value in floats(self.node.inputs[: 1 if settings else None])]
+        results = floats(self.node.outputs)
+        return (
+            all(maker and maker.op_type == "DequantizeLinear" for maker in makers)
+            and not any(value.is_graph_output() for value in results)
+            and all(user.op_type == "QuantizeLinear" for value in results for user in value.consumers())
+        )
 
     def nested_ops(self) -> Iterable[Op]:
         if not self.node.attributes.data:

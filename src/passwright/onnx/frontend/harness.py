@@ -29,12 +29,11 @@ from passwright.onnx.frontend.reference_run import ReferenceRun
 from passwright.onnx.frontend.seeding import random_nodes
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import copy_model
-from passwright.onnx.graph.names import Names, names_of
+from passwright.onnx.graph.names import name_nodes, names_of
 from passwright.onnx.graph.validity import first_fault
 from passwright.onnx.graph.walk import (
     all_graphs,
     is_standard,
-    label,
     nested_graphs,
     reads,
     use_count,
@@ -155,7 +154,7 @@ class OnnxHarness(Harness):
     def in_groups(self, overridden: Collection[str]) -> OnnxHarness:
         """On a copy, in which earlier partitions are undone and the names of nodes are unique."""
         model = copy_model(self.model)
-        graph, taken = model.graph, Names(())
+        graph = model.graph
         if any(domain.startswith(PARTITION_DOMAIN) for domain, _, _ in model.functions):
             inline_functions(model)
         for value in graph.inputs:
@@ -164,8 +163,7 @@ class OnnxHarness(Harness):
                 value.const_value = None
         graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
         widen_edges(model)
-        for node in graph:
-            node.name = taken.claim(label(node))
+        name_nodes(graph)
         return OnnxHarness(model, self)
 
     def digest(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from passwright.onnx.graph.walk import defined, inner_nodes, nested_graphs, subgraphs
+from passwright.onnx.graph.walk import defined, inner_nodes, label, nested_graphs, subgraphs
 
 
 class Names:
@@ -63,3 +63,10 @@ def named_interfaces(nodes: Iterable[ir.Node]) -> set[ir.Value]:
     """The inputs and outputs of the bodies of other domains' ops. BeamSearch, for one, finds them by name."""
     foreign = (each for node in nodes for each in (node, *inner_nodes(node)) if each.domain)
     return {value for node in foreign for body in subgraphs(node) for value in (*body.inputs, *body.outputs)}
+
+
+def name_nodes(graph: ir.Graph) -> None:
+    """Give each node a name of its own, by which a runtime can say where it went."""
+    taken = Names(())
+    for node in graph:
+        node.name = taken.claim(label(node))

@@ -1,6 +1,7 @@
 """What the ONNX standard says of its operators: their families, and their arguments in every opset."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,12 @@ REDUCTIONS = frozenset(
 )
 RESHAPES = frozenset(("Flatten", "Reshape", "Squeeze", "Unsqueeze"))
 """These keep the elements and their order."""
+
+_SELECT_FROM_FIRST = RESHAPES | frozenset(
+    """Compress DepthToSpace Expand Gather GatherElements GatherND GlobalMaxPool Identity MaxPool ReduceMax ReduceMin
+    ReverseSequence Slice SpaceToDepth Split Tile Transpose Trilu""".split()  # noqa: SIM905
+)
+_SELECT_FROM = {"Pad": (0, 2), "ScatterElements": (0, 2), "ScatterND": (0, 2), "Where": (1, 2)}
 
 RANDOM_OPS = frozenset(
     ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -63,6 +70,24 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def optional_input(node: ir.Node, position: int) -> ir.Value | None:
     return node.inputs[position] if position < len(node.inputs) else None
+
+
+def selected_inputs(node: ir.Node) -> list[int]:
+    """For an op that only moves or picks elements, the positions of the inputs that they come from. Else empty.
+
+    Pad and Trilu may also put zeros among them.
+    """
+    if (
+        node.domain
+        or attribute(node, "reduction", "none") != "none"
+        or (node.op_type == "Pad" and attribute(node, "value"))
+    ):
+        return []
+    if node.op_type in ("Clip", "Concat", "Max", "Min"):
+        positions: Iterable[int] = range(len(node.inputs))
+    else:
+        positions = (0,) if node.op_type in _SELECT_FROM_FIRST else _SELECT_FROM.get(node.op_type, ())
+    return [position for position in positions if optional_input(node, position) is not None]
 
 
 def stored_tensor(value: ir.Value, ir_version: int) -> ir.TensorProtocol | None:

@@ -10,6 +10,18 @@ from passwright.onnx.rewriting.conditions import inputs
 
 
 @lowering_rule("Erf")
+def erf_by_quintic(node: ir.Node, op: Builder) -> Replacement:
+    """Erf(x) ≈ Tanh(1.12814 x + 0.10408 x³ - 0.0017865 x⁵) for x clipped to ±4, within 4e-5."""
+    x = op.Clip(*operands(node, op), min=-4.0, max=4.0)  # further out the polynomial turns back
+    square = op.Mul(x, x)
+    return op.Tanh(op.Mul(x, op.Add(op.Mul(square, op.Add(op.Mul(square, -0.00178647), 0.10408119)), 1.12814338)))
+
+
+FINER_THAN_FLOAT16 = ("erf_by_quintic",)
+"""The approximations whose error is below the rounding of float16. A backend that computes in it gets these unasked."""
+
+
+@lowering_rule("Erf")
 def erf_by_tanh(node: ir.Node, op: Builder) -> Replacement:
     """Erf(x) ≈ Tanh(2 / √π * (x + 0.08943 x³)), within 4e-4."""
     (x,) = operands(node, op)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -15,6 +16,7 @@ from passwright.onnx.analysis.view import OnnxOp, OnnxView
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.fingerprint import attribute_key
 from passwright.onnx.graph.walk import is_standard, label, op_name, outer_reads, subgraphs
+from passwright.onnx.lowering.quantised import copy_dequantize
 from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.driver import Driver, apply_rules
@@ -27,6 +29,7 @@ from passwright.passes.errors import Unknown
 from passwright.passes.rules import Rule
 from passwright.planning.assign import objection
 from passwright.planning.lowering import LoweringSearch
+from passwright.planning.table import QDQ_CHAINS
 
 _SIMPLIFIERS = (
     *rules_in([no_ops]),
@@ -39,27 +42,47 @@ _MOST_ROUNDS = 8
 
 def lowering_topics(*, approximate: bool = False) -> list[ModuleType]:
     """For each op, lowerings are tried in this order, after those of plug-ins. They are imported only when needed."""
-    from passwright.onnx.lowering import approximations, arithmetic, indexing, layers, logic, movement, spec_bodies
+    from passwright.onnx.lowering import (
+        approximations,
+        arithmetic,
+        indexing,
+        layers,
+        logic,
+        movement,
+        ranks,
+        spec_bodies,
+    )
 
-    return [arithmetic, logic, movement, indexing, layers, spec_bodies, *[approximations] * approximate]
+    return [ranks, arithmetic, logic, movement, indexing, layers, spec_bodies, *[approximations] * approximate]
 
 
 @dataclass(frozen=True)
 class Lower(Pass):
-    """Rewrite refused nodes into ops that the backend takes, wherever that makes for fewer partitions."""
+    """Rewrite refused nodes into ops that the backend takes, wherever that makes for fewer partitions.
+
+    With `everywhere`, also where it only takes a node off the fallback.
+    """
 
     is_atomic = False
     approximate: bool = False
+    everywhere: bool = False
 
     def run_with(self, model: ir.Model, context: Context) -> bool:
         if context.target is None:
             raise InputError("it rewrites toward a backend; name one with --backend")
-        rules, changed = [*context.lowerings, *rules_in(lowering_topics(approximate=self.approximate))], False
+        from passwright.onnx.lowering.ranks import reshape_past_high_rank
+
+        rules = [*context.lowerings, *rules_in(lowering_topics(approximate=self.approximate))]
+        changed = False
+        if any(QDQ_CHAINS[0] in map(tuple, each.op_chains()) for each in context.target.backends):
+            changed = apply_rules(model, [copy_dequantize], context)
         for _ in range(_MOST_ROUNDS):  # lowering one node can make another worth lowering
             with full_collections_deferred():
-                if context.stopped or not _Search(OnnxView(model), context, rules).lower_needed():
+                search = _Search(OnnxView(model), context, rules)
+                if context.stopped or not (search.lower_all() if self.everywhere else search.lower_needed()):
                     break
             changed = True
+            apply_rules(model, [reshape_past_high_rank], context)
             simplify_again(model, context)
         return changed
 
@@ -112,7 +135,10 @@ class _Search(LoweringSearch[_Trial]):
     longest_chain = 4
 
     def __init__(self, view: OnnxView, context: Context, rules: Sequence[Rule]) -> None:
-        super().__init__(view, context.target.bind(view), context)
+        from passwright.onnx.lowering.passing_reshapes import PassingReshapes
+
+        backends = [PassingReshapes(each) for each in context.target.backends]
+        super().__init__(view, dataclasses.replace(context.target, backends=backends).bind(view), context)
         self._rules, self._driver, self._facts = rules, Driver(view.model.graph, view.facts, context), view.facts
 
     def lowerings_for(self, node: ir.Node) -> list[Rule]:

@@ -28,8 +28,11 @@ def _is_pure(node: ir.Node) -> bool:
 
 @rule()
 def share_subexpression(node: ir.Node, op: Builder) -> Replacement:
-    """Two nodes with the same op, attributes and inputs are one. Random ops are never merged."""
-    if not _is_pure(node):
+    """Two nodes with the same op, attributes and inputs are one.
+
+    Random ops are never merged. Nor are DequantizeLinear nodes: integer backends need one for each reader.
+    """
+    if not _is_pure(node) or node.op_type == "DequantizeLinear":
         return None
     seen, key = op.memo(share_subexpression), _signature(node)
     twin = seen.get(key)

@@ -1,0 +1,128 @@
+"""The inexact stage of `optimize`. It comes last, so that all before it is verified, and its error stands alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+from passwright.api.job import Job
+from passwright.base.errors import InputError
+from passwright.passes.base import Pass
+from passwright.passes.instrument import Step
+from passwright.passes.pipeline import Pipeline, Result
+from passwright.planning.assign import Target
+from passwright.planning.support import Support
+
+if TYPE_CHECKING:
+    from passwright.fitting.variants import Workshop
+    from passwright.onnx.frontend.harness import OnnxHarness
+    from passwright.verification.budget import Accuracy
+    from passwright.verification.verifier import Verifier
+
+PRECISIONS = ("auto", "float16", "float32")
+
+
+def once_narrowed(backends: Sequence[Support]) -> list[Support]:
+    """What exact lowerings aim at, when dtypes will be narrowed after them."""
+    from passwright.onnx.precision.signatures import OnceNarrowed
+
+    return [OnceNarrowed(backend) for backend in backends]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: Any
+    trace: list[Step]
+    notes: list[str]
+    accuracy: Accuracy | None = None
+    largest_error: float | None = None
+
+
+@dataclass(frozen=True)
+class Fitting:
+    job: Job
+    backends: Sequence[Support]
+    after: Pipeline
+    """The exact passes. Their rules run again on what a lowering makes."""
+    approximate: bool
+    max_error: float
+    has_inputs: bool
+
+    def approximated(self, model: Any, lowering: Pipeline) -> Fitted | None:
+        """Make the approximations alone, for either IR. None if there were none to make."""
+        from passwright.verification.budget import Accuracy, over_budget
+
+        rough = self.job.run(lowering, model, copy=False, after=self.after)
+        if not rough.changed:
+            return None
+        if (measured := self.job.verifier.measure(rough.model) if self.job.verifier else None) is None:
+            return Fitted(rough.model, rough.trace, ["approximations were made, and their error was not measured"])
+        accuracy = Accuracy(measured.relative, self.max_error, "the reference", not self.has_inputs)
+        if accuracy.error > self.max_error:
+            raise over_budget(
+                accuracy,
+                [
+                    f"'{step.node}' ({step.name})"
+                    for step in rough.trace
+                    if step.node and getattr(step.owner, "is_lowering", False)
+                ],
+            )
+        note = f"approximations were made, and their error in the outputs is up to {measured.largest:.3g}"
+        return Fitted(rough.model, rough.trace, [note], accuracy, measured.largest)
+
+    def needs_narrowing(self, model: Any) -> bool:
+        """Whether a backend computes in float16, or takes some node only in a narrower dtype."""
+        from passwright.backends.targets import runtime_of
+        from passwright.onnx.analysis.view import OnnxView
+        from passwright.onnx.precision.choosing import wanted_narrowings
+
+        is_half = any(runtime_of(backend).precision == "float16" for backend in self.backends)
+        return is_half or bool(wanted_narrowings(OnnxView(model), self.backends, all_floats=False))
+
+    def narrowed(self, model: Any, verifier: Verifier, *, all_floats: bool) -> Fitted:
+        """Fit an ONNX model to narrower dtypes, with approximations where they are allowed."""
+        from passwright.fitting.search import Search
+        from passwright.verification.budget import Accuracy, over_budget
+
+        if not all_floats and not verifier.baseline.ordinary:
+            return Fitted(
+                model, [], [f"no dtype was narrowed, as the error can't be measured: {verifier.baseline.doubt}"]
+            )
+        workshop = self.workshop(model, verifier, all_floats=all_floats)
+        search = Search(workshop, self.max_error, self.job.lowerings)
+        best = search.best()
+        accuracy = Accuracy(
+            best.error, self.max_error, workshop.device.name, not self.has_inputs, tuple(best.kept), best.refusals
+        )
+        if best.error > self.max_error:
+            raise over_budget(accuracy, search.causes)
+        notes = best.notes + [
+            f"each {op_type} is written in another form, which errs less on {workshop.device.name}"
+            for op_type in best.choices.avoided
+        ]
+        if workshop.is_half and not self.has_inputs:
+            notes.append(
+                "ranges come from generated inputs, and real ones may overflow float16; pass some with --inputs"
+            )
+        measured = self.job.verifier.measure(best.model) if self.job.verifier else None
+        return Fitted(best.model, best.trace, notes, accuracy, measured.largest if measured else None)
+
+    def workshop(self, model: Any, verifier: Verifier, *, all_floats: bool) -> Workshop:
+        from passwright.fitting.device import Device
+        from passwright.fitting.variants import Workshop
+
+        baseline, harness = verifier.baseline, cast("OnnxHarness", verifier.harness)
+        if not baseline.ordinary:
+            raise InputError(f"the error of narrower dtypes can't be measured: {baseline.doubt}")
+        feeds, expected = baseline.feeds[: baseline.ordinary], baseline.expected[: baseline.ordinary]
+        return Workshop(
+            model, harness, Device(self.backends, harness), feeds, expected, self._run, all_floats, self.approximate
+        )
+
+    def _run(self, passes: Sequence[Pass], model: Any, backends: Sequence[Support], skipped: Collection[str]) -> Result:
+        job = dataclasses.replace(
+            self.job, target=Target(backends) if backends else None, skipped={*self.job.skipped, *skipped}
+        )
+        return job.run(Pipeline(passes), model, copy=False, after=self.after)

@@ -1,0 +1,1 @@
+"""Fitting an ONNX model to a backend's number formats, within an error budget that is measured on that backend."""

@@ -1,0 +1,159 @@
+"""Finding the nodes that cause a device's error. Each is judged by its effect on the model's outputs.
+
+One run on the device shows every value. The reference then computes each node from the device's own inputs, and
+the difference is the error that this node adds. Added to a clean run, that error shows its effect on the outputs.
+"""
+
+import contextlib
+import functools
+import heapq
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.base.child_process import Failure
+from passwright.base.progress import report_progress
+from passwright.fitting.device import Device
+from passwright.onnx.analysis.boundary import Cutter
+from passwright.onnx.analysis.inference import facts_about
+from passwright.onnx.frontend.harness import OnnxHarness
+from passwright.onnx.graph.copying import copy_model
+from passwright.onnx.graph.walk import is_standard, op_name, reads, set_input
+from passwright.verification.budget import relative_error
+from passwright.verification.harness import Run, Values
+
+_MOST_RUNS = 160
+_NEARBY = 3
+
+
+class Share(NamedTuple):
+    """Some nodes, and the error that the outputs would have if only those erred."""
+
+    error: float
+    nodes: Sequence[ir.Node]
+
+
+class Attribution(contextlib.ExitStack):
+    """Use it in a `with` block, for which it keeps a model loaded."""
+
+    def __init__(self, reference: OnnxHarness, on_device: ir.Model, device: Device, feed: Values) -> None:
+        """`reference` holds the model in float32, and `on_device` is what the device runs. They share their names."""
+        super().__init__()
+        self._reference, self._on_device, self._device, self._feed = reference, on_device, device, feed
+        self._nodes: list[ir.Node] = [op.node for op in reference.view.ops]
+        self._values = {value.name: value for node in on_device.graph for value in node.outputs}
+        self._facts = facts_about(on_device)
+
+    def together(self) -> float:
+        """The error that the nodes make when each is seen alone."""
+        return self._effect(self._nodes)
+
+    def by_op_type(self) -> list[Share]:
+        """The worst first."""
+        kinds: dict[str, list[ir.Node]] = {}
+        for node in self._erring:
+            kinds.setdefault(op_name(node), []).append(node)
+        return sorted((Share(self._effect(nodes), nodes) for nodes in kinds.values()), key=lambda share: -share.error)
+
+    def by_node(self, wanted: int) -> list[Share]:
+        """The worst first. The worst group is halved until `wanted` nodes stand alone, and the rest stay in groups."""
+        pending = [(-share.error, number, share) for number, share in enumerate(self.by_op_type())]
+        alone: list[Share] = []
+        runs = len(pending)
+        while pending and len(alone) < wanted and runs < max(_MOST_RUNS, 8 * wanted):
+            report_progress(f"ranking the nodes by their error: {len(alone)} found")
+            share = heapq.heappop(pending)[-1]
+            if len(share.nodes) == 1:
+                alone.append(share)
+                continue
+            for half in (share.nodes[: len(share.nodes) // 2], share.nodes[len(share.nodes) // 2 :]):
+                runs, part = runs + 1, Share(self._effect(half), half)
+                heapq.heappush(pending, (-part.error, runs, part))
+        return sorted([*alone, *(share for _, _, share in pending)], key=lambda share: -share.error)
+
+    def first_wrong_in_context(self, threshold: float) -> list[ir.Node]:
+        """For a device that errs only where it can combine nodes: the first node at which it does, and those before it.
+
+        The device runs ever longer beginnings of the model, and the reference runs the rest.
+        """
+        right, wrong = 0, len(self._nodes)
+        while wrong - right > 1:
+            middle = (right + wrong) // 2
+            report_progress(f"finding the first value that goes wrong, among {wrong - right} nodes")
+            right, wrong = (right, middle) if self._error_up_to(middle) > threshold else (middle, wrong)
+        found, front = [self._nodes[wrong - 1]], self._nodes[wrong - 1 : wrong]
+        for _ in range(_NEARBY):
+            front = [maker for node in front for maker in node.predecessors() if not is_standard(maker, "Constant")]
+            found += front
+        return list(dict.fromkeys(found))
+
+    def _error_up_to(self, count: int) -> float:
+        later = {value for node in self._nodes[count:] for value in reads(node)}
+        live = [v for node in self._nodes[:count] for v in node.outputs if v in later or v.is_graph_output()]
+        try:
+            seen = self._seen_on_device(live)
+        except Failure:
+            return 0.0
+        return relative_error([self._clean], [self._reference.values(self._feed, seen) | seen])
+
+    def _seen_on_device(self, values: Collection[ir.Value]) -> Values:
+        """Those of them that are float32, from one run on the device."""
+        facts = self._reference.view.facts
+        shown = [self._values[v.name] for v in values if v.name in self._values and facts[v].dtype == ir.DataType.FLOAT]
+        if not shown:
+            return {}
+        model = Cutter(self._facts, folds_sizes=False).cut(list(self._on_device.graph), shown)
+        (outputs,) = self._device.run(model, [self._feed]).outputs
+        return {name: np.asarray(array, np.float32) for name, array in outputs.items()}
+
+    @functools.cached_property
+    def _local_errors(self) -> dict[str | None, np.ndarray]:
+        report_progress(f"comparing each value on {self._device.name} with the reference")
+        seen = self._seen_on_device([value for node in self._nodes for value in node.outputs])
+        computed, errors = self._reference.values(self._feed, seen), dict[str | None, np.ndarray]()
+        for name, got in seen.items():
+            if isinstance(want := computed.get(name), np.ndarray) and want.shape == got.shape:
+                with np.errstate(invalid="ignore", over="ignore"):
+                    error = np.where(np.isfinite(want), got - want, np.float32(0))
+                errors |= {name: error} if error.any() else {}
+        return errors
+
+    @functools.cached_property
+    def _erring(self) -> list[ir.Node]:
+        return [node for node in self._nodes if any(value.name in self._local_errors for value in node.outputs)]
+
+    @functools.cached_property
+    def _clean(self) -> Values:
+        with self._reference.load() as run:
+            return run(self._feed)
+
+    @functools.cached_property
+    def _run_with_errors(self) -> Run:
+        """The model with a further input for each value that errs, which is added to it."""
+        model = copy_model(self._reference.model)
+        graph = model.graph
+        for node in list(graph):
+            for value in [value for value in node.outputs if value.name in self._local_errors]:
+                name, uses, error = value.name, value.uses(), ir.val(f"{value.name} (error)", ir.DataType.FLOAT)
+                value.name = f"{name} (clean)"
+                graph.inputs.append(error)
+                graph.insert_after(
+                    node,
+                    add := ir.node("Add", [value, error], outputs=[ir.val(name, ir.DataType.FLOAT)], name=error.name),
+                )
+                for user, position in uses:
+                    set_input(user, position, add.outputs[0])
+                if value.is_graph_output():
+                    graph.outputs[:] = [add.outputs[0] if each is value else each for each in graph.outputs]
+        return self.enter_context(self._reference.original.rewritten(model).load())
+
+    def _effect(self, nodes: Sequence[ir.Node]) -> float:
+        chosen, none = {value.name for node in nodes for value in node.outputs}, np.zeros((), np.float32)
+        errors = {f"{name} (error)": each if name in chosen else none for name, each in self._local_errors.items()}
+        try:
+            return relative_error([self._clean], [self._run_with_errors(self._feed | errors)])
+        except Failure:
+            return math.inf  # the error changed a size or an index

@@ -1,0 +1,227 @@
+"""Attention masks and epsilons, whose constants are outside float16's range."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx.analysis.facts import Facts
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
+from passwright.onnx.graph.walk import is_standard, op_name, reads
+from passwright.onnx.precision.editor import Editor
+from passwright.passes.base import Pass
+from passwright.planning.groups import DisjointSets
+
+FILL = -12000.0
+"""What a masked score becomes. Five of these still add up within float16."""
+
+_SMALLEST_FILL = 3e4
+_LARGEST_MASK = 2**24
+_SOFTMAXES = ("Softmax", "Sigmoid", "Exp")
+"""These turn any fill into 0."""
+
+
+class Fill(NamedTuple):
+    """What the masked elements of a value are, as multiples of one fill. -inf counts as two."""
+
+    least: float
+    most: float
+    is_blurred: bool = False
+    """Whether scores were added to them. In float32 the fill swallows those, and in float16 it does not."""
+    is_infinite: bool = False
+
+
+class Masks:
+    """Follows huge constants through the graph. They are a mask's fills if they end in nothing but a Softmax."""
+
+    def __init__(self, facts: Facts, smallest: float) -> None:
+        """Constants of a magnitude from `smallest` on are followed."""
+        self._facts, self._smallest = facts, smallest
+        self._fills: dict[ir.Value, tuple[Fill, int]] = {}
+        self._sources: list[tuple[ir.Node, int | None]] = []
+        self._joined, escaped, ended = DisjointSets(), list[int](), list[int]()
+        for node in facts.model.graph:
+            carried = dict(self._carried(node))
+            numbers = [number for _, number in carried.values()]
+            self._joined.join(numbers)
+            escaped += [self._fills[v][1] for v in reads(node) if v in self._fills and v not in node.inputs]
+            if not carried or is_standard(node, "IsInf", "IsNaN", "Shape"):
+                continue
+            if is_standard(node, *_SOFTMAXES) and carried[0][0].least > 0:
+                ended += numbers
+            elif (fill := self._result(node, {at: fill for at, (fill, _) in carried.items()})) is not None:
+                self._fills |= {
+                    value: (fill, numbers[0]) for value in node.outputs if facts[value].dtype == ir.DataType.FLOAT
+                }
+            elif not is_standard(node, *COMPARISONS) and attribute(node, "to") != ir.DataType.BOOL:
+                escaped += numbers
+        escaped += [number for value, (_, number) in self._fills.items() if value.is_graph_output()]
+        masks = set(map(self._joined.find, ended)) - set(map(self._joined.find, escaped))
+        self.values = {value: fill for value, (fill, at) in self._fills.items() if self._joined.find(at) in masks}
+        """The computed values that hold fills."""
+        self.sources = [source for at, source in enumerate(self._sources) if self._joined.find(at) in masks]
+        """Where the fills come in: a node's input at a position, or with None a ConstantOfShape's value."""
+
+    def _carried(self, node: ir.Node) -> Iterator[tuple[int, tuple[Fill, int]]]:
+        """For each input that holds fills: its position, those fills, and the number of one of their sources."""
+        held = attribute(node, "value") if is_standard(node, "ConstantOfShape") else None
+        may_mask = selected_inputs(node) or is_standard(node, "Add", "Mul", "Sub", *COMPARISONS)
+        for position, value in enumerate(node.inputs):
+            if value in self._fills:
+                yield position, self._fills[value]
+            elif fill := self._fill_in(held or (self._facts.tensor(value) if may_mask else None)):
+                self._sources.append((node, None if held else position))
+                yield position, (fill, len(self._sources) - 1)
+
+    def _fill_in(self, tensor: ir.TensorProtocol | None) -> Fill | None:
+        if tensor is None or tensor.dtype != ir.DataType.FLOAT or tensor.size > _LARGEST_MASK:
+            return None
+        array = tensor.numpy()
+        levels = _levels(array[np.abs(array) >= self._smallest])
+        if not levels.size or levels.min() < 0 < levels.max():
+            return None
+        least, most = sorted((float(levels.min()), float(levels.max())), key=abs)
+        return Fill(least, most, is_infinite=abs(most) == 2)
+
+    def _result(self, node: ir.Node, fills: dict[int, Fill]) -> Fill | None:
+        """None if the node's result is no longer a mask or masked scores."""
+        kind = op_name(node)
+        if is_standard(node, "Div", "Mul") and len(fills) == 1:
+            ((position, fill),) = fills.items()
+            other = node.inputs[1 - position]
+            if (tensor := self._facts.tensor(other)) is None or tensor.size != 1:
+                return fill if kind == "Mul" and self._is_indicator(other, node.inputs[position]) else None
+            factor = float(tensor.numpy().item())
+            return (
+                _times(fill, factor if kind == "Mul" else 1 / factor)
+                if factor and (kind, position) != ("Div", 1)
+                else None
+            )
+        if kind == "Neg" or (kind == "Sub" and 1 in fills):
+            fills = fills | {len(node.inputs) - 1: _times(fills[len(node.inputs) - 1], -1)}
+        adds, parts = kind in ("Add", "Sub"), list(fills.values())
+        keeps = kind in ("ConstantOfShape", "Neg") or attribute(node, "to") == ir.DataType.FLOAT
+        if not (adds or keeps or fills.keys() <= set(selected_inputs(node))) or len({p.least > 0 for p in parts}) > 1:
+            return None
+        return Fill(
+            min((part.least for part in parts), key=abs),
+            sum(part.most for part in parts) if adds else max((part.most for part in parts), key=abs),
+            adds or any(part.is_blurred for part in parts),
+            any(part.is_infinite for part in parts),
+        )
+
+    def _is_indicator(self, value: ir.Value | None, fill: ir.Value | None) -> bool:
+        """Whether it is made of zeros and ones. A float input counts only if what it multiplies can't be a gain."""
+        pending, seen = [value], set[ir.Value | None]()
+        while pending:
+            if (value := pending.pop()) is None or value in seen or self._facts[value].dtype != ir.DataType.FLOAT:
+                continue
+            seen.add(value)
+            if (tensor := self._facts.tensor(value)) is not None:
+                if not np.isin(tensor.numpy(), (-1, 0, 1)).all():
+                    return False
+            elif (maker := value.producer()) is None:
+                if (gain := self._facts.tensor(fill)) is not None and np.abs(gain.numpy()).max() < 1e8:
+                    return False
+            elif selected_inputs(maker) or is_standard(maker, "Add", "Cast", "ConstantOfShape", "Mul", "Neg", "Sub"):
+                pending += maker.inputs
+            else:
+                return False
+        return True
+
+
+def _levels(huge: np.ndarray) -> np.ndarray:
+    return np.asarray(-np.sign(huge) * (1 + np.isinf(huge)))
+
+
+def _times(fill: Fill, factor: float) -> Fill:
+    return fill._replace(least=fill.least * factor, most=fill.most * factor)
+
+
+def _refilled(array: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(array) >= _SMALLEST_FILL, _levels(array) * FILL, array).astype(array.dtype)
+
+
+@dataclass(frozen=True)
+class RepairMasks(Pass):
+    """Give attention masks a fill that float16 holds, such that rows which are wholly masked keep their results."""
+
+    def run(self, model: ir.Model) -> bool:
+        editor = Editor(model)
+        masks = Masks(editor.facts, _SMALLEST_FILL)
+        refilled: dict[ir.Value, ir.Value] = {}
+        for node, position in masks.sources:
+            if position is None:
+                node.attributes["value"] = ir.AttrTensor(
+                    "value", weights.from_array(_refilled(attribute(node, "value").numpy()))
+                )
+            elif (constant := node.inputs[position]) is not None:
+                refilled[constant] = refilled.get(constant) or editor.derived(constant, _refilled)
+                editor.set_input(node, position, refilled[constant])
+        for node in editor.nodes:
+            if is_standard(node, "Softmax") and (scores := node.inputs[0]) and (fill := masks.values.get(scores)):
+                if fill.is_infinite:
+                    _find_closed_rows(node, fill, editor)
+                if fill.is_blurred and not (fill.is_infinite and fill.least >= 2):
+                    editor.set_input(node, 0, _levelled(scores, fill, node, editor))
+        editor.finish()
+        return bool(masks.sources)
+
+
+def _levelled(scores: ir.Value, fill: Fill, softmax: ir.Node, editor: Editor) -> ir.Value:
+    """The scores with those that are masked once all equal, and those masked more often far below them."""
+    level = fill.least * FILL
+    floored = editor.insert(softmax, "Max", scores, level / 2)
+    if fill.most <= fill.least:
+        return floored
+    below = editor.insert(softmax, "Min", editor.insert(softmax, "Sub", scores, level * 1.5), 0.0)
+    return editor.insert(softmax, "Add", floored, below)
+
+
+def _find_closed_rows(softmax: ir.Node, fill: Fill, editor: Editor) -> None:
+    """A row of -inf gives NaN, which models look for. Without infinities, its largest score tells such a row."""
+    shares, level = softmax.outputs[0], FILL * 0.75 * max(fill.least, min(fill.most, 2))
+    for test in [user for user in shares.consumers() if is_standard(user, "IsNaN")]:
+        users = test.outputs[0].uses()
+        if all(
+            is_standard(user, "Where") and shares in user.inputs and user.graph is editor.graph for user, _ in users
+        ):
+            axis = attribute(softmax, "axis", -1)
+            is_closed = editor.insert(
+                test, "Less", editor.insert(test, "ReduceMax", softmax.inputs[0], axes=[axis]), level
+            )
+            for user, position in users:
+                editor.set_input(user, position, is_closed)
+
+
+_SMALLEST_EPSILON = {"Add": 2.0**-24, "Clip": 2.0**-14, "Max": 2.0**-14}
+"""The least float16 for a sum, where a larger one would shift the result, and the least normal one for a floor."""
+
+
+@dataclass(frozen=True)
+class RepairEpsilons(Pass):
+    """Raise each tiny positive constant that guards against a division by zero, so that float16 does not lose it."""
+
+    def run(self, model: ir.Model) -> bool:
+        editor, changed = Editor(model), False
+        for node in editor.nodes:
+            least = _SMALLEST_EPSILON.get(op_name(node), 0)
+            if is_standard(node, "Clip") and 0 < attribute(node, "min", 0) < least:
+                node.attributes["min"], changed = ir.AttrFloat32("min", least), True
+            for position, value in enumerate(node.inputs[:2]) if least else ():
+                tensor = editor.facts.tensor(value)
+                if (
+                    value
+                    and tensor
+                    and tensor.dtype == ir.DataType.FLOAT
+                    and tensor.size == 1
+                    and 0 < tensor.numpy().item() < least
+                ):
+                    editor.set_input(node, position, editor.derived(value, functools.partial(np.maximum, least)))
+                    changed = True
+        editor.finish()
+        return changed
