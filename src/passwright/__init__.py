@@ -10,6 +10,7 @@ from passwright.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from passwright.api.compiling import Compilation, compile
+    from passwright.api.diagnosing import diagnose
     from passwright.api.models import fuse, load, load_plan, partition, save
     from passwright.api.optimizing import Optimized, optimize
     from passwright.api.runner import Runner
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from passwright.planning.table_reader import table
     from passwright.planning.view import Op
     from passwright.running.faults import Fault
+    from passwright.verification.budget import Accuracy
+    from passwright.verification.diagnosis import Diagnosis
     from passwright.verification.tolerance import Tolerance
     from passwright.verification.verdict import Culprit, InconclusiveError, MismatchError, Verification
 else:
@@ -35,6 +38,7 @@ else:
         __name__,
         {
             "api.compiling": "Compilation compile",
+            "api.diagnosing": "diagnose",
             "api.models": "fuse load load_plan partition save",
             "api.verifying": "verify",
             "api.optimizing": "Optimized optimize",
@@ -53,6 +57,8 @@ else:
             "planning.table_reader": "table",
             "planning.view": "Op",
             "running.faults": "Fault",
+            "verification.budget": "Accuracy",
+            "verification.diagnosis": "Diagnosis",
             "verification.tolerance": "Tolerance",
             "verification.verdict": "Culprit InconclusiveError MismatchError Verification",
         },
@@ -60,11 +66,12 @@ else:
     )
 
 __all__ = [
-    "Backend", "Compilation", "Context", "CoverageError", "Culprit", "Fault", "InconclusiveError", "InputError",
-    "MismatchError", "Op", "Optimized", "OrderError", "Partition", "Pass", "PassError", "PasswrightError", "Pipeline",
-    "Plan", "Repeat", "RepeatWhile", "Result", "Rule", "Runner", "Support", "Tolerance", "Unknown", "UnstableError",
-    "UntilStable", "Verdict", "Verification", "compile", "dtypes", "fuse", "load", "load_plan", "make_pass", "modules",
-    "names", "ops", "optimize", "partition", "predicate", "save", "split", "table", "verify",
+    "Accuracy", "Backend", "Compilation", "Context", "CoverageError", "Culprit", "Diagnosis", "Fault",
+    "InconclusiveError", "InputError", "MismatchError", "Op", "Optimized", "OrderError", "Partition", "Pass",
+    "PassError", "PasswrightError", "Pipeline", "Plan", "Repeat", "RepeatWhile", "Result", "Rule", "Runner", "Support",
+    "Tolerance", "Unknown", "UnstableError", "UntilStable", "Verdict", "Verification", "compile", "diagnose", "dtypes",
+    "fuse", "load", "load_plan", "make_pass", "modules", "names", "ops", "optimize", "partition", "predicate", "save",
+    "split", "table", "verify",
 ]  # fmt: skip
 
 # onnxruntime reads this when it is first imported, by us or by anyone else.

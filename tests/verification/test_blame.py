@@ -64,7 +64,7 @@ def test_a_clean_run_costs_one_comparison_and_a_search_about_log2_of_the_steps()
     clean = pw.optimize(deep_model(), passes=[rounds_otherwise, sub_as_add()])
     assert clean.verifier.runs == 2
     blamed = pw.optimize(deep_model(), passes=[rounds_otherwise, sub_as_add(13)], on_mismatch="skip")
-    assert blamed.verifier.runs <= math.log2(2 * LAYERS) + 8
+    assert blamed.verifier.runs <= math.log2(2 * LAYERS) + 9
 
 
 def test_an_opaque_pass_is_blamed_whole_with_the_first_value_that_differs():

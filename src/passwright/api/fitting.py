@@ -21,7 +21,16 @@ if TYPE_CHECKING:
     from passwright.verification.budget import Accuracy
     from passwright.verification.verifier import Verifier
 
-PRECISIONS = ("auto", "float16", "float32")
+_PRECISIONS = ("auto", "float16", "float32")
+
+
+def checked_precision(precision: str | None, max_error: float | None, ir: str, *, has_backend: bool) -> str:
+    if precision is not None and precision not in _PRECISIONS:
+        raise InputError(f"the precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
+    if precision == "float16" and ir != "onnx":
+        raise InputError("a precision of float16 is for ONNX models only")
+    chosen = precision or ("float32" if max_error is None else "auto")
+    return "float32" if ir != "onnx" or (chosen == "auto" and not has_backend) else chosen
 
 
 def once_narrowed(backends: Sequence[Support]) -> list[Support]:

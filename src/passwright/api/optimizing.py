@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from passwright.api.fitting import PRECISIONS, Fitted, Fitting, once_narrowed
+from passwright.api.fitting import Fitted, Fitting, checked_precision, once_narrowed
 from passwright.api.job import Job
 from passwright.api.verifying import verifier_for, write_checked
 from passwright.backends.targets import backends_from
@@ -107,7 +107,7 @@ def optimize(
         raise InputError("approximations are made only toward a backend; name one")
     frontend = frontend_of(model)
     catalog, backends = Catalog(frontend.name, plugins), [] if backend is None else backends_from(backend)
-    dtypes = _checked_precision(precision, max_error, frontend.name, has_backend=bool(backends))
+    dtypes = checked_precision(precision, max_error, frontend.name, has_backend=bool(backends))
     budget = checked_budget(max_error)
     preparations = {
         "keep_outputs": None if outputs is None else {"names": as_names(outputs)},
@@ -160,15 +160,6 @@ def optimize(
         trace=start.trace + done.trace,
         notes=notes + start.notes + done.notes,
     )
-
-
-def _checked_precision(precision: str | None, max_error: float | None, ir: str, *, has_backend: bool) -> str:
-    if precision is not None and precision not in PRECISIONS:
-        raise InputError(f"the precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
-    if precision == "float16" and ir != "onnx":
-        raise InputError("a precision of float16 is for ONNX models only")
-    chosen = precision or ("float32" if max_error is None else "auto")
-    return "float32" if ir != "onnx" or (chosen == "auto" and not has_backend) else chosen
 
 
 def _with_fitted(exact: Optimized, fitted: Fitted | None) -> Optimized:

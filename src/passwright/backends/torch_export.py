@@ -26,6 +26,7 @@ from passwright.planning.support import Support, Verdict
 from passwright.planning.view import GraphView, Op
 
 _DTYPES = frozenset(getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 half float double".split())  # noqa: SIM905
+_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPSET = 20
 
 
@@ -94,6 +95,8 @@ def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
     for node in module.graph.nodes:
         if node.op == "call_function" and "aten.scaled_dot_product_attention" in names_of(node)[1]:
             node.target = _attention
+        elif node.op == "call_function" and f"aten.{_CPU_ATTENTION}" in names_of(node)[1]:
+            node.target = _cpu_attention  # what torch.compile has made of it
     module.recompile()
     with _quietly(), torch.no_grad():
         # Each example is a tensor of its own, as one that is passed twice would merge the two inputs.
@@ -106,7 +109,17 @@ def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
 
 def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:
     """Eager PyTorch gives zeros for a query that may see no key. Its exporter leaves that out."""
-    result = torch.ops.aten.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **options)
+    return _zeroed(
+        torch.ops.aten.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **options), attn_mask
+    )
+
+
+def _cpu_attention(*arguments: Any, **options: Any) -> Any:
+    result, sums = getattr(torch.ops.aten, _CPU_ATTENTION)(*arguments, **options)
+    return _zeroed(result, options.get("attn_mask")), sums
+
+
+def _zeroed(result: Any, attn_mask: Any) -> Any:
     if attn_mask is None:
         return result
     visible = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf

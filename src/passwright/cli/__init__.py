@@ -19,6 +19,7 @@ _COMMANDS = {
     "compile": "optimizing",
     "optimize": "optimizing",
     "partition": "partitioning",
+    "diagnose": "diagnosing",
     "run": "running",
     "bench": "running",
     "split": "splitting",
@@ -47,7 +48,7 @@ class _Commands(click.Group):
 def _passwright() -> None:
     """Optimise, verify, partition and run ONNX and PyTorch models.
 
-    Exit status: 0 done, 1 results differ, 2 bad input or usage, 3 verification was inconclusive.
+    Exit status: 0 done, 1 results differ or miss the error budget, 2 bad input or usage, 3 inconclusive.
     """
 
 

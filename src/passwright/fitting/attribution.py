@@ -7,6 +7,7 @@ the difference is the error that this node adds. Added to a clean run, that erro
 import contextlib
 import functools
 import heapq
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -21,7 +22,8 @@ from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
-from passwright.onnx.graph.walk import is_standard, op_name, reads, set_input
+from passwright.onnx.graph.walk import is_standard, op_name, reads
+from passwright.onnx.precision.editor import LARGEST, Editor
 from passwright.verification.budget import relative_error
 from passwright.verification.harness import Run, Values
 
@@ -36,6 +38,16 @@ class Share(NamedTuple):
     nodes: Sequence[ir.Node]
 
 
+class _LocalError(NamedTuple):
+    """What a node does to its right result: it keeps the elements that did not overflow, and adds something."""
+
+    kept: np.ndarray
+    added: np.ndarray
+
+
+_NO_ERROR = _LocalError(np.ones((), bool), np.zeros((), np.float32))
+
+
 class Attribution(contextlib.ExitStack):
     """Use it in a `with` block, for which it keeps a model loaded."""
 
@@ -46,10 +58,6 @@ class Attribution(contextlib.ExitStack):
         self._nodes: list[ir.Node] = [op.node for op in reference.view.ops]
         self._values = {value.name: value for node in on_device.graph for value in node.outputs}
         self._facts = facts_about(on_device)
-
-    def together(self) -> float:
-        """The error that the nodes make when each is seen alone."""
-        return self._effect(self._nodes)
 
     def by_op_type(self) -> list[Share]:
         """The worst first."""
@@ -74,11 +82,16 @@ class Attribution(contextlib.ExitStack):
                 heapq.heappush(pending, (-part.error, runs, part))
         return sorted([*alone, *(share for _, _, share in pending)], key=lambda share: -share.error)
 
-    def first_wrong_in_context(self, threshold: float) -> list[ir.Node]:
+    def wrong_in_context(self, error: float, acceptable: float) -> list[ir.Node]:
         """For a device that errs only where it can combine nodes: the first node at which it does, and those before it.
 
-        The device runs ever longer beginnings of the model, and the reference runs the rest.
+        Empty if the nodes' own errors explain the device's `error`. Else the device runs beginnings of the model,
+        in a binary search, and the reference runs the rest.
         """
+        explained = self._effect(self._nodes)
+        if explained >= error / 2 or error <= acceptable:
+            return []
+        threshold = min(max(3 * explained, acceptable), error / 2)
         right, wrong = 0, len(self._nodes)
         while wrong - right > 1:
             middle = (right + wrong) // 2
@@ -110,15 +123,17 @@ class Attribution(contextlib.ExitStack):
         return {name: np.asarray(array, np.float32) for name, array in outputs.items()}
 
     @functools.cached_property
-    def _local_errors(self) -> dict[str | None, np.ndarray]:
+    def _local_errors(self) -> dict[str | None, _LocalError]:
         report_progress(f"comparing each value on {self._device.name} with the reference")
         seen = self._seen_on_device([value for node in self._nodes for value in node.outputs])
-        computed, errors = self._reference.values(self._feed, seen), dict[str | None, np.ndarray]()
+        computed, errors = self._reference.values(self._feed, seen), dict[str | None, _LocalError]()
         for name, got in seen.items():
             if isinstance(want := computed.get(name), np.ndarray) and want.shape == got.shape:
-                with np.errstate(invalid="ignore", over="ignore"):
-                    error = np.where(np.isfinite(want), got - want, np.float32(0))
-                errors |= {name: error} if error.any() else {}
+                overflowed = np.isfinite(want) & (np.abs(want) > LARGEST) & (got != want)
+                with np.errstate(invalid="ignore"):
+                    added = np.where(overflowed, got, np.where(np.isfinite(want), got - want, np.float32(0)))
+                if added.any():
+                    errors[name] = _LocalError(~overflowed if overflowed.any() else _NO_ERROR.kept, added)
         return errors
 
     @functools.cached_property
@@ -132,27 +147,30 @@ class Attribution(contextlib.ExitStack):
 
     @functools.cached_property
     def _run_with_errors(self) -> Run:
-        """The model with a further input for each value that errs, which is added to it."""
-        model = copy_model(self._reference.model)
-        graph = model.graph
-        for node in list(graph):
+        """The model with two further inputs for each value that errs, through which its error comes in."""
+        editor = Editor(model := copy_model(self._reference.model))
+        for node, following in itertools.pairwise([*editor.nodes, None]):
             for value in [value for value in node.outputs if value.name in self._local_errors]:
-                name, uses, error = value.name, value.uses(), ir.val(f"{value.name} (error)", ir.DataType.FLOAT)
-                value.name = f"{name} (clean)"
-                graph.inputs.append(error)
-                graph.insert_after(
-                    node,
-                    add := ir.node("Add", [value, error], outputs=[ir.val(name, ir.DataType.FLOAT)], name=error.name),
+                uses = value.uses()
+                kept, added = (
+                    ir.val(f"{value.name} ({part})", dtype)
+                    for part, dtype in zip(_LocalError._fields, (ir.DataType.BOOL, ir.DataType.FLOAT))
                 )
+                editor.graph.inputs.extend([kept, added])
+                wrong = editor.insert(following, "Add", editor.insert(following, "Where", kept, value, 0.0), added)
                 for user, position in uses:
-                    set_input(user, position, add.outputs[0])
+                    editor.set_input(user, position, wrong)
                 if value.is_graph_output():
-                    graph.outputs[:] = [add.outputs[0] if each is value else each for each in graph.outputs]
+                    editor.set_output(value, wrong)
         return self.enter_context(self._reference.original.rewritten(model).load())
 
     def _effect(self, nodes: Sequence[ir.Node]) -> float:
-        chosen, none = {value.name for node in nodes for value in node.outputs}, np.zeros((), np.float32)
-        errors = {f"{name} (error)": each if name in chosen else none for name, each in self._local_errors.items()}
+        chosen = {value.name for node in nodes for value in node.outputs}
+        errors = {
+            f"{name} ({part})": array
+            for name, error in self._local_errors.items()
+            for part, array in (error if name in chosen else _NO_ERROR)._asdict().items()
+        }
         try:
             return relative_error([self._clean], [self._run_with_errors(self._feed | errors)])
         except Failure:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
-from passwright.fitting.attribution import Attribution, Share
+from passwright.fitting.attribution import Share
 from passwright.fitting.variants import Choices, Variant, Workshop
 from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import label, op_name
@@ -54,10 +54,6 @@ class Search:
             self.causes = [f"nodes that can't be told, as the model fails with its values shown ({failure.detail})"]
             return best
 
-    def _attribution(self, variant: Variant) -> Attribution:
-        feed = self._workshop.feeds[variant.errors.index(variant.error)]
-        return Attribution(self._workshop.original.rewritten(variant.prepared.model), variant.model, self._device, feed)
-
     def _in_another_form(self, variant: Variant) -> Variant | None:
         for op_type in self._suspect_op_types(variant) if self._forms_left else ():
             forms = [rule.name for rule in self._forms if op_type in rule.roots]
@@ -76,18 +72,16 @@ class Search:
         return None
 
     def _suspect_op_types(self, variant: Variant) -> Iterator[str]:
-        with self._attribution(variant) as attribution:
-            explained = attribution.together()
-            if explained < variant.error / 2:
-                nodes = attribution.first_wrong_in_context(min(max(3 * explained, self._aim), variant.error / 2))
+        with self._workshop.attribution(variant) as attribution:
+            if nodes := attribution.wrong_in_context(variant.error, self._aim):
                 self.causes = [f"'{label(nodes[0])}' ({op_name(nodes[0])}), which errs only after the nodes before it"]
             else:
-                worst = [
-                    share
-                    for share in attribution.by_op_type()
-                    if share.error >= _WORTH_A_FORM * min(explained, variant.error)
+                shares = attribution.by_op_type()
+                nodes = [
+                    each.nodes[0]
+                    for each in shares
+                    if each.error >= _WORTH_A_FORM * min(shares[0].error, variant.error)
                 ]
-                nodes = [share.nodes[0] for share in worst]
         yield from dict.fromkeys(map(op_name, nodes))
 
     def _with_wide_nodes(self, first: Variant, limit: float) -> Variant:
@@ -95,7 +89,7 @@ class Search:
         variant, added = first, list[str]()
         most = max(_NAMED, len(first.prepared.model.graph) // 4) if self._device.backends else math.inf
         for round_number in range(_MOST_ROUNDS if self._workshop.is_half else 0):
-            with self._attribution(variant) as attribution:
+            with self._workshop.attribution(variant) as attribution:
                 shares = [each for each in attribution.by_node(_NAMED << round_number // 2) if each.error]
             if variant is first and shares and (not self.causes or shares[0].error > first.error / 4):
                 self.causes = [_described(share) for share in shares[:_NAMED]]

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
+from passwright.fitting.attribution import Attribution
 from passwright.fitting.device import Device
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.frontend.harness import OnnxHarness
@@ -52,7 +53,8 @@ class Prepared:
 
     model: ir.Model
     trace: list[Step]
-    overflowing: Collection[str] = ()
+    overflowing: Collection[str] | None = ()
+    """With None, nothing is kept from overflowing."""
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,9 @@ class Workshop:
         # Q and DQ nodes must stay next to the op between them, and bound its values already.
         self.is_half = self.narrows_floats or (self.device.computes_in_float16 and not is_quantised(model))
 
-    def prepare(self, choices: Choices, *, repair: bool = True) -> Prepared:
+    def prepare(self, choices: Choices) -> Prepared:
         model, backends = copy_model(self.model), [OnceNarrowed(each) for each in self.device.backends]
-        passes: list[Pass] = [RepairMasks()] if self.is_half and repair else []
+        passes: list[Pass] = [RepairMasks()] if self.is_half else []
         skipped = {name for names in choices.avoided.values() for name in names}
         if not self.approximate:
             allowed = approximations.FINER_THAN_FLOAT16 if self.is_half else ()
@@ -110,9 +112,9 @@ class Workshop:
             passes.append(Lower(approximate=True, everywhere=self.device.is_real or self.narrows_floats))
         target = [each & ~ops(*choices.avoided) for each in backends] if choices.avoided else backends
         trace = self.run_passes(passes, model, target, skipped).trace
-        if not (self.is_half and repair):
+        if not self.is_half:
             return Prepared(model, trace)
-        rescale = Rescale(self._ranges(model))
+        rescale = Rescale(self.ranges(model))
         return Prepared(
             model, trace + self.run_passes([rescale, RepairEpsilons()], model, (), ()).trace, rescale.overflowing
         )
@@ -124,7 +126,8 @@ class Workshop:
             {n for n, narrower in wanted.items() if wide in narrower} for wide in (ir.DataType.FLOAT, ir.DataType.INT64)
         )
         kept = {node for node in model.graph if node.outputs[0].name in choices.kept}
-        kept |= floats & unfit_for_float16(view.facts, prepared.overflowing) if floats else set()
+        if floats and prepared.overflowing is not None:
+            kept |= floats & unfit_for_float16(view.facts, prepared.overflowing)
         proof = fit_for_int32(view.facts, ints, self.feeds) if ints else None
         barred = {ir.DataType.FLOAT: kept, ir.DataType.INT64: ints - proof.nodes if proof else set()}
         passes: list[Pass] = [
@@ -157,7 +160,13 @@ class Workshop:
         errors = [relative_error([want], [got]) for want, got in zip(self.expected, outputs)]
         return dataclasses.replace(variant, errors=errors, refusals=refusals)
 
-    def _ranges(self, model: ir.Model) -> dict[str, tuple[float, float]]:
+    def attribution(self, variant: Variant) -> Attribution:
+        """On the feed for which it errs most."""
+        feed = self.feeds[variant.errors.index(variant.error)]
+        return Attribution(self.original.rewritten(variant.prepared.model), variant.model, self.device, feed)
+
+    def ranges(self, model: ir.Model) -> dict[str, tuple[float, float]]:
+        """The least and the greatest number in each value, over all feeds."""
         report_progress("measuring the range of each value")
         names = names_of([*model.graph.inputs, *(value for node in model.graph for value in node.outputs)])
         ranges: dict[str, tuple[float, float]] = {}

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 from pathlib import PurePath
 from typing import Any
 
@@ -12,33 +13,41 @@ from passwright.planning.view import NOMINAL_SIZE
 from passwright.report.layout import Layout, refusal_counts
 from passwright.report.rendering import packaged, render
 from passwright.report.summary import Summary
+from passwright.verification.diagnosis import Diagnosis
 
 _SCRIPTS = ("elements.js", "plan.js", "picture.js", "details.js", "search.js", "main.js")
 
 
 def write_page(summary: Summary, path: StrPath) -> None:
-    style = packaged("assets", "page.css")
-    script = "\n".join(packaged("assets", name) for name in _SCRIPTS)
-    policy = f"default-src 'none'; style-src {_allowance(style)}; script-src {_allowance(script)}"
     plan = summary.plan
     values: dict[str, Any] = {"plan": plan}
     if plan is not None:
         layout = Layout(plan)
         values |= {"layout": layout, "data": _script_data(plan, layout), "refusals": refusal_counts(plan)}
-    page = render(
-        "page.html",
+    _write(
+        path,
+        "run.html",
         summary=summary,
         title=PurePath(summary.input).name,
         op_rows=_op_rows(summary),
         timed=[row for row in summary.passes if row.seconds is not None],
         rules=[row for row in summary.passes if row.seconds is None],
         nominal_size=NOMINAL_SIZE,
-        policy=f"{policy}; base-uri 'none'; form-action 'none'",
-        style=style,
-        script=script,
         **values,
     )
-    write_text(path, page)
+
+
+def write_diagnosis(model: str, diagnosis: Diagnosis, path: StrPath) -> None:
+    finite = [each.error for each in (*diagnosis.ops, *diagnosis.nodes) if math.isfinite(each.error)]
+    _write(path, "diagnosis.html", title=PurePath(model).name, diagnosis=diagnosis, most=max(finite, default=1))
+
+
+def _write(path: StrPath, template: str, **values: object) -> None:
+    style = packaged("assets", "page.css")
+    script = "\n".join(packaged("assets", name) for name in _SCRIPTS)
+    policy = f"default-src 'none'; style-src {_allowance(style)}; script-src {_allowance(script)}"
+    policy += "; base-uri 'none'; form-action 'none'"
+    write_text(path, render(template, policy=policy, style=style, script=script, **values))
 
 
 def _allowance(source: str) -> str:

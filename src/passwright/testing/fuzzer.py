@@ -84,6 +84,11 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
     )
     if not isinstance(result, ir.Model):
         return result or False
+    for value in result.graph.inputs:  # onnxruntime reuses a buffer for any value whose dimensions have the same names
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [None if str(d) in generated.baseline.unequal_dimensions else d for d in value.shape]
+            )
     special = Verifier(
         OnnxHarness(model), list(_with_special_values(generated.feeds[: generated.baseline.ordinary], rng))
     )

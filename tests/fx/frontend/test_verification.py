@@ -90,7 +90,10 @@ def test_generated_sizes_keep_to_ranges_and_relations():
     shapes = (({0: 2 * half}, {0: half}),)
     model = export(lambda x, y: x.view(-1, 2).sum(1) + y, torch.ones(42), torch.ones(21), dynamic_shapes=shapes)
     model.example_inputs = None
-    assert "2 sets" in pw.verify(model, model).reason
+    assert pw.verify(model, model).outcome == "equal"
+    sizes = {tuple(map(len, feed.values())) for feed in pw.optimize(model).verifier.feeds}
+    assert sizes
+    assert all(20 <= short <= 23 and long == 2 * short for long, short in sizes)
 
 
 def test_a_fault_at_another_batch_size_is_found():

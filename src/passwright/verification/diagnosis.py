@@ -1,0 +1,49 @@
+"""What `diagnose` finds out: where a backend's error comes from."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from passwright.verification.verdict import finite
+
+
+class ErrorSource(NamedTuple):
+    """A node, or all nodes of an op type, with the error that the outputs would have if nothing else erred."""
+
+    op: str
+    nodes: tuple[str, ...]
+    error: float
+
+
+class Overflow(NamedTuple):
+    """A node at which a value leaves float16's range."""
+
+    node: str
+    op: str
+    peak: float
+    """The greatest magnitude that it should reach."""
+    cause: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Errors are L2 distances from the original's outputs, relative to their norms."""
+
+    backend: str
+    error: float
+    nodes: list[ErrorSource]
+    """The worst nodes, worst first."""
+    ops: list[ErrorSource]
+    """Each op type that errs, worst first."""
+    overflows: list[Overflow]
+    in_context: list[str]
+    """Where the backend is right node by node but wrong as a whole: the first wrong node, and those before it."""
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return vars(self) | {
+            "error": finite(self.error),
+            "nodes": [{"node": each.nodes[0], "op": each.op, "error": finite(each.error)} for each in self.nodes],
+            "ops": [{"op": each.op, "count": len(each.nodes), "error": finite(each.error)} for each in self.ops],
+            "overflows": [each._asdict() for each in self.overflows],
+        }
