@@ -97,11 +97,7 @@ class Attribution(contextlib.ExitStack):
             middle = (right + wrong) // 2
             report_progress(f"finding the first value that goes wrong, among {wrong - right} nodes")
             right, wrong = (right, middle) if self._error_up_to(middle) > threshold else (middle, wrong)
-        found, front = [self._nodes[wrong - 1]], self._nodes[wrong - 1 : wrong]
-        for _ in range(_NEARBY):
-            front = [maker for node in front for maker in node.predecessors() if not is_standard(maker, "Constant")]
-            found += front
-        return list(dict.fromkeys(found))
+        return with_those_before(self._nodes[wrong - 1])
 
     def _error_up_to(self, count: int) -> float:
         later = {value for node in self._nodes[count:] for value in reads(node)}
@@ -175,3 +171,12 @@ class Attribution(contextlib.ExitStack):
             return relative_error([self._clean], [self._run_with_errors(self._feed | errors)])
         except Failure:
             return math.inf  # the error changed a size or an index
+
+
+def with_those_before(node: ir.Node) -> list[ir.Node]:
+    """The node, and those up to a few steps before it, nearest first. A compiler may combine it with any of them."""
+    found, front = [node], [node]
+    for _ in range(_NEARBY):
+        front = [maker for each in front for maker in each.predecessors() if not is_standard(maker, "Constant")]
+        found += front
+    return list(dict.fromkeys(found))

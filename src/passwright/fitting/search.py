@@ -9,7 +9,7 @@ import onnx_ir as ir
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
-from passwright.fitting.attribution import Share
+from passwright.fitting.attribution import Share, with_those_before
 from passwright.fitting.variants import Choices, Variant, Workshop
 from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import label, op_name
@@ -18,7 +18,7 @@ from passwright.onnx.lowering.search import lowering_topics
 from passwright.passes.catalog import rules_in
 from passwright.passes.rules import Rule
 
-_AIM = 0.75
+_AIM = 0.65
 """The share of the budget that the samples may use, as other inputs may do worse."""
 _GAIN = 0.85
 """Another form is worth its further nodes only if it leaves less than this share of the error."""
@@ -77,11 +77,10 @@ class Search:
                 self.causes = [f"'{label(nodes[0])}' ({op_name(nodes[0])}), which errs only after the nodes before it"]
             else:
                 shares = attribution.by_op_type()
-                nodes = [
-                    each.nodes[0]
-                    for each in shares
-                    if each.error >= _WORTH_A_FORM * min(shares[0].error, variant.error)
-                ]
+                least = _WORTH_A_FORM * min([variant.error, *(share.error for share in shares[:1])])
+                for node in (share.nodes[0] for share in shares if share.error >= least):
+                    # An op that only moves elements has nothing to round, so it was compiled wrongly.
+                    nodes += with_those_before(node) if selected_inputs(node) else [node]
         yield from dict.fromkeys(map(op_name, nodes))
 
     def _with_wide_nodes(self, first: Variant, limit: float) -> Variant:

@@ -1,0 +1,118 @@
+"""`compile` for Qualcomm's NPU. What it writes is judged in plain onnxruntime, on the emulator."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from fitting_models import decoder_block, distance, with_weights
+
+import onnx
+import passwright as pw
+from passwright.testing import parse_model
+from support import command, normal, op_types, run
+
+qnn = pytest.importorskip("onnxruntime_qnn")
+QNN = "qnn:soc_model=87"
+
+
+def on_npu(path, feed):
+    """The outputs, the number of partitions, and the op types on the CPU."""
+    if qnn.EP_NAME not in onnxruntime.get_available_providers():
+        onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == qnn.EP_NAME]
+    options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "87"})
+    session = onnxruntime.InferenceSession(path, options, enable_fallback=False)
+    parts = session.get_provider_graph_assignment_info()
+    on_cpu = [node.op_type for part in parts if part.ep_name != qnn.EP_NAME for node in part.get_nodes()]
+    return session.run(None, feed), sum(part.ep_name == qnn.EP_NAME for part in parts), on_cpu
+
+
+def compiled(model, feed, tmp_path, **options):
+    result = pw.compile(model, QNN, inputs=feed, output=tmp_path / "out.onnx", **options)
+    outputs, partitions, on_cpu = on_npu(tmp_path / "out.onnx", feed)
+    assert (len(result.plan.partitions), sorted(each.op for each in result.plan.fallback)) == (
+        partitions,
+        sorted(on_cpu),
+    )
+    return result, distance(run(model, feed), outputs), partitions, on_cpu
+
+
+def error_alone(model, feed, tmp_path):
+    pw.save(model, tmp_path / "alone.onnx")
+    return distance(run(model, feed), on_npu(tmp_path / "alone.onnx", feed)[0])
+
+
+@pytest.mark.parametrize("precompiled", [False, True])
+def test_norms_that_overflow_come_out_right_in_one_partition(precompiled, tmp_path):
+    model, feed = decoder_block(3000), {"h0": normal(4, 32)}
+    assert error_alone(model, feed, tmp_path) > 0.1
+    result, error, partitions, on_cpu = compiled(model, feed, tmp_path, precompiled=precompiled)
+    assert (partitions, on_cpu, result.accuracy.measured_on) == (1, [], "qnn")
+    assert error < 0.005
+    assert (op_types(result.model) == ["EPContext"]) == precompiled
+
+
+def test_erf_is_approximated_unasked(tmp_path):
+    model = parse_model("(float[4,64] x) => (y) { a = Relu(x) e = Erf(x) y = Mul(a, e) }")
+    _, error, partitions, on_cpu = compiled(model, {"x": 6 * normal(4, 64)}, tmp_path)
+    assert (partitions, on_cpu, error < 0.002) == (1, [], True)
+
+
+ROLL = """(float[1,56,56,24] x) => (y)
+    <int64[1] zero = {0}, int64[1] three = {3}, int64[1] end = {56}, int64[1] down = {1}, int64[1] across = {2}> {
+    a = Slice(x, three, end, down) b = Slice(x, zero, three, down) r = Concat<axis = 1>(a, b)
+    c = Slice(r, three, end, across) d = Slice(r, zero, three, across) s = Concat<axis = 2>(c, d) y = Relu(s) }"""
+
+
+def test_a_rewrite_that_the_device_miscomputes_in_context_is_undone(tmp_path):
+    model, feed = parse_model(ROLL), {"x": normal(1, 56, 56, 24)}
+    assert error_alone(pw.optimize(model).model, feed, tmp_path) > 0.5
+    assert pw.diagnose(model, QNN, inputs=feed).error > 0.5
+    result, error, partitions, on_cpu = compiled(model, feed, tmp_path)
+    assert (partitions, on_cpu, error < 0.001) == (1, [], True)
+    assert any("another form" in note for note in result.notes)
+
+
+def test_nodes_that_need_float32_stay_on_the_cpu_in_plain_onnxruntime(tmp_path):
+    model = parse_model("""(float[8] x, float[8] position) => (y) <float rate = {0.37}> {
+        a = Mul(position, rate) w = Sin(a) t = Tanh(x) y = Mul(t, w) }""")
+    _, error, _, on_cpu = compiled(model, {"x": normal(8), "position": np.arange(9001, 9009, dtype="f")}, tmp_path)
+    assert (error < 0.005, "Sin" in on_cpu, "Tanh" in on_cpu) == (True, True, False)
+
+
+def test_dynamic_shapes_are_refused_by_name(tmp_path, capsys):
+    pw.save(parse_model("(float[batch,4] x) => (y) { y = Relu(x) }"), model := tmp_path / "in.onnx")
+    printed = command(capsys, "compile", model, "-b", QNN, "-o", tmp_path / "out.onnx")
+    assert "set batch of x with --fix-shape" in printed.out
+
+
+def test_a_statically_quantised_model_is_no_worse_than_with_the_provider_alone(tmp_path):
+    from onnxruntime import quantization
+
+    class Samples(quantization.CalibrationDataReader):
+        feeds = iter([{"x": normal(1, 4, 8, 8, seed=seed)} for seed in range(4)])
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    text = """(float[1,4,8,8] x, float[4,4,3,3] w, float[4,4,1,1] v) => (float[1,4,8,8] y) {
+        a = Conv<pads = [1,1,1,1]>(x, w) r = Relu(a) b = Conv(r, v) y = Add(r, b) }"""
+    pw.save(with_weights(text, w=normal(4, 4, 3, 3), v=normal(4, 4, 1, 1)), source := tmp_path / "float.onnx")
+    quantization.quantize_static(
+        source, model := tmp_path / "int8.onnx", Samples(), activation_type=quantization.QuantType.QUInt8
+    )
+    feed = {"x": normal(1, 4, 8, 8)}
+    outputs, partitions_alone, on_cpu_alone = on_npu(model, feed)
+    _, error, partitions, on_cpu = compiled(onnx.load(model), feed, tmp_path)
+    assert (partitions, len(on_cpu)) <= (partitions_alone, len(on_cpu_alone))
+    assert error <= distance(run(model, feed), outputs) + 1e-6
+
+
+def test_any_plug_in_provider_is_found_by_its_library():
+    backend = (
+        f"QNNExecutionProvider:library={qnn.get_library_path()},backend_path={qnn.get_qnn_htp_path()},soc_model=87"
+    )
+    plan = pw.partition(parse_model("(float[4] x) => (y) { r = Relu(x) y = Erf(r) }"), backend)
+    assert [each.op for each in plan.fallback] == ["Erf"]
