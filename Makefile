@@ -1,11 +1,10 @@
 # Each target sets up what it needs. MODEL and BACKEND choose what the demo compiles, and for what.
 PYTHON ?= python3
-BACKEND ?= nnapi
 
 .PHONY: demo test lint bench
 
 demo: .venv-demo/ready
-	.venv-demo/bin/python examples/demo.py --backend "$(BACKEND)" $(if $(MODEL),"$(MODEL)")
+	.venv-demo/bin/python examples/demo.py $(if $(BACKEND),--backend "$(BACKEND)") $(if $(MODEL),"$(MODEL)")
 
 test: .venv/ready
 	.venv/bin/python -m pytest -q -n 2

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from fitting_models import decoder_block, rounded_error, wide_ops, with_weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnx
 import passwright as pw
+from fitting.fitting_models import decoder_block, rounded_error, wide_ops, with_weights
 from passwright.testing import parse_model
 from support import command, normal, op_types, saved, weighty_model
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from fitting_models import flat, rounded_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import passwright as pw
+from fitting.fitting_models import flat, rounded_error
 from passwright.testing import parse_model
 from support import assert_same_results, normal, op_types
 
@@ -26,8 +26,8 @@ def left_out(result):
     return {each.op for each in result.plan.fallback}
 
 
-WINDOWS = """(float[1,8,8,6] x) => (float[4,2,16,16] y) <int64[6] windows = {1,2,4,2,4,6}, int64[5] packed = {4,16,3,2,1},
-    int64 first = {0}, int64 second = {1}> {
+WINDOWS = """(float[1,8,8,6] x) => (float[4,2,16,16] y) <int64[6] windows = {1,2,4,2,4,6},
+    int64[5] packed = {4,16,3,2,1}, int64 first = {0}, int64 second = {1}> {
     r = Reshape(x, windows) w = Transpose<perm = [0,1,3,2,4,5]>(r) p = Reshape(w, packed)
     t = Transpose<perm = [2,0,3,1,4]>(p) q = Gather(t, first) k = Gather(t, second)
     kt = Transpose<perm = [0,1,3,2]>(k) s = MatMul(q, kt) y = Softmax(s) }"""
@@ -42,7 +42,7 @@ def test_window_attention_with_packed_queries_fits_rank_4_and_float16(table):
 @settings(max_examples=15)
 @given(st.permutations(range(6)))
 def test_any_transpose_of_rank_6_fits_rank_4(table, perm):
-    model = parse_model(f"""(float[144] x) => (float[144] y) <int64[6] high = {{2,3,2,2,3,2}}, int64[1] low = {{144}}> {{
+    model = parse_model(f"""(float[144] x) => (y) <int64[6] high = {{2,3,2,2,3,2}}, int64[1] low = {{144}}> {{
         a = Relu(x) r = Reshape(a, high) t = Transpose<perm = {list(perm)}>(r) f = Reshape(t, low) y = Neg(f) }}""")
     result = pw.compile(model, table('ops = "*"\nmax_rank = 4'), require_all=True)
     assert_same_results(model, result.model, {"x": normal(144)})
@@ -69,9 +69,7 @@ def test_a_partition_that_only_prepares_a_mask_goes_ahead_of_the_real_one(table)
     model = parse_model("""(int64[2] mask, float[64,64] x) => (y) {
         m = Cast<to = 1>(mask) n = Neg(m) e = Erf(n) s = ReduceSum(e) p = MatMul(x, x) y = Add(p, s) }""")
     result = pw.compile(model, table(LIMITS + 'except = ["Erf", "Tanh", "Sigmoid", "Exp"]'))
-    assert [[node.op_type for node in each.nodes] for each in result.plan.partitions] == [
-        ["ReduceSum", "MatMul", "Add"]
-    ]
+    assert [[node.op_type for node in each.nodes] for each in result.plan.partitions] == [["ReduceSum", "Gemm"]]
 
 
 def test_a_refusal_names_the_dynamic_dimensions_and_the_flag(table):

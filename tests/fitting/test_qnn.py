@@ -3,10 +3,10 @@
 import numpy as np
 import onnxruntime
 import pytest
-from fitting_models import decoder_block, distance, with_weights
 
 import onnx
 import passwright as pw
+from fitting.fitting_models import decoder_block, distance, with_weights
 from passwright.testing import parse_model
 from support import command, normal, op_types, run
 

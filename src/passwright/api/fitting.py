@@ -105,12 +105,16 @@ class Fitting:
         accuracy = Accuracy(
             best.error, self.max_error, workshop.device.name, not self.has_inputs, tuple(best.kept), best.refusals
         )
-        if best.error > self.max_error:
+        if best.error > search.allowed:
             raise over_budget(accuracy, search.causes)
         notes = best.notes + [
             f"each {op_type} is written in another form, which errs less on {workshop.device.name}"
             for op_type in best.choices.avoided
         ]
+        if best.error > self.max_error:
+            notes.append(
+                f"the error is above the budget, but {workshop.device.name} errs as much on the quantised original"
+            )
         if workshop.is_half and not self.has_inputs:
             notes.append(
                 "ranges come from generated inputs, and real ones may overflow float16; pass some with --inputs"

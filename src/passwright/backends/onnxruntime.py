@@ -1,6 +1,7 @@
 """onnxruntime, with any of its execution providers. On the CPU it is also the fallback for ONNX models."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -107,11 +108,15 @@ class OnnxRuntime(Backend):
 
         nodes = list(read(piece.path).graph)
         refused, names = set(left), {node.name for node in nodes}
-        # A node that no provider has a kernel for is expanded into its definition, whose nodes have other names.
-        # So have those that onnxruntime's optimiser makes, in the place of nodes of the same type.
-        if renamed := {op_type for name, op_type in left.items() if name not in names}:
-            gone = names - {node.name for part in parts for node in part.get_nodes()}
-            refused |= {n.name for n in nodes if n.name in gone and (not is_optimized or n.op_type in renamed)}
+        gone = names - {node.name for part in parts for node in part.get_nodes()}
+        renamed = Counter(op_type for name, op_type in left.items() if name not in names)
+        if renamed and not is_optimized:  # a node that has no kernel was expanded into its definition
+            refused |= gone
+        for op_type, count in renamed.items() if is_optimized else ():
+            # The optimiser made these from nodes of the same type, most often from those at the model's end.
+            last = [node for node in nodes if node.outputs[0].is_graph_output()]
+            origins = dict.fromkeys([*last, *(node for node in nodes if node.name in gone)])
+            refused.update([node.name for node in origins if node.op_type == op_type][:count])
         return {
             str(node.outputs[0].name): f"{self.provider} leaves it to the CPU" for node in nodes if node.name in refused
         }

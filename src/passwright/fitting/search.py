@@ -10,9 +10,10 @@ from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
 from passwright.fitting.attribution import Share, with_those_before
-from passwright.fitting.variants import Choices, Variant, Workshop
+from passwright.fitting.variants import Choices, Prepared, Variant, Workshop
+from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.operators import selected_inputs
-from passwright.onnx.graph.walk import label, op_name
+from passwright.onnx.graph.walk import is_quantised, label, op_name
 from passwright.onnx.lowering import ranks
 from passwright.onnx.lowering.search import lowering_topics
 from passwright.passes.catalog import rules_in
@@ -35,6 +36,8 @@ class Search:
         self._forms = [*lowerings, *rules_in(topics)]
         self._aim, self._forms_left = max_error * _AIM, _MOST_FORMS
         self._tried: set[tuple[str, str]] = set()
+        self.allowed = max_error
+        """The budget or, for a quantised model, the error that the device makes on the original if that is more."""
         self.causes: list[str] = []
         """The nodes that cause the most error in the variant that was last looked into."""
 
@@ -42,6 +45,10 @@ class Search:
         """It may still be over the budget."""
         workshop = self._workshop
         best = workshop.measured(workshop.narrowed(Choices(), workshop.prepare(Choices())))
+        if self._device.whole is not None and not workshop.is_half and is_quantised(workshop.model):
+            best = self._no_worse_than_the_original(best)
+            if best.failure is None:
+                return best
         if best.failure is not None:
             raise InputError(f"{self._device.name} can't run the model: {best.failure}")
         try:
@@ -53,6 +60,17 @@ class Search:
         except Failure as failure:
             self.causes = [f"nodes that can't be told, as the model fails with its values shown ({failure.detail})"]
             return best
+
+    def _no_worse_than_the_original(self, ours: Variant) -> Variant:
+        """Integer kernels round in their own ways, which no form changes. So what the device makes alone is allowed."""
+        model = copy_model(self._workshop.original.model)
+        alone = self._workshop.measured(Variant(Choices(), Prepared(model, []), model, [], [], []))
+        if alone.failure is not None:
+            return ours
+        self.allowed = max(self.allowed, alone.error)
+        is_as_good = ours.error <= self.allowed and len(ours.refusals or ()) <= len(alone.refusals or ())
+        kept_as_given = f"the model was left as it is, since {self._device.name} does worse on its optimised form"
+        return ours if is_as_good else dataclasses.replace(alone, notes=[kept_as_given])
 
     def _in_another_form(self, variant: Variant) -> Variant | None:
         for op_type in self._suspect_op_types(variant) if self._forms_left else ():

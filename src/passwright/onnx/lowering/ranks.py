@@ -29,6 +29,8 @@ def has_high_rank(node: ir.Node, facts: Facts) -> bool:
 def _high_rank_result(node: ir.Node, op: Builder) -> tuple[Dim, ...]:
     if not has_high_rank(node, op.facts):
         raise Unknown(f"its ranks are at most {_LOW_RANK}")
+    for value in filter(None, (*node.inputs, *node.outputs)) if op.opset < 14 else ():
+        static(op.dims(value))  # Reshape would read the size of an empty axis as "copy this axis"
     return op.dims(node.outputs[0])
 
 
