@@ -145,7 +145,7 @@ class Attribution(contextlib.ExitStack):
     def _run_with_errors(self) -> Run:
         """The model with two further inputs for each value that errs, through which its error comes in."""
         editor = Editor(model := copy_model(self._reference.model))
-        for node, following in itertools.pairwise([*editor.nodes, None]):
+        for node, following in itertools.zip_longest(editor.nodes, editor.nodes[1:]):
             for value in [value for value in node.outputs if value.name in self._local_errors]:
                 uses = value.uses()
                 kept, added = (
