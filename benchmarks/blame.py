@@ -91,8 +91,8 @@ def planted(kind, victim):
         if node.name != victim or node.metadata_props.get("planted"):
             return None
         replacement = wrong(node, op)
-        if replacement is not None:
-            node.metadata_props["planted"] = "yes"  # its replacement inherits this, and so is left alone
+        for new in op.built:
+            new.metadata_props["planted"] = "yes"  # one of them takes the victim's name
         return replacement
 
     return pw.Pipeline.parse("default").add(rule(*roots)(fault), after="drop_dropout")

@@ -94,12 +94,6 @@ def unknown(serial: int, *, signed: bool = False) -> Size:
     return _of(Atom(f"?{serial}", "unknown", least=-math.inf if signed else 0))
 
 
-def mentions(size: Dim, part: Size) -> bool:
-    """Whether the size depends on `part`, which is one atom."""
-    atoms = size.atoms() if isinstance(size, Size) else ()
-    return any(atom == part.atom or any(mentions(each, part) for each in atom.arguments) for atom in atoms)
-
-
 def least(dim: Dim) -> float:
     """A lower bound. Dimensions may be 0."""
     if isinstance(dim, int):

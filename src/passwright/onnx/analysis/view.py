@@ -14,7 +14,7 @@ from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.inference import facts_about
-from passwright.onnx.analysis.sizes import Size, estimate, mentions
+from passwright.onnx.analysis.sizes import Size, estimate, symbols
 from passwright.onnx.graph.operators import schema
 from passwright.onnx.graph.walk import all_graphs, inner_nodes, is_standard, label, op_name, reads, source_module
 from passwright.planning.support import op_key
@@ -78,11 +78,11 @@ class OnnxOp(Op):
 
     def dynamic_dimensions(self) -> Sequence[str]:
         values = filter(None, (*self.node.inputs, *self.node.outputs))
-        sizes = [dim for value in values for dim in self.facts[value].dims or () if isinstance(dim, Size)]
+        mentioned = {atom for value in values for dim in self.facts[value].dims or () for atom in symbols(dim)}
         return [
             f"{dim.text if dim.text.isidentifier() else axis} of {value.name}"
             for dim, (value, axis) in self.facts.origins.items()
-            if isinstance(dim, Size) and value.is_graph_input() and any(mentions(size, dim) for size in sizes)
+            if isinstance(dim, Size) and value.is_graph_input() and dim.atom in mentioned
         ]
 
     def is_quantised(self) -> bool:
