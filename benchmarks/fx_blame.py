@@ -81,8 +81,10 @@ def planted(root: str, wrong: Callable[[Node, Builder], Node], victim: str) -> A
     def fault(node: Node, op: Builder) -> Node | None:
         if node.name != victim or node.meta.get("planted"):
             return None
-        node.meta["planted"] = True  # the replacement inherits this, and so is not rewritten in turn
-        return wrong(node, op)
+        made = wrong(node, op)
+        if made is not None:
+            made.meta["planted"] = True  # it takes the victim's name, and must not be rewritten in turn
+        return made
 
     return rule(root)(fault)
 

@@ -20,6 +20,7 @@ from passwright.planning.plan import Plan
 from passwright.planning.support import Support
 
 _PLANNING = list(inspect.signature(partition).parameters)[2:]
+_FUNCTIONS_SINCE = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def compile(model: Any, backend: object, *, precompiled: bool = False, **options
     demands = {name: options.pop(name) for name in _PLANNING if name in options}
     if (output := options.pop("output", None)) is not None:
         check_writable(output)
+    if (options.get("ir_version") or _FUNCTIONS_SINCE) < _FUNCTIONS_SINCE:
+        raise InputError(f"a fused model holds functions, which need IR version {_FUNCTIONS_SINCE}")
     precompiler = _precompiler(backends, frontend.name) if precompiled else None
     result = optimize(model, backend=backends, precision=options.pop("precision", None) or "auto", **options)
     unfused = frontend.open(result.model, private=False)

@@ -1,4 +1,7 @@
-"""The inexact stage of `optimize`. It comes last, so that all before it is verified, and its error stands alone."""
+"""The stages of `optimize` that measure on a backend: choosing its native ops, and the inexact changes.
+
+Those come last, so that all before them is verified, and their error stands alone.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from passwright.api.job import Job
+from passwright.backends.base import Backend
 from passwright.base.errors import InputError
 from passwright.passes.base import Pass
-from passwright.passes.instrument import Step
-from passwright.passes.pipeline import Pipeline, Result
+from passwright.passes.instrument import Instrument, Step
+from passwright.passes.pipeline import Pipeline, Result, with_passes
+from passwright.passes.rules import Rule
 from passwright.planning.assign import Target
 from passwright.planning.support import Support
 
@@ -38,6 +43,29 @@ def once_narrowed(backends: Sequence[Support]) -> list[Support]:
     from passwright.onnx.precision.signatures import OnceNarrowed
 
     return [OnceNarrowed(backend) for backend in backends]
+
+
+def native_backend(backends: Sequence[Support], ir: str) -> Backend:
+    if ir != "onnx" or len(backends) != 1 or not isinstance(backends[0], Backend):
+        raise InputError("native ops need an ONNX model and one backend that runs it, such as onnxruntime")
+    return backends[0]
+
+
+def with_native_ops(job: Job, pipeline: Pipeline, backend: Backend, verifier: Verifier) -> tuple[Pipeline, list[str]]:
+    """The pipeline followed by those of the backend's fusions that make its result faster, and a note on each."""
+    from passwright.fitting.native_ops import NativeOps, faster_fusions
+
+    if not backend.native_fusions():
+        return pipeline, [f"{backend.name} offers no fusions into ops of its own"]
+    if not verifier.feeds:
+        return pipeline, [f"no native op was tried, as none can be timed: {verifier.baseline.doubt}"]
+    plain = job.run(pipeline, verifier.harness.model, under=Instrument()).model
+
+    def fused(rules: Sequence[Rule]) -> Result:
+        return job.run(Pipeline([NativeOps(rules)]), plain, under=Instrument(), after=pipeline)
+
+    rules, notes = faster_fusions(plain, backend, verifier.feeds[0], fused)
+    return with_passes(pipeline, [*pipeline.passes, NativeOps(rules)]), notes
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,8 @@ class Job:
         original, self._checks = verifier.harness.model, RewriteChecks(self.frontend, verifier)
         search = CulpritSearch(verifier, lambda veto: self.run(pipeline, original, under=veto))
         result, first = self.run(pipeline, original), None
+        refusing = dict.fromkeys(step.name for step in result.trace if getattr(step.owner, "needs_elements", False))
+        drops_empty = bool(refusing) and verifier.baseline.drop_empty_inputs()
         while True:
             verdict, found = self._deliver(result.model, output)
             if verdict.outcome != "different":
@@ -94,6 +96,10 @@ class Job:
                 raise MismatchError(first, [each.culprit for each in at_fault], notes)
         self._checks = None
         result.notes.extend(self._write_reproducer(findings))
+        if drops_empty:
+            result.notes.append(
+                f"the ops made by {' and '.join(refusing)} may refuse empty inputs, which the original takes"
+            )
         return result, verdict, [each.culprit for each in findings]
 
     def _deliver(self, model: Any, output: StrPath | None) -> tuple[Verification, list[Finding]]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from passwright.api.fitting import Fitted, Fitting, checked_precision, once_narrowed
+from passwright.api.editing import edited, requested_edits, toward_opset
+from passwright.api.fitting import Fitted, Fitting, checked_precision, native_backend, once_narrowed, with_native_ops
 from passwright.api.job import Job
 from passwright.api.verifying import verifier_for, write_checked
 from passwright.backends.targets import backends_from
@@ -32,6 +34,7 @@ from passwright.planning.assign import Target
 
 if TYPE_CHECKING:
     from passwright.verification.budget import Accuracy
+    from passwright.verification.harness import Harness
     from passwright.verification.tolerance import Tolerance
     from passwright.verification.verdict import Culprit, Verification
     from passwright.verification.verifier import Verifier
@@ -78,13 +81,24 @@ def optimize(
     timeout: float | None = None,
     precision: Literal["auto", "float16", "float32"] | None = None,
     max_error: float | None = None,
+    native_ops: bool = False,
+    dims: Mapping[str, int] | None = None,
+    dynamic_shapes: Mapping[str, Sequence[int | str]] | None = None,
+    keep_inputs: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    channels_last: Sequence[str] = (),
+    ir_version: int | None = None,
+    external_data: bool | None = None,
+    custom_ops: StrPath | Iterable[StrPath] = (),
 ) -> Optimized:
     """Run passes on a copy of the model, and check that its results are unchanged.
 
     `passes` is pipeline text or passes, less those named in `skip`; `plugins` add names to the text.
     With a `backend`, refused nodes are rewritten into ops that it takes, inexactly only if `approximate`.
-    `opset`, `freeze_inputs`, `fix_shapes` and `outputs` prepare an ONNX model first.
-    `inputs`, `shapes`, `tolerance` and `timeout` are as for `verify`.
+    With `native_ops`, the backend's own fused ops are used where they are measured to be faster.
+    `outputs`, `keep_inputs`, `dynamic_shapes`, `fix_shapes`, `dims`, `freeze_inputs`, `channels_last`, `rename`,
+    `opset`, `ir_version` and `external_data` edit an ONNX model first, in that order.
+    `inputs`, `shapes`, `tolerance`, `timeout` and `custom_ops` are as for `verify`, and describe the edited model.
     A mismatch raises a `MismatchError` or, with
     `on_mismatch="skip"`, leaves out the guilty steps; either way `reproducer` names a folder to write.
     With `in_place` the model given becomes the result, which spares a copy.
@@ -109,13 +123,23 @@ def optimize(
     catalog, backends = Catalog(frontend.name, plugins), [] if backend is None else backends_from(backend)
     dtypes = checked_precision(precision, max_error, frontend.name, has_backend=bool(backends))
     budget = checked_budget(max_error)
-    preparations = {
-        "keep_outputs": None if outputs is None else {"names": as_names(outputs)},
-        "fix_shapes": {"shapes": {name: tuple(dims) for name, dims in fix_shapes.items()}} if fix_shapes else None,
-        "freeze_inputs": {} if freeze_inputs else None,
-        "upgrade_opset": None if opset is None else {"version": opset},
-    }
-    pipeline = _assemble(passes, preparations, catalog, lower=backend is not None)
+    edits = requested_edits(
+        catalog,
+        custom_ops=custom_ops,
+        outputs=outputs,
+        keep_inputs=keep_inputs,
+        dynamic_shapes=dynamic_shapes,
+        fix_shapes=fix_shapes,
+        dims=dims,
+        freeze_inputs=freeze_inputs,
+        channels_last=channels_last,
+        rename=rename,
+        opset=opset,
+        ir_version=ir_version,
+        external_data=external_data,
+    )
+    pipeline = _assemble(passes, edits, catalog, lower=backend is not None)
+    native = native_backend(backends, frontend.name) if native_ops else None
     job = Job(frontend, tuple(instruments), on_mismatch, reproducer, strict)
     if backends:
         job.target = Target(backends if dtypes == "float32" else once_narrowed(backends))
@@ -131,9 +155,18 @@ def optimize(
     is_file = isinstance(model, str | os.PathLike)
     original = frontend.open(model, private=False)
     notes = frontend.advice(original) if not freeze_inputs else []
-    editing = Pipeline(each for each in pipeline.passes if each.changes_interface)
-    start = job.run(editing, original, copy=not (in_place or is_file) and (bool(editing.passes) or not verify))
-    pipeline = with_passes(pipeline, [each for each in pipeline.passes if not each.changes_interface])
+    steps = toward_opset(pipeline.passes, opset, original, catalog)
+    edits = [each for each in steps if each.changes_interface]
+    pipeline = with_passes(pipeline, [each for each in steps if not each.changes_interface])
+
+    def verifier_before_edit(harness: Harness) -> Verifier:
+        with contextlib.suppress(InputError):  # the user's inputs are for the edited model, and may not fit this one
+            if (fed := verifier_for(harness, inputs, shapes, tolerance, timeout)).feeds:
+                return fed
+        return verifier_for(harness, None, None, tolerance, timeout)
+
+    is_private = in_place or is_file or (verify and not edits)
+    start, doubt = edited(job, edits, original, verifier_before_edit if verify else None, copy=not is_private)
     written = None if approximate or dtypes != "float32" else output
 
     def verifier_of(reference: Any, file: StrPath | None = None) -> Verifier:
@@ -141,6 +174,11 @@ def optimize(
 
     if verify:
         job.verifier = verifier_of(start.model, model if is_file and not start.changed else None)
+        job.verifier.baseline.doubt = job.verifier.baseline.doubt or doubt
+    if native is not None:
+        pipeline, said = with_native_ops(job, pipeline, native, job.verifier or verifier_of(start.model))
+        notes += said
+    if verify:
         result, verification, skipped = job.verified(pipeline, written)
     else:
         result, verification, skipped, written = job.run(pipeline, start.model, copy=False), None, [], None
@@ -177,19 +215,14 @@ def _with_fitted(exact: Optimized, fitted: Fitted | None) -> Optimized:
 
 
 def _assemble(
-    passes: str | Pass | Iterable[object], preparations: Mapping[str, Any], catalog: Catalog, *, lower: bool
+    passes: str | Pass | Iterable[object], edits: Sequence[Pass], catalog: Catalog, *, lower: bool
 ) -> Pipeline:
     if isinstance(passes, str):
         passes = parse_pipeline(passes, catalog)
     if isinstance(passes, Pipeline) and is_plain(passes):
         passes = passes.passes
     pipeline = Pipeline(passes if isinstance(passes, Iterable) else [passes])
-    for name, options in reversed(list(preparations.items())):
-        if options is not None:
-            kind: Any = catalog.entries().get(name)
-            if kind is None:
-                raise InputError(f"'{name}' is for ONNX models only")
-            pipeline.passes.insert(0, kind(**options))
+    pipeline.passes[:0] = edits
     if lower and all(each.name != "lower" for each in passes_inside(pipeline)):
         pipeline.passes += parse_pipeline("lower", catalog).passes
     return pipeline

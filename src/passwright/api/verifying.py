@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from passwright.api.editing import requested_edits
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath
 from passwright.base.progress import report_progress
 from passwright.frontend.interface import Frontend, frontend_of
+from passwright.passes.catalog import Catalog
 from passwright.stages.manifest import manifest_path
 from passwright.verification.harness import Harness
 from passwright.verification.verdict import MismatchError, Verification
@@ -28,16 +30,20 @@ def verify(
     shapes: Mapping[str, Sequence[int]] | None = None,
     tolerance: Tolerance | None = None,
     timeout: float | None = None,
+    custom_ops: StrPath | Iterable[StrPath] = (),
 ) -> Verification:
     """Compare two models on the reference runtime, and name the first value where they part.
 
     Either may be the manifest of a split model. `inputs` is one feed or a list of them: an `.npz` file, a mapping
     by name or a tuple by position. Without it inputs are generated, with `shapes` for those whose dynamic sizes
-    matter. `timeout` is the seconds that one run of an ONNX model may take.
+    matter. `timeout` is the seconds that one run of an ONNX model may take, and `custom_ops` are libraries of
+    ops for onnxruntime to load.
     """
     (frontend, first, files), (other_frontend, second, other_files) = _opened(original), _opened(other)
     if other_frontend is not frontend:
         raise InputError("both models must be ONNX, or both PyTorch")
+    for edit in requested_edits(Catalog(frontend.name), custom_ops=custom_ops):
+        edit.run(first := frontend.clone(first))
     harness = frontend.harness(first)
     harness.files = files
     verifier = verifier_for(harness, inputs, shapes, tolerance, timeout)

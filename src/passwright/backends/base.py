@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from passwright.backends.piece import Piece
+from passwright.passes.rules import Rule
 from passwright.planning.support import Support, Verdict
 from passwright.planning.view import GraphView, Op
 from passwright.verification.harness import Compiled
@@ -57,6 +58,10 @@ class Backend(Support):
     def precompile(self, piece: Piece, path: Path) -> None:
         """Write an ONNX model that holds the compiled form of a whole model."""
         raise NotImplementedError
+
+    def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
+        """ONNX rules that may make the backend's own ops, by kind. `native_ops` uses the kinds that are faster."""
+        return {}
 
     def offers(self, method: str) -> bool:
         """Whether it implements one of the optional methods."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from passwright.backends.piece import Piece
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath
 from passwright.base.wording import suggestion
+from passwright.passes.rules import Rule
 from passwright.verification.harness import Compiled
 
 PROVIDER_SUFFIX = "ExecutionProvider"
@@ -65,6 +66,11 @@ class OnnxRuntime(Backend):
         for key, value in {"enable": 1, "embed_mode": 1, "file_path": path}.items():
             settings.add_session_config_entry(f"ep.context_{key}", str(value))
         self.session(piece.path, settings)
+
+    def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
+        from passwright.backends.onnxruntime_fusions import KINDS
+
+        return KINDS
 
     def settings(self, *, optimize: bool) -> Any:
         """New session options."""

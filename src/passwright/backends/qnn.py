@@ -1,11 +1,12 @@
 """Qualcomm's NPU, through the plug-in provider `onnxruntime-qnn`. On x86 Linux that brings an emulator."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from passwright.backends.onnxruntime import OnnxRuntime
 from passwright.backends.piece import Piece
 from passwright.base.errors import InputError
+from passwright.passes.rules import Rule
 from passwright.planning.support import Verdict
 from passwright.planning.table import Constraints
 from passwright.planning.view import Op
@@ -36,6 +37,10 @@ class Qnn(OnnxRuntime):
     def check(self, op: Op) -> Verdict:
         problem = _STATIC.broken_by(op)
         return Verdict(False, f"{op.type}: {problem}") if problem else super().check(op)
+
+    def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
+        """Its compiler finds the patterns by itself, and the emulator's times say nothing about a device."""
+        return {}
 
     def refusals(self, piece: Piece) -> Mapping[str, str]:
         """The compiler is unloaded with the last session, and loading it takes six times as long as a question."""

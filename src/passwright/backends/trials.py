@@ -1,5 +1,7 @@
 """The jobs that try a piece on a backend, in the child process."""
 
+import statistics
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from passwright.backends.piece import Piece
 from passwright.verification.feeds import write_npz
 from passwright.verification.harness import Values
 from passwright.verification.tolerance import Difference, Tolerance, differences
+
+_FEWEST_ROUNDS = 7
 
 
 def compare(
@@ -38,6 +42,23 @@ def run_whole(backend: Backend, piece: Piece, feeds: Sequence[Values]) -> tuple[
     """The outputs of a whole model for each feed, and the nodes that the runtime left to the CPU."""
     compiled, refusals = backend.compile_whole(piece)
     return [_named(compiled(feed), piece) for feed in feeds], dict(refusals)
+
+
+def race(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float) -> float:
+    """The second piece's time over the first's: the median, as they take turns."""
+    compiled, ratios = [backend.compile(piece) for piece in pieces], list[float]()
+
+    def timed(at: int) -> float:
+        start = time.perf_counter()
+        compiled[at](feed)
+        return time.perf_counter() - start
+
+    timed(0), timed(1)  # the first call allocates
+    end = time.perf_counter() + seconds
+    while len(ratios) < _FEWEST_ROUNDS or time.perf_counter() < end:
+        took = {at: timed(at) for at in ((0, 1), (1, 0))[len(ratios) % 2]}
+        ratios.append(took[1] / took[0])
+    return statistics.median(ratios)
 
 
 def precompile(backend: Backend, piece: Piece, path: Path) -> None:

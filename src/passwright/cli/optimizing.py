@@ -21,7 +21,8 @@ from passwright.report.summary import Summary, pass_rows
 from passwright.verification.verdict import EXIT_STATUS, InconclusiveError, MismatchError
 
 _PASSED_ON = """approximate backend fix_shapes freeze_inputs on_mismatch opset output plugins reproducer shapes
-    skip strict timeout precision max_error""".split()  # noqa: SIM905
+    skip strict timeout precision max_error native_ops dims dynamic_shapes keep_inputs rename channels_last
+    ir_version external_data custom_ops""".split()  # noqa: SIM905
 
 _optimizing_options = options.together(
     click.option("--output", "-o", required=True, metavar="OUT", help="Where to write the model. It may be IN."),
@@ -36,14 +37,11 @@ _optimizing_options = options.together(
         metavar="E",
         help="The budget for all inexact changes: a relative L2 distance, 0.02 by default.",
     ),
-    click.option("--opset", type=int, metavar="N", help="Upgrade the model to this opset first."),
-    click.option("--freeze-inputs", is_flag=True, help="Make inputs that have defaults constants."),
-    options.fix_shape_option,
-    click.option(
-        "--keep-output", "outputs", multiple=True, metavar="NAME", help="Keep only these outputs. Repeatable."
-    ),
+    click.option("--native-ops", is_flag=True, help="Use the backend's own fused ops, where they are faster."),
+    options.editing_options,
     options.no_verify_option,
     options.verification_options,
+    options.custom_ops_option,
     click.option("--strict", is_flag=True, help="If verification is inconclusive, write nothing and exit with 3."),
     click.option(
         "--on-mismatch",

@@ -28,15 +28,45 @@ def together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
+_NUMBER = re.compile(r"[0-9]{1,18}")
+
+
 def _shapes(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for each in given:
         name, _equals, dims = each.rpartition("=")
         sizes = [size for size in re.split(r"[\s,xX]+", dims.strip(" []()")) if size]
-        if not name or not all(re.fullmatch(r"[0-9]{1,18}", size) for size in sizes):
+        if not name or not all(map(_NUMBER.fullmatch, sizes)):
             raise click.BadParameter(f"write NAME=1,3,224,224, not {each!r}")
         shapes[name.strip()] = tuple(map(int, sizes))
     return shapes
+
+
+def _open_shapes(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, tuple[int | str, ...]]:
+    shapes = {}
+    for each in given:
+        name, _equals, dims = each.rpartition("=")
+        sizes = [size for size in re.split(r"[\s,]+", dims.strip(" []()")) if size]
+        if not name or not all(_NUMBER.fullmatch(size) or size.isidentifier() for size in sizes):
+            raise click.BadParameter(f"write NAME=N,3,224,224, with a name for each dynamic size, not {each!r}")
+        shapes[name.strip()] = tuple(size if size.isidentifier() else int(size) for size in sizes)
+    return shapes
+
+
+def _pairs(_: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    pairs = [(key.strip(), value.strip()) for key, _equals, value in (each.rpartition("=") for each in given)]
+    if not all(map(all, pairs)):
+        raise click.BadParameter(f"write {parameter.metavar}")
+    if len(dict(pairs)) < len(set(pairs)):
+        raise click.BadParameter("one name is given two values")
+    return dict(pairs)
+
+
+def _sizes(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
+    pairs = _pairs(context, parameter, tuple(names_in(context, parameter, given)))
+    if not all(map(_NUMBER.fullmatch, pairs.values())):
+        raise click.BadParameter("write NAME=SIZE, with a whole number")
+    return {name: int(size) for name, size in pairs.items()}
 
 
 def _pins(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -76,7 +106,47 @@ verification_options = together(
     click.option("--atol", type=float, help="Absolute tolerance. By default it follows each tensor's scale."),
     click.option("--timeout", type=float, metavar="SECONDS", help="How long one run of a model may take."),
 )
+custom_ops_option = click.option(
+    "--custom-ops", multiple=True, metavar="LIBRARY", help="Have onnxruntime load these ops to verify. Repeatable."
+)
 fix_shape_option = shape_option("--fix-shape", "fix_shapes", "Give an input a fixed shape. Repeatable.")
+editing_options = together(
+    click.option(
+        "--keep-output", "outputs", multiple=True, metavar="VALUE", help="Keep only these outputs. Repeatable."
+    ),
+    click.option(
+        "--keep-input", "keep_inputs", multiple=True, metavar="VALUE", help="Make this value an input. Repeatable."
+    ),
+    click.option(
+        "--dynamic",
+        "dynamic_shapes",
+        multiple=True,
+        callback=_open_shapes,
+        metavar="NAME=N,3,224,224",
+        help="Give an input a shape with dynamic sizes. Repeatable.",
+    ),
+    fix_shape_option,
+    click.option(
+        "--dim",
+        "dims",
+        multiple=True,
+        callback=_sizes,
+        metavar="NAME=SIZE",
+        help="Fix a named dimension everywhere. Repeatable.",
+    ),
+    click.option("--freeze-inputs", is_flag=True, help="Make inputs that have defaults constants."),
+    click.option("--channels-last", multiple=True, metavar="NAME", help="Take or give this image as NHWC. Repeatable."),
+    click.option(
+        "--rename", multiple=True, callback=_pairs, metavar="OLD=NEW", help="Rename an input or output. Repeatable."
+    ),
+    click.option("--opset", type=int, metavar="N", help="Convert the model to this opset, newer or older."),
+    click.option("--ir-version", type=int, metavar="N", help="Set the IR version."),
+    click.option(
+        "--external-data/--no-external-data",
+        default=None,
+        help="Write the weights beside the model, or into it. By default, as they came.",
+    ),
+)
 precision_option = click.option(
     "--precision",
     type=click.Choice(["auto", "float16", "float32"], case_sensitive=False),

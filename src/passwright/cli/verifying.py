@@ -14,6 +14,7 @@ from passwright.verification.verdict import EXIT_STATUS
 @click.argument("original", metavar="A")
 @click.argument("other", metavar="B")
 @options.verification_options
+@options.custom_ops_option
 @options.json_option
 def verify_command(original: str, other: str, as_json: bool, **given: Any) -> int:
     """Compare the results of two models, and name the first value where they part."""
@@ -22,7 +23,13 @@ def verify_command(original: str, other: str, as_json: bool, **given: Any) -> in
         show("verifying")
         inputs = list(given["inputs"]) or None
         verification = passwright.verify(
-            original, other, inputs=inputs, shapes=given["shapes"], tolerance=tolerance, timeout=given["timeout"]
+            original,
+            other,
+            inputs=inputs,
+            shapes=given["shapes"],
+            tolerance=tolerance,
+            timeout=given["timeout"],
+            custom_ops=given["custom_ops"],
         )
     return _conclude(verification, as_json)
 

@@ -23,7 +23,8 @@ from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.walk import is_standard, op_name, reads
-from passwright.onnx.precision.editor import LARGEST, Editor
+from passwright.onnx.precision.float16 import LARGEST
+from passwright.onnx.rewriting.editor import Editor
 from passwright.verification.budget import relative_error
 from passwright.verification.harness import Run, Values
 

@@ -13,7 +13,7 @@ from passwright.fitting.variants import Choices, Prepared, Workshop
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.walk import label, op_name
-from passwright.onnx.precision.editor import LARGEST, finite_peak
+from passwright.onnx.precision.float16 import LARGEST, finite_peak
 from passwright.verification.diagnosis import Diagnosis, ErrorSource, Overflow
 
 _VERBS = {"Add": "adds", "Exp": "takes the exponential of", "Mul": "multiplies", "Pow": "takes a power of"}

@@ -24,6 +24,8 @@ class Rule(Pass):
     """The ops that it is called on; none means every op."""
     is_lowering = False
     """Whether a plug-in offers it to the `lower` pass."""
+    needs_elements = False
+    """Whether it makes an op whose kernels refuse empty tensors. Where it fires, no empty input is verified."""
 
     def apply(self, node: Any, op: Any) -> Any:
         """Return what replaces the node's outputs, or None to leave the node alone."""

@@ -94,7 +94,8 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
     )
     shown_equal = False
     for verifier in (generated, special):
-        if (verdict := verifier.judge(result)).outcome == "different":
+        verdict = verifier.judge(result)
+        if verdict.outcome == "different" and not (rule.needs_elements and verifier.is_on_empty_input(verdict)):
             return f"{verdict.reason}, on the inputs {verifier.feeds[verdict.feed_number] if verifier.feeds else None}"
         shown_equal |= bool(verdict)
     return shown_equal

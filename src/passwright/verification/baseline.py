@@ -72,6 +72,15 @@ class Baseline:
                 self.expected = [run(feed) for feed in self.feeds]
         self.untested += [each.description for each in self._unreached()]
 
+    def drop_empty_inputs(self) -> bool:
+        """Leave out the feeds that were emptied on purpose. Returns whether there were any."""
+        kept = [at for at, feed in enumerate(self.feeds) if at < self.ordinary or 0 not in map(np.size, feed.values())]
+        if len(kept) == len(self.feeds):
+            return False
+        self.feeds[:], self.expected = [self.feeds[at] for at in kept], [self.expected[at] for at in kept]
+        self.untested.append("empty inputs")
+        return True
+
     def _take_ordinary(self, given: list[Values] | None, generator: Generator) -> None:
         for feed in self._harness.examples() if given is None else given:
             self._adopt([feed])

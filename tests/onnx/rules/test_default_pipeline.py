@@ -190,7 +190,7 @@ def test_upgrading_the_opset_opens_fusions():
     assert (result.model.graph[-1].name, result.model.graph[-1].metadata_props) == ("last", {"note": "kept"})
     assert [value.name for value in result.model.graph.inputs] == ["x"]
     assert result.verification
-    with pytest.raises(pw.PassError, match="from the model's own, 11"):
+    with pytest.raises(pw.PassError, match="must be from 11"):
         pw.optimize(model, opset=9)
 
 
@@ -212,7 +212,7 @@ def test_fixing_shapes_and_keeping_outputs():
     assert [(value.name, value.shape) for value in (*graph.inputs, *graph.outputs)] == [
         (name, [4, 3]) for name in "xvym"
     ]
-    for wrong, message in (({"fix_shapes": {"x": [4, 5]}}, "does not fit"), ({"outputs": ["zz"]}, "did you mean 'z'")):
+    for wrong, message in (({"fix_shapes": {"x": [4]}}, "does not fit"), ({"outputs": ["zz"]}, "did you mean 'z'")):
         with pytest.raises(pw.PassError, match=message):
             pw.optimize(model, **wrong)
 

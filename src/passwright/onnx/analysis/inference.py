@@ -18,7 +18,7 @@ from passwright.onnx.analysis.schema_inference import infer_by_onnx
 from passwright.onnx.analysis.shape_values import elements_of
 from passwright.onnx.analysis.sizes import Dim, Size
 from passwright.onnx.graph.operators import BROADCASTING, COMPARISONS, REDUCTIONS, UNARY, attribute, optional_input
-from passwright.onnx.graph.walk import subgraphs
+from passwright.onnx.graph.walk import op_name, subgraphs
 from passwright.passes.errors import Unknown
 
 Dims = Sequence[Dim | None]
@@ -36,6 +36,8 @@ def facts_about(model: ir.Model, opsets: Mapping[str, int] | None = None) -> Fac
 
 def _infer(node: ir.Node, facts: Facts) -> Sequence[Fact]:
     try:
+        if op_name(node) in _FUSED:
+            return _FUSED[op_name(node)](node, facts)
         if node.domain or facts.opset < 7:  # before opset 7, broadcasting followed other rules
             return infer_by_onnx(node, facts)
         if node.op_type in ("If", "Loop", "Scan"):
@@ -48,6 +50,31 @@ def _infer(node: ir.Node, facts: Facts) -> Sequence[Fact]:
     except (Unknown, IndexError, TypeError, ValueError, ZeroDivisionError):
         pass  # not known, or not valid: a branch that is never taken may well be
     return infer_by_onnx(node, facts)
+
+
+def _like_the_first(node: ir.Node, facts: Facts) -> Sequence[Fact]:
+    return [Fact(facts.dtype(node.inputs[0]), facts.dims(node.inputs[0]))]
+
+
+def _attention(node: ir.Node, facts: Facts) -> Sequence[Fact]:
+    """The result, and the key and the value with their past before them."""
+    dtype, (query, key, value) = facts.dtype(node.inputs[0]), map(facts.dims, node.inputs[:3])
+    heads = attribute(node, "q_num_heads") or attribute(node, "num_heads")
+    if len(query) != len(value) or optional_input(node, 8 if node.op_type == "MultiHeadAttention" else 99):
+        raise Unknown  # packed operands, or a cache that is written in place
+    width = value[3] if len(query) == 4 else sizes.floordiv(value[2] * heads, attribute(node, "kv_num_heads", heads))
+    results = [Fact(dtype, (*query[:-1], width))]
+    if not node.domain and (pasts := [optional_input(node, at) for at in (4, 5)])[0]:
+        results += [Fact(dtype, (*dims[:2], dims[2] + key[-2], dims[3])) for dims in map(facts.dims, pasts)]
+    return results
+
+
+_FUSED = dict.fromkeys(
+    ("Attention", "com.microsoft:GroupQueryAttention", "com.microsoft:MultiHeadAttention"), _attention
+)
+_FUSED |= dict.fromkeys(
+    ("RotaryEmbedding", "SimplifiedLayerNormalization", "com.microsoft:RotaryEmbedding"), _like_the_first
+)
 
 
 def _dtype(node: ir.Node, facts: Facts) -> ir.DataType | None:

@@ -2,21 +2,40 @@
 
 from collections.abc import Iterator
 
-from passwright.onnx.editing import interface, opset
+from passwright.onnx.editing import dimensions, interface, older_opset, opset, storage
 from passwright.onnx.lowering import search
-from passwright.onnx.rules import TOPICS, annotation, cleanup
+from passwright.onnx.rules import TOPICS, annotation, cleanup, transposes
 from passwright.passes.catalog import members, rules_in
 from passwright.passes.pipeline import Pipeline, UntilStable
 
 
 def default() -> Pipeline:
-    simplify = UntilStable([cleanup.DeadCode(), cleanup.LiftConstants(), cleanup.ShareWeights(), *rules_in(TOPICS)])
+    simplify = UntilStable(
+        [
+            cleanup.DeadCode(),
+            cleanup.LiftConstants(),
+            cleanup.ShareWeights(),
+            *rules_in(TOPICS),
+            transposes.CancelTransposes(),
+        ]
+    )
     return Pipeline([simplify, annotation.InferShapes()], name="default")
 
 
 def builtins() -> Iterator[tuple[str, object]]:
     yield "default", default()
-    for module in (cleanup, annotation, interface, opset, search, *TOPICS):
+    for module in (
+        cleanup,
+        annotation,
+        transposes,
+        interface,
+        dimensions,
+        opset,
+        older_opset,
+        storage,
+        search,
+        *TOPICS,
+    ):
         yield from members(module)
 
 

@@ -25,7 +25,15 @@ from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.walk import all_graphs, is_standard, reads
 from passwright.onnx.io import reader, reference_session
-from passwright.onnx.io.child_session import LOAD_SECONDS, ChildSession, Weights, call_reference, proto_in, proto_of
+from passwright.onnx.io.child_session import (
+    CUSTOM_OP_LIBRARIES,
+    LOAD_SECONDS,
+    ChildSession,
+    Weights,
+    call_reference,
+    proto_in,
+    proto_of,
+)
 from passwright.onnx.io.writer import large_weights
 from passwright.onnx.rules.control import inline_functions
 from passwright.verification.harness import Values
@@ -59,16 +67,17 @@ class ReferenceRun:
         size = _weight_bytes(model)
         self.timeout = timeout or (_LOOP_SECONDS if _may_loop(model) else _SECONDS) + size // 10**7
         self._sessions: list[tuple[ChildSession, list[str], set[str]]] = []
+        libraries = original.meta.get(CUSTOM_OP_LIBRARIES, ())
         if random_nodes(model) and model.functions:  # or two calls would share a seed
-            files = _checked(files)
+            files = _checked(files, libraries)
             inline_functions(model := copy_model(model))
         seeds = seeds_for(model, original)
-        for proto, weights in _stages(model, files, is_read_from_files=model is original):
+        for proto, weights in _stages(model, files, libraries, is_read_from_files=model is original):
             outputs, inputs = ([value.name for value in side] for side in (proto.graph.output, proto.graph.input))
             plant_seeds(proto, seeds)
             _expose(proto, None if self._shows_all else watched)
             self._stand_ins |= _force(proto, forced or {})
-            session = ChildSession(proto, weights, self.timeout, resident=size <= _WHOLE_UP_TO)
+            session = ChildSession(proto, weights, self.timeout, libraries, resident=size <= _WHOLE_UP_TO)
             self._sessions.append((session, outputs, set(inputs)))
 
     def __call__(self, feed: Values, ranges: dict[str, tuple[float, float]] | None = None) -> Values:
@@ -97,15 +106,17 @@ def _may_loop(model: ir.Model) -> bool:
     return any(is_standard(node, "Loop") for graph in all_graphs(model) for node in graph)
 
 
-def _checked(files: Sequence[Path]) -> Sequence[Path]:
+def _checked(files: Sequence[Path], libraries: Sequence[str]) -> Sequence[Path]:
     """Load each file as it is, for a model that is then run in another form. None is left to run."""
     for file in files:
         if file.suffix.lower() != ".onnxtxt" and (direct := proto_in(file)) is not None:
-            ChildSession(*direct, LOAD_SECONDS, resident=False).close()
+            ChildSession(*direct, LOAD_SECONDS, libraries, resident=False).close()
     return ()
 
 
-def _stages(model: ir.Model, files: Sequence[Path], *, is_read_from_files: bool) -> Iterator[Stage]:
+def _stages(
+    model: ir.Model, files: Sequence[Path], libraries: Sequence[str], *, is_read_from_files: bool
+) -> Iterator[Stage]:
     """A file's own bytes are run unless the model must be cut or edited first."""
     needs_edits = not mentioned_dtypes(model).isdisjoint(NARROW_FLOATS) or bool(narrow_edges(model))
     is_nested = any(value.graph is not model.graph for value in large_weights(model))
@@ -113,12 +124,12 @@ def _stages(model: ir.Model, files: Sequence[Path], *, is_read_from_files: bool)
         direct = None if file.suffix.lower() == ".onnxtxt" else proto_in(file)
         weights = direct[1].values() if direct else ()
         if any(each.path != file.absolute() for each in weights):  # type: ignore[union-attr]
-            call_reference(reference_session.check_loads, str(file), timeout=LOAD_SECONDS)
+            call_reference(reference_session.check_loads, str(file), libraries, timeout=LOAD_SECONDS)
         size = sum(each.nbytes for each in weights)
         if direct and size <= _WHOLE_UP_TO and not (needs_edits or is_nested):
             yield direct
         else:
-            _checked([file] if direct and size <= _WHOLE_UP_TO and not is_nested else [])
+            _checked([file] if direct and size <= _WHOLE_UP_TO and not is_nested else [], libraries)
             yield from _edited_stages(
                 model if is_read_from_files and len(files) == 1 else reader.read(file), needs_edits
             )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 import onnx
 from passwright.base.child_process import ChildProcess
-from passwright.base.errors import InputError
+from passwright.base.errors import InputError, first_line
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import ARRAY_DTYPES
 from passwright.onnx.io import reference_session, wire, writer
@@ -24,6 +24,9 @@ from passwright.onnx.io.reference_session import InFile
 REFERENCE = ChildProcess()
 
 LOAD_SECONDS = 600
+
+CUSTOM_OP_LIBRARIES = "passwright.custom_op_libraries"
+"""The key, in `Model.meta`, of the paths of the libraries that the reference must load for the model."""
 
 _ONE_THREAD = 2**22
 """For a model with fewer bytes of weights, starting threads costs more than they save."""
@@ -61,12 +64,28 @@ def call_reference(job: Any, *arguments: object, timeout: float) -> Any:
     return REFERENCE.call(job, *arguments, timeout=timeout, subject="the model")
 
 
+def check_library(path: Path) -> str:
+    """The absolute path of a library of custom ops, once the reference has loaded it."""
+    if not path.is_file():
+        raise InputError(f"there is no library of custom ops at {path}")
+    probe = onnx.parser.parse_model('<ir_version: 7, opset_import: ["": 13]> g (float x) => (float y) { y = Neg(x) }')
+    try:
+        call_reference(
+            reference_session.check_loads, probe.SerializeToString(), [str(path.absolute())], timeout=LOAD_SECONDS
+        )
+    except Exception as error:
+        raise InputError(f"onnxruntime can't load custom ops from {path}: {first_line(error)}") from error
+    return str(path.absolute())
+
+
 class ChildSession:
-    def __init__(self, proto: onnx.ModelProto, fed: Weights, timeout: float, *, resident: bool = True) -> None:
+    def __init__(
+        self, proto: onnx.ModelProto, fed: Weights, timeout: float, libraries: Sequence[str], *, resident: bool = True
+    ) -> None:
         """Unless they are `resident`, the weights are in memory only during a call."""
         self._key, self._proto, self._fed = next(_keys), proto.SerializeToString(), fed
         self._inputs = {value.name for value in proto.graph.input}
-        self._timeout, self._resident = timeout, resident
+        self._timeout, self._libraries, self._resident = timeout, libraries, resident
         self._process: int | None = None
         weakref.finalize(self, _abandoned.append, self._key)
         with REFERENCE.lock:
@@ -94,7 +113,7 @@ class ChildSession:
         if _abandoned:
             self._call(reference_session.close_sessions, [_abandoned.pop() for _ in list(_abandoned)])
         size = sum(each.nbytes for each in self._fed.values())
-        self._call(reference_session.open_session, self._key, self._proto, int(size < _ONE_THREAD))
+        self._call(reference_session.open_session, self._key, self._proto, int(size < _ONE_THREAD), self._libraries)
         if self._resident and self._fed:
             mapped = {name: each for name, each in self._fed.items() if isinstance(each, InFile)}
             self._call(reference_session.keep_weights, self._key, mapped)

@@ -40,7 +40,7 @@ class InFile(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def session_from(model: bytes | str, *, threads: int = 0) -> Any:
+def session_from(model: bytes | str, *, threads: int = 0, libraries: Iterable[str] = ()) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -51,18 +51,20 @@ def session_from(model: bytes | str, *, threads: int = 0) -> Any:
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy every weight, for a run or two
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for library in libraries:
+        options.register_custom_ops_library(library)
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 _sessions: dict[int, tuple[Any, dict[str, Any]]] = {}
 
 
-def check_loads(path: str) -> None:
-    session_from(path, threads=1)
+def check_loads(model: bytes | str, libraries: Iterable[str]) -> None:
+    session_from(model, threads=1, libraries=libraries)
 
 
-def open_session(key: int, model: bytes, threads: int) -> None:
-    _sessions[key] = session_from(model, threads=threads), {}
+def open_session(key: int, model: bytes, threads: int, libraries: Iterable[str]) -> None:
+    _sessions[key] = session_from(model, threads=threads, libraries=libraries), {}
 
 
 def keep_weights(key: int, weights: Mapping[str, Any]) -> None:

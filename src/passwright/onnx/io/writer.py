@@ -25,6 +25,8 @@ from passwright.onnx.io.reader import DATA_FILES, malformed
 _EMBEDDED_LIMIT = 2**31 - 2**26
 """Protobuf's 2 GiB, less room for the graph."""
 ALIGNMENT = 4096
+EXTERNAL_DATA = "passwright.external_data"
+"""The key, in `Model.meta`, of whether the user wants the weights in a file of their own."""
 
 
 def write(model: ir.Model, path: StrPath, check: Check | None = None) -> None:
@@ -39,10 +41,15 @@ def write(model: ir.Model, path: StrPath, check: Check | None = None) -> None:
 def _write(model: ir.Model, path: Path, check: Check | None) -> None:
     large = large_weights(model)
     was_external = model.meta.get(DATA_FILES) or any(isinstance(each, ir.ExternalTensor) for each in large.values())
+    is_external, size = model.meta.get(EXTERNAL_DATA), sum(tensor.nbytes for tensor in large.values())
+    if is_external is None:
+        is_external = was_external or size > _EMBEDDED_LIMIT
+    elif not is_external and size > _EMBEDDED_LIMIT:
+        raise InputError(f"the weights take {size / 2**30:.2f} GiB, and one ONNX file holds less than 2")
     if path.suffix.lower() == ".onnxtxt":
         with atomic_write(path, check) as file:
             file.write(onnx.printer.to_text(to_proto(model)).encode())
-    elif large and (was_external or sum(tensor.nbytes for tensor in large.values()) > _EMBEDDED_LIMIT):
+    elif large and is_external:
         _write_pair(model, large, path, check)
     else:
         with atomic_write(path, check) as file:

@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 import onnx
-from passwright.onnx.graph.operators import schema
+from passwright.onnx.analysis.facts import Facts
+from passwright.onnx.graph.operators import MOVED_TO_INPUT, schema
 from passwright.onnx.graph.walk import subgraphs
 from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.conditions import made_by, uniform
@@ -37,7 +38,9 @@ def lowering_rule(*op_types: str, rounds: bool = False) -> Callable[[Callable[..
             replacement = function(node, op, **matched)
             if rounds and replacement is not None and op.dtype(node.inputs[0]).is_floating_point():
                 require_smooth_users(node, op)
-            if lacking := [new.op_type for new in op.built[mark:] if not _is_in_opset(new, op)]:
+            if lacking := [
+                new.op_type for new in op.built[mark:] if subgraphs(new) or not is_in_opset(new, op.facts, op.opset)
+            ]:
                 raise Unknown(f"the model's opset lacks {lacking[0]}, or lacks it for this dtype")
             return replacement
 
@@ -48,17 +51,19 @@ def lowering_rule(*op_types: str, rounds: bool = False) -> Callable[[Callable[..
     return decorate
 
 
-def _is_in_opset(node: ir.Node, op: Builder) -> bool:
+def is_in_opset(node: ir.Node, facts: Facts, opset: int) -> bool:
+    """Whether the opset has the node's op, for the dtypes of its inputs."""
     if node.domain:  # a plug-in knows its own ops
         return True
-    found = schema(node.op_type, node.domain, op.opset)
-    if found is None or subgraphs(node):
+    found = schema(node.op_type, node.domain, opset)
+    if found is None:
         return False
     allowed = _allowed_types(found)
+    moved = [at for at, since in MOVED_TO_INPUT.get(node.op_type, {}).values() if opset < since]
     return all(
         f"tensor({dtype.name.lower()})" in allowed[min(at, len(allowed) - 1)]
         for at, value in enumerate(node.inputs)
-        if value is not None and (dtype := op.facts[value].dtype)
+        if value is not None and (dtype := facts[value].dtype) and at not in moved
     )
 
 

@@ -48,12 +48,13 @@ def lowering_topics(*, approximate: bool = False) -> list[ModuleType]:
         indexing,
         layers,
         logic,
+        loops,
         movement,
         ranks,
         spec_bodies,
     )
 
-    return [ranks, arithmetic, logic, movement, indexing, layers, spec_bodies, *[approximations] * approximate]
+    return [ranks, arithmetic, logic, movement, indexing, layers, loops, spec_bodies, *[approximations] * approximate]
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def simplify_again(model: ir.Model, context: Context) -> None:
 class _Trial:
     def __init__(self, rule: Rule, node: ir.Node, op: Builder) -> None:
         self.rule, self._node, self._op, self._mark = rule, node, op, len(op.built)
-        self.values = _applied(rule, node, op)
+        self.values = applied(rule, node, op)
 
     def new_nodes(self) -> Iterator[ir.Node]:
         """Those that can be simplified away are, first."""
@@ -108,7 +109,7 @@ class _Trial:
             new, mark = pending.pop(), len(self._op.built)
             if is_standard(new, "Constant"):
                 continue
-            if simpler := next(filter(None, (_applied(each, new, self._op) for each in _SIMPLIFIERS)), None):
+            if simpler := next(filter(None, (applied(each, new, self._op) for each in _SIMPLIFIERS)), None):
                 pending += self._op.built[mark:]
                 self._replace(new, simpler)
             else:
@@ -142,7 +143,9 @@ class _Search(LoweringSearch[_Trial]):
         self._rules, self._driver, self._facts = rules, Driver(view.model.graph, view.facts, context), view.facts
 
     def lowerings_for(self, node: ir.Node) -> list[Rule]:
-        return [rule for rule in self._rules if not subgraphs(node) and op_name(node) in (rule.roots or [node.op_type])]
+        return [
+            rule for rule in self._rules if op_name(node) in (rule.roots or ([] if subgraphs(node) else [node.op_type]))
+        ]
 
     def try_rule(self, rule: Rule, node: ir.Node) -> _Trial | None:
         if (trial := _Trial(rule, node, self._driver.op)).values:
@@ -173,7 +176,7 @@ class _Search(LoweringSearch[_Trial]):
         return self._driver.attempt(trial.rule, node, chain)
 
 
-def _applied(rule: Rule, node: ir.Node, op: Builder) -> list[ir.Value | None]:
+def applied(rule: Rule, node: ir.Node, op: Builder) -> list[ir.Value | None]:
     """What the rule puts in the place of each output; empty unless it replaces all that are in use."""
     try:
         returned = rule.apply(node, op) if op_name(node) in (rule.roots or [node.op_type]) else None

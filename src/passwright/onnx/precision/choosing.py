@@ -12,7 +12,7 @@ from passwright.onnx.analysis.facts import MAX_ELEMENTS, Facts
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
 from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
 from passwright.onnx.graph.walk import is_standard, reads
-from passwright.onnx.precision.editor import LARGEST, finite_peak
+from passwright.onnx.precision.float16 import LARGEST, finite_peak
 from passwright.onnx.precision.signatures import (
     NARROWINGS,
     TO_FLOAT16,

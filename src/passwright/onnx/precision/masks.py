@@ -12,7 +12,7 @@ from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
 from passwright.onnx.graph.walk import is_standard, op_name, reads
-from passwright.onnx.precision.editor import Editor
+from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.planning.groups import DisjointSets
 
@@ -51,7 +51,8 @@ class Masks:
             escaped += [self._fills[v][1] for v in reads(node) if v in self._fills and v not in node.inputs]
             if not carried or is_standard(node, "IsInf", "IsNaN", "Shape"):
                 continue
-            if is_standard(node, *_SOFTMAXES) and carried[0][0].least > 0:
+            scores = 0 if is_standard(node, *_SOFTMAXES) else 3 if is_standard(node, "Attention") else None
+            if carried.keys() == {scores} and carried[scores or 0][0].least > 0:
                 ended += numbers
             elif (fill := self._result(node, {at: fill for at, (fill, _) in carried.items()})) is not None:
                 self._fills |= {

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import Facts, static
 from passwright.onnx.graph.walk import inner_nodes, reads
-from passwright.onnx.precision.editor import Editor
 from passwright.onnx.precision.signatures import Narrower, narrow_array, narrow_attributes, narrow_signature
+from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 
 

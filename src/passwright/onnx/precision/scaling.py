@@ -16,8 +16,9 @@ import onnx_ir as ir
 from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
 from passwright.onnx.graph.walk import inner_nodes, is_standard, op_name, reads
-from passwright.onnx.precision.editor import LARGEST, Editor, finite_peak
+from passwright.onnx.precision.float16 import LARGEST, finite_peak
 from passwright.onnx.precision.masks import FILL, Masks
+from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.planning.groups import DisjointSets
 

@@ -12,7 +12,7 @@ from passwright.onnx.analysis.view import OnnxOp
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import RANDOM_OPS, attribute, schema
 from passwright.onnx.graph.walk import subgraphs
-from passwright.onnx.precision.editor import LARGEST
+from passwright.onnx.precision.float16 import LARGEST
 from passwright.planning.support import Combination, Support, Verdict
 from passwright.planning.view import Op
 

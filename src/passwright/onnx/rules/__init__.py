@@ -2,6 +2,7 @@
 
 from passwright.onnx.rules import (
     algebra,
+    attention,
     constant_folding,
     control,
     fusions,
@@ -13,5 +14,5 @@ from passwright.onnx.rules import (
     slicing,
 )
 
-TOPICS = (no_ops, constant_folding, control, sequences, shapes, layout, slicing, fusions, scaling, algebra)
+TOPICS = (no_ops, constant_folding, control, sequences, shapes, layout, slicing, fusions, attention, scaling, algebra)
 """On each node, rules are tried in this order: the cheap and certain gains first."""

@@ -1,5 +1,6 @@
-"""Sequences, which few backends take, as plain tensors."""
+"""Sequences and optionals, which few backends take, as plain tensors."""
 
+import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import axes_in, static
@@ -59,3 +60,14 @@ def _items(sequence: ir.Value | None) -> list[ir.Value]:
     if not (start := made_by(sequence, "SequenceConstruct", "SequenceEmpty")):
         raise Unknown
     return [*inputs(start), *reversed(appended)]
+
+
+@rule("OptionalGetElement", "OptionalHasElement")
+def read_known_optional(node: ir.Node, op: Builder) -> Replacement:
+    """Where the graph shows whether an optional holds a value, the test is a constant and the element is that value."""
+    given = optional_input(node, 0)
+    wrapping = made_by(given, "Optional")
+    if given is not None and not wrapping:
+        op.dtype(given)  # only a plain tensor has one
+    element = optional_input(wrapping, 0) if wrapping else given
+    return op.constant(np.array(element is not None)) if node.op_type == "OptionalHasElement" else element

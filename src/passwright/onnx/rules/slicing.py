@@ -1,5 +1,8 @@
 """Slices, splits and pads."""
 
+import math
+
+import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
@@ -11,6 +14,7 @@ from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.conditions import inputs, made_by
 from passwright.onnx.rewriting.patterns import rule
 from passwright.onnx.rewriting.size_builder import SizeBuilder
+from passwright.onnx.rules.layout import reshaped
 from passwright.passes.errors import Unknown
 
 _MOST_SIBLINGS = 64
@@ -103,3 +107,24 @@ def pad_inside_conv(node: ir.Node, op: Builder, pad: ir.Node) -> Replacement:
         return None
     pads = [own + more for own, more in zip(attribute(node, "pads", [0] * len(added)), added)]
     return op.copy(node, pad.inputs[0], *node.inputs[1:], pads=pads)
+
+
+@rule("Gather", "GatherND")
+def gather_all_as_reshape(node: ir.Node, op: Builder) -> Replacement:
+    """A Gather or GatherND that takes every element once, and in order, is a reshape."""
+    x, indices = inputs(node)
+    if not op.is_constant(indices) or op.is_constant(x) or attribute(node, "batch_dims", 0):
+        return None
+    dims, picks = op.dims(x), op.array(indices)
+    if node.op_type == "Gather":
+        lengths, picks = static([dims[axes_in([attribute(node, "axis", 0)], len(dims))[0]]]), picks[..., None]
+    else:
+        lengths = static(dims[: picks.shape[-1]])
+    if not picks.size or picks.size != math.prod(lengths) * len(lengths):
+        return None
+    is_whole = np.array_equal(picks.reshape(-1, len(lengths)).T, np.indices(lengths).reshape(len(lengths), -1))
+    return (
+        reshaped(x, dims, op.dims(node.outputs[0]), op)
+        if is_whole and (node.op_type != "Gather" or picks.size > 1)
+        else None
+    )

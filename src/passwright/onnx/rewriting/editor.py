@@ -1,4 +1,4 @@
-"""The edits that the precision passes share. They change many values at once, which a local rule can't."""
+"""In-place edits, for passes that change many values at once, which a local rule can't."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +11,6 @@ from passwright.onnx.graph import weights
 from passwright.onnx.graph.names import Names, rename_shadowing
 from passwright.onnx.graph.walk import is_standard, nested_graphs, remove_unused, set_input
 from passwright.onnx.rewriting.builder import Builder
-
-LARGEST = 65504.0
-"""The largest finite float16."""
 
 
 class Editor:
@@ -30,22 +27,46 @@ class Editor:
         """Those that were there at the start."""
         self._value_names = Names.of_values(nested_graphs(self.graph))
         self._node_names = Names(node.name for node in self.graph)
-        self._builder, self._released = Builder(self.facts), list[ir.Value]()
+        self.op, self._released = Builder(self.facts), list[ir.Value]()
 
     def insert(self, before: ir.Node | None, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         """A new node, as a rule would build it. It is named after its first input, and goes last without `before`."""
-        result: ir.Value = self._builder.build(op_type, *inputs, **attributes)
-        node, stem = self._builder.built.pop(), f"{inputs[0].name}_{op_type}"
-        result.name, node.name = self._value_names.claim(stem), self._node_names.claim(stem)
-        for value in node.inputs:
-            if value is not None and value.graph is None:
-                self._store(value, f"{stem}_constant")
-        if before is None:
-            self.graph.append(node)
-        else:
-            node.metadata_props.update(before.metadata_props)
-            self.graph.insert_before(before, node)
+        result: ir.Value = self.op.build(op_type, *inputs, **attributes)
+        self.insert_built(before, inputs[0].name)
         return result
+
+    def insert_built(self, before: ir.Node | None, stem: str | None) -> None:
+        """Put all that `op` has built into the graph."""
+        for node in self.op.built:
+            name = f"{stem}_{node.op_type}"
+            node.outputs[0].name, node.name = self.new_name(name), self._node_names.claim(name)
+            for value in node.inputs:
+                if value is not None and value.graph is None:
+                    self.store(value, f"{name}_constant")
+            if before is None:
+                self.graph.append(node)
+            else:
+                node.metadata_props.update(before.metadata_props)
+                self.graph.insert_before(before, node)
+        self.op.built.clear()
+
+    def insert_after(self, value: ir.Value, op_type: str, *others: Any, **attributes: Any) -> ir.Value:
+        """A new node on a computed value. All that read the value now read the result, which also takes its name."""
+        uses, maker = value.uses(), value.producer()
+        assert maker is not None
+        result = self.insert(None, op_type, value, *others, **attributes)
+        self.graph.insert_after(maker, self.graph[-1])
+        for user, position in uses:
+            set_input(user, position, result)
+        value.name, result.name = result.name, value.name
+        result.type, result.shape, result.doc_string, value.shape = value.type, value.shape, value.doc_string, None
+        if value.is_graph_output():
+            self.graph.outputs[:] = [result if each is value else each for each in self.graph.outputs]
+        return result
+
+    def new_name(self, wanted: str) -> str:
+        """A name that no value has."""
+        return self._value_names.claim(wanted)
 
     def derived(
         self, constant: ir.Value, compute: Callable[[np.ndarray], np.ndarray], dtype: ir.DataType | None = None
@@ -54,7 +75,7 @@ class Editor:
         tensor = self.facts.tensor(constant)
         assert tensor is not None
         made = weights.derived(compute, [tensor], dtype or tensor.dtype, tensor.shape.numpy())
-        return self._store(self._builder.constant(made), constant.name or "constant")
+        return self.store(self.op.constant(made), constant.name or "constant")
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
         if (old := node.inputs[position]) is not None and old is not value:
@@ -71,13 +92,8 @@ class Editor:
         """Drop what the edits left unused."""
         remove_unused(self._released)
 
-    def _store(self, constant: ir.Value, name: str) -> ir.Value:
+    def store(self, constant: ir.Value, name: str) -> ir.Value:
+        """Make a constant that `op` has built a weight of the graph."""
         constant.name = self._value_names.claim(name)
         self.graph.initializers.add(constant)
         return constant
-
-
-def finite_peak(array: np.ndarray) -> float:
-    """The greatest magnitude among its finite numbers."""
-    peak = max(-float(array.min(initial=0)), float(array.max(initial=0)))
-    return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))

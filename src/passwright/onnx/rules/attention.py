@@ -1,0 +1,63 @@
+"""Attention and rotary embeddings as the standard ops of opset 23."""
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx.rewriting.builder import Builder, Replacement
+from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.patterns import rule
+from passwright.onnx.rewriting.size_builder import SizeBuilder
+from passwright.onnx.rules.attention_match import (
+    is_split_into_heads,
+    match_attention,
+    match_rotary,
+    packed,
+    unpacked,
+    with_caches,
+)
+
+_JUST_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
+
+
+@rule("MatMul")
+def fuse_attention(node: ir.Node, op: Builder) -> Replacement:
+    """Softmax(scale * Q Kᵀ + masks and biases) V = Attention(Q, K, V), with head groups and a cache, from opset 23."""
+    if op.opset < 23:
+        return None
+    found = match_attention(node, op)
+    operands, heads = found[:3], [op.dims(each)[1] for each in found[:2]]
+    # onnxruntime reads the lowest float as -inf, and gives zeros for a row of it where the graph gave a mean.
+    bias = found.bias and op.Mul(found.bias, _JUST_BELOW_ONE)
+    rest = [bias, *(inputs(cache)[0] for cache in found.caches or ())]
+    options = {"scale": found.scale, "outputs": 3 if found.caches else 1}
+    if is_packed := all(is_split_into_heads(each, op) for each in operands):
+        op.Attention(
+            *(packed(each, op) for each in operands), *rest, q_num_heads=heads[0], kv_num_heads=heads[1], **options
+        )
+    else:
+        op.Attention(*operands, *rest, **options)
+    result, *presents = op.built[-1].outputs
+    return with_caches(
+        node, found, unpacked(result, heads[0], op.dims(found.value)[3], op) if is_packed else result, presents
+    )
+
+
+fuse_attention.needs_elements = True
+
+
+@rule("Add")
+def fuse_rotary_embedding(node: ir.Node, op: Builder) -> Replacement:
+    """x * cos + (-x₂, x₁) * sin = RotaryEmbedding(x), where x₁ and x₂ are the halves of each head, from opset 23."""
+    if op.opset < 23:
+        return None
+    x, *tables = match_rotary(node, op)
+    batch, heads, _, size = op.dims(x)
+    tables = [
+        t if op.dims(t)[0] == batch else op.Expand(t, SizeBuilder(node, op).vector([batch, 1, 1])) for t in tables
+    ]
+    if not is_split_into_heads(x, op):
+        return op.RotaryEmbedding(x, *tables)
+    return unpacked(op.RotaryEmbedding(packed(x, op), *tables, num_heads=heads), heads, size, op)
+
+
+fuse_rotary_embedding.needs_elements = True

@@ -1,0 +1,85 @@
+"""Edits, which change a model's interface or form on purpose, and how each is compared with the model before it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from passwright.base.errors import InputError, first_line
+from passwright.passes.base import Pass
+from passwright.verification.harness import Harness, Run, Values
+from passwright.verification.verdict import MismatchError, Verification
+
+if TYPE_CHECKING:
+    from passwright.verification.verifier import Verifier
+
+
+class Comparison(NamedTuple):
+    """Results of the model before an edit and after it, under the same names."""
+
+    expected: Values
+    actual: Values
+    doubt: str | None = None
+    """What a difference would mean, where that need not be a fault of the edit."""
+
+
+class Edit(Pass):
+    changes_interface = True
+
+    def comparisons(self, trial: EditTrial) -> Iterator[Comparison]:
+        """By default, both models get the same inputs."""
+        for feed in trial.feeds:
+            yield Comparison(trial.run_before(feed), trial.run_after(feed))
+
+
+class EditTrial(contextlib.ExitStack):
+    """The models before and after an edit. Neither is loaded until it is needed."""
+
+    def __init__(self, before: Harness, after: Harness, verifier_of: Callable[[Harness], Verifier]) -> None:
+        super().__init__()
+        self.before, self.after, self._verifier_of = before, after, verifier_of
+        self._runs: dict[Harness, Run] = {}
+
+    @functools.cached_property
+    def verifier(self) -> Verifier:
+        return self._verifier_of(self.before)
+
+    @property
+    def feeds(self) -> list[Values]:
+        """Inputs that the model took before the edit, none of them empty."""
+        return [feed for feed in self.verifier.feeds if all(getattr(each, "size", 1) for each in feed.values())]
+
+    def run_before(self, feed: Values) -> Values:
+        return self._loaded(self.before)(feed)
+
+    def run_after(self, feed: Values) -> Values:
+        try:
+            return self._loaded(self.after)(feed)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"the edit can't be made, as the model then fails: {first_line(error)}") from error
+
+    def _loaded(self, harness: Harness) -> Run:
+        if harness not in self._runs:
+            self._runs[harness] = self.enter_context(harness.load())
+        return self._runs[harness]
+
+
+def check_edit(edit: Edit, trial: EditTrial) -> str | None:
+    """Raise a `MismatchError` if the edit changes the results. Otherwise return what leaves it in doubt, or None."""
+    from passwright.verification.tolerance import differences
+
+    with trial:
+        for expected, actual, doubt in edit.comparisons(trial):
+            found = list(differences(expected, actual, trial.verifier.tolerance))
+            if not found or trial.verifier.within_noise(found, 0):
+                continue
+            if doubt:
+                return f"{doubt}: the output {found[0]}"
+            raise MismatchError(Verification("different", f"after {edit.name}, the output {found[0]}"), [], [])
+        if "verifier" in vars(trial) and not trial.feeds:
+            return f"{edit.name} could not be compared with the original: {trial.verifier.baseline.doubt}"
+    return None
