@@ -1,7 +1,9 @@
 # Each target sets up what it needs. MODEL and BACKEND choose what the demo compiles, and for what.
 PYTHON ?= python3
+TESTS ?= tests/api tests/cli tests/compat tests/fx tests/integrations tests/released tests/verification
+TEST_TOOLS = hypothesis pytest pytest-xdist transformers
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench test-versions
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(BACKEND),--backend "$(BACKEND)") $(if $(MODEL),"$(MODEL)")
@@ -21,14 +23,31 @@ bench: .venv/ready
 	.venv/bin/python benchmarks/optimizers.py build/corpus
 	.venv/bin/python benchmarks/partitions.py build/corpus
 
+# The oldest and the newest versions that we support. It needs micromamba, and downloads several GB.
+test-versions: .venv-oldest/ready .venv-newest/ready
+	.venv-oldest/bin/python -m pytest -q -n 2 $(TESTS)
+	.venv-newest/bin/python -m pytest -q -n 2 $(TESTS)
+
+# pip's builds of older torch bring CUDA with them, and conda-forge's don't.
+.venv-oldest/ready:
+	micromamba create -q -y -p ./.venv-oldest -c conda-forge python=3.11 pip pytorch-cpu=2.9
+	.venv-oldest/bin/pip install -q onnxruntime==1.22.0 onnx==1.18.0 -e ".[torch]" $(TEST_TOOLS)
+	touch $@
+
+.venv-newest/ready:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q --no-compile -e ".[torch]" $(TEST_TOOLS)
+	touch $@
+
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install -q -e ".[demo]"
 	touch $@
 
-# torch comes first and pinned, so that nothing else pulls in another build of it.
+# torch comes first and pinned, and ExecuTorch without its dependencies, so that nothing pulls in another torch.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q torch==2.13.0
-	.venv/bin/pip install -q -e ".[torch,openvino,test]"
+	.venv/bin/pip install -q -e ".[torch,openvino,ray,test]"
+	.venv/bin/pip install -q --no-deps executorch==1.4.1 torchao==0.18.0
 	touch $@

@@ -13,7 +13,10 @@ from passwright.testing import parse_model
 
 DROP_INS = ("fuser_utils", "infra_pass_manager", "onnx_passes", "operator_support", "partitioner", "pass_manager")
 PUBLIC_MODULES = [
-    *(f"passwright{name}" for name in ("", ".backends", ".fx", ".instruments", ".onnx", ".testing")),
+    *(
+        f"passwright{name}"
+        for name in ("", ".backends", ".fx", ".instruments", ".integrations.executorch", ".onnx", ".testing")
+    ),
     *(f"passwright.compat.{name}" for name in DROP_INS),
 ]
 

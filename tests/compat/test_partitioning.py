@@ -13,6 +13,7 @@ from torch.fx.passes.infra import partitioner as torch_partitioner
 from torch.fx.passes.shape_prop import ShapeProp
 from torch.fx.passes.utils import fuser_utils as torch_fuser
 
+import passwright as pw
 from passwright.compat import fuser_utils, operator_support, partitioner
 
 X = torch.randn(2, 4, generator=torch.Generator().manual_seed(0))
@@ -219,3 +220,40 @@ def test_weights_inside_a_partition_stay_shared_after_a_cast():
         module.gain.data.mul_(2)
     for module in (fused, copy.deepcopy(fused)):
         torch.testing.assert_close(module(X.double()), reference(X.double()))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_without_horizontal_fusion_the_partitions_are_torchs(seed):
+    rng, graph = random.Random(seed), torch.fx.Graph()
+    values = [graph.placeholder("x")]
+    for _ in range(12):
+        values.append(
+            graph.call_function(rng.choice([torch.add, torch.mul, torch.sub]), tuple(rng.choices(values[-5:], k=2)))
+        )
+    graph.output([value for value in values if not value.users])
+    module, options = (
+        torch.fx.GraphModule({}, graph),
+        {"allows_single_node_partition": True, "skip_horizontal_fusion": True},
+    )
+    ours, torchs = (proposed(api, module, refusing(torch.sub), **options) for api in (partitioner, torch_partitioner))
+    assert sorted(ours) == sorted(torchs)
+
+
+def test_nested_getitems_stay_with_their_tuple():
+    graph = torch.fx.Graph()
+    pair = graph.call_function(torch.atleast_1d, (graph.call_function(torch.relu, (graph.placeholder("x"),)),))
+    inner = graph.call_function(operator.getitem, (graph.call_function(operator.getitem, (pair, 0)), 0))
+    graph.output(graph.call_function(torch.relu, (inner,)))
+    found = proposed(
+        partitioner, torch.fx.GraphModule({}, graph), refusing(torch.atleast_1d), allows_single_node_partition=True
+    )
+    assert sorted([name for name, _ in each] for each in found) == [["relu"], ["relu_1"]]
+
+
+def test_unknown_calls_that_freeze_the_order_are_warned_of(caplog):
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(random.choice, (graph.placeholder("x"),)))
+    module = torch.fx.GraphModule({}, graph)
+    assert "nothing may move across 1 call" in pw.partition(module, pw.ops("relu")).explain()
+    assert "whose effects are not known" in caplog.text
+    assert "whose effects are not known" in pw.optimize(module, verify=False).notes[0]

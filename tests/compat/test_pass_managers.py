@@ -50,7 +50,7 @@ def test_names_and_signatures_are_those_of_the_original(name):
         replacement = getattr(ours, key)
         assert replacement.__module__.startswith("passwright")
         if inspect.isclass(original) and issubclass(original, Exception):
-            assert [each.__name__ for each in replacement.__mro__] == [each.__name__ for each in original.__mro__]
+            assert issubclass(replacement, original)
             continue
         assert parameters(replacement) == parameters(original), key
         for member, value in inspect.getmembers(original) if inspect.isclass(original) else ():
@@ -323,3 +323,12 @@ def test_onnx_passes_agree(build):
 def test_drop_in_passes_join_a_pipeline():
     assert pw.Pipeline([infra.PassManager([one_sin_to_cos(infra)])])(traced()).model.code.count("torch.cos") == 1
     assert pw.Pipeline([onnx_pass(onnx_passes)])(onnx_model()).changed
+
+
+def test_passes_are_sorted_by_the_function_that_torch_keeps_private():
+    from passwright.compat.infra_pass_manager import _topological_sort_passes, this_before_that_pass_constraint
+
+    a, b, c = (lambda module: module for _ in range(3))
+    assert _topological_sort_passes([a, b, c], [this_before_that_pass_constraint(c, a)]) == [b, c, a]
+    with pytest.raises(RuntimeError, match="Circular dependency"):
+        _topological_sort_passes([a, b], [this_before_that_pass_constraint(*pair) for pair in ((a, b), (b, a))])

@@ -1,4 +1,4 @@
-"""The stages of `optimize` that measure on a backend: choosing its native ops, and the inexact changes.
+"""The stages of `optimize` that measure on a backend: its partitions, its native ops, and the inexact changes.
 
 Those come last, so that all before them is verified, and their error stands alone.
 """
@@ -6,6 +6,7 @@ Those come last, so that all before them is verified, and their error stands alo
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 from passwright.api.job import Job
 from passwright.backends.base import Backend
 from passwright.base.errors import InputError
+from passwright.base.wording import counted
 from passwright.passes.base import Pass
 from passwright.passes.instrument import Instrument, Step
 from passwright.passes.pipeline import Pipeline, Result, with_passes
@@ -43,6 +45,22 @@ def once_narrowed(backends: Sequence[Support]) -> list[Support]:
     from passwright.onnx.precision.signatures import OnceNarrowed
 
     return [OnceNarrowed(backend) for backend in backends]
+
+
+def never_worse(job: Job, pipeline: Pipeline, backends: Sequence[Support], model: Any) -> tuple[Pipeline, list[str]]:
+    """For a backend with a partitioner of its own: as much of the pipeline as makes that cut no more than it did."""
+    if len(backends) != 1 or (before := backends[0].count_partitions(model)) is None:
+        return pipeline, []
+    name, unlowered = backends[0].name, with_passes(pipeline, [p for p in pipeline.passes if p.name != "lower"])
+    if math.isinf(before):
+        return pipeline, [f"{name} fails on the original, so its partitions were not counted"]
+    for candidate, left_out in ((pipeline, ""), (unlowered, ", with no lowerings, which would make it worse")):
+        after = backends[0].count_partitions(job.run(candidate, model, under=Instrument()).model)
+        if after is not None and after <= before:
+            return candidate, [f"{name} makes {counted(int(after), 'partition')}, where it made {before}{left_out}"]
+    return with_passes(pipeline, []), [
+        f"no pass was run, as {name} would then fail, or make more than {before} partitions"
+    ]
 
 
 def native_backend(backends: Sequence[Support], ir: str) -> Backend:

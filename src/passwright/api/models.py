@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from passwright.backends.targets import backends_from
+from passwright.base.errors import LOG
 from passwright.base.files import StrPath
-from passwright.base.wording import as_names
+from passwright.base.wording import as_names, printable
 from passwright.frontend.interface import frontend_of
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
 from passwright.planning.plan_files import read_plan
 from passwright.planning.planner import make_plan
-
-if TYPE_CHECKING:
-    pass
 
 
 def load(path: StrPath) -> Any:
@@ -48,7 +46,10 @@ def partition(
     """
     target = Target(backends_from(backend), pin or {}, as_names(exclude), together, min_size)
     frontend = frontend_of(model)
-    return make_plan(frontend.view(frontend.open(model, private=False)), target, require_all=require_all)
+    view = frontend.view(frontend.open(model, private=False))
+    for caution in view.cautions():
+        LOG.warning(printable(caution))
+    return make_plan(view, target, require_all=require_all)
 
 
 def fuse(model: Any, plan: Plan) -> Any:

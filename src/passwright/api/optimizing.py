@@ -10,7 +10,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from passwright.api.editing import edited, requested_edits, toward_opset
-from passwright.api.fitting import Fitted, Fitting, checked_precision, native_backend, once_narrowed, with_native_ops
+from passwright.api.fitting import (
+    Fitted,
+    Fitting,
+    checked_precision,
+    native_backend,
+    never_worse,
+    once_narrowed,
+    with_native_ops,
+)
 from passwright.api.job import Job
 from passwright.api.verifying import verifier_for, write_checked
 from passwright.backends.targets import backends_from
@@ -175,6 +183,8 @@ def optimize(
     if verify:
         job.verifier = verifier_of(start.model, model if is_file and not start.changed else None)
         job.verifier.baseline.doubt = job.verifier.baseline.doubt or doubt
+    pipeline, said = never_worse(job, pipeline, backends, start.model)
+    notes += said
     if native is not None:
         pipeline, said = with_native_ops(job, pipeline, native, job.verifier or verifier_of(start.model))
         notes += said

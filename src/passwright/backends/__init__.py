@@ -5,5 +5,6 @@ from passwright.backends.onnxruntime import OnnxRuntime
 from passwright.backends.openvino import OpenVino
 from passwright.backends.piece import Piece
 from passwright.backends.qnn import Qnn
+from passwright.backends.torch_backend import Inductor, TorchBackend
 
-__all__ = ["Backend", "OnnxRuntime", "OpenVino", "Piece", "Qnn"]
+__all__ = ["Backend", "Inductor", "OnnxRuntime", "OpenVino", "Piece", "Qnn", "TorchBackend"]

@@ -1,16 +1,24 @@
 """Converting a partition to what a backend takes: an ONNX model, and arrays."""
 
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import numpy as np
+
+from passwright.backends import trials
 from passwright.backends.base import Backend
 from passwright.backends.onnxruntime import OnnxRuntime
+from passwright.backends.piece import on_disk
+from passwright.onnx.frontend.seeding import seeded
 from passwright.verification.harness import Compiled, Harness, Members, Values
+from passwright.verification.tolerance import Difference, Tolerance
 
 
 class Handover:
     """For an ONNX model, which needs no conversion. Its fallback is onnxruntime."""
 
-    trials = 1000
+    most_trials = 1000
     """How many trials may go into finding the faults of one partition. If it still fails, it is given up whole."""
 
     def __init__(self, harness: Harness) -> None:
@@ -26,6 +34,33 @@ class Handover:
         """The values as a piece takes and gives them."""
         return values
 
-    def adapted(self, members: Members, compiled: Compiled) -> Compiled:
-        """Make a compiled piece take and give the IR's own types."""
-        return compiled
+    def compile(self, members: Members, runtime: Backend, feed: Values, threads: int | None) -> Compiled:
+        """Make a group callable on a runtime, with the IR's own types, and from any thread."""
+        with on_disk(self.piece(members, feed), threads) as piece:
+            compiled = runtime.compile(piece)
+        return compiled if runtime.reentrant else taking_turns(compiled, np.array)
+
+    def compare(
+        self,
+        members: Members,
+        runtime: Backend,
+        feeds: Sequence[Values],
+        expected: Sequence[Values],
+        tolerance: Tolerance,
+        threads: int | None,
+    ) -> list[list[Difference]]:
+        """For each feed, how the group's outputs on a runtime differ from those expected. Raises a `Failure`."""
+        with on_disk(seeded(self.piece(members, feeds[0])), threads) as piece:
+            arrays = [list(map(self.arrays, each)) for each in (feeds, expected)]
+            return list(runtime.call_in_child(trials.compare, piece, *arrays, tolerance))
+
+
+def taking_turns(compiled: Compiled, copy: Callable[[Any], Any]) -> Compiled:
+    """For a runtime that takes one call at a time, and may reuse the memory of its results."""
+    lock = threading.Lock()
+
+    def call(feed: Values) -> Sequence[Any]:
+        with lock:
+            return [copy(each) if hasattr(each, "shape") else each for each in compiled(feed)]
+
+    return call

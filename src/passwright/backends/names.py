@@ -10,11 +10,17 @@ from passwright.backends.base import Backend
 from passwright.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
 from passwright.backends.openvino import OpenVino
 from passwright.backends.qnn import Qnn
+from passwright.backends.torch_backend import Inductor
 from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError, first_line
 
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\{.*?\}(?=,|$)|\[[^\]]*\]|[^,])+""")
-_BUILT_IN: dict[str, Callable[..., Backend]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVino, "qnn": Qnn}
+_BUILT_IN: dict[str, Callable[..., Backend]] = {
+    "onnxruntime": OnnxRuntime,
+    "openvino": OpenVino,
+    "qnn": Qnn,
+    "inductor": Inductor,
+}
 
 
 def runtime_names() -> list[str]:

@@ -11,9 +11,11 @@ from passwright.base.wording import suggestion
 from passwright.planning.support import Combination, Negation, Support, as_support
 from passwright.planning.table_reader import table, table_names
 
+_XNNPACK = "xnnpack"
+
 
 def backends_from(given: object) -> list[Support]:
-    """One backend or several by priority. Each is a runtime, a table, `TABLE@RUNTIME` or a support rule."""
+    """One backend or several by priority: runtimes, tables, `TABLE@RUNTIME`, rules or ExecuTorch partitioners."""
     if isinstance(given, Mapping):
         backends = [_backend(each).named(name) for name, each in given.items()]
     else:
@@ -43,11 +45,25 @@ def _runtimes_in(rule: Support) -> list[Backend]:
     return [rule] if isinstance(rule, Backend) else []
 
 
+def _xnnpack() -> Support:
+    try:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    except ImportError:
+        raise InputError("the backend 'xnnpack' needs an extra: pip install 'passwright[executorch]'") from None
+    return _backend(XnnpackPartitioner())
+
+
 def _backend(given: object) -> Support:
+    if hasattr(given, "ops_to_not_decompose"):
+        from passwright.backends.executorch import ExecuTorchSupport
+
+        return ExecuTorchSupport(given)
     if not isinstance(given, str):
         return table(given) if isinstance(given, os.PathLike) else as_support(given)
     if given.lower() in table_names():
         return table(given)
+    if given.lower() == _XNNPACK:
+        return _xnnpack()
     if (is_file := os.path.isfile(given)) and os.path.splitext(given)[1]:  # noqa: PTH113, PTH122
         return table(given)
     restriction, _, name = given.rpartition("@")
@@ -55,6 +71,6 @@ def _backend(given: object) -> Support:
         return table(restriction) & runtime if restriction else runtime
     if is_file or "." in name.partition(":")[0]:
         return table(given)
-    known = [*(() if restriction else table_names()), *runtime_names()]
+    known = [*(() if restriction else [*table_names(), _XNNPACK]), *runtime_names()]
     hint = suggestion(name, known) or f"; give {'' if restriction else 'a table file or '}one of {', '.join(known)}"
     raise InputError(f"unknown backend '{name}'{hint}")

@@ -30,25 +30,37 @@ _CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPSET = 20
 
 
-class Exportable(Support):
+class EffectFree(Support):
+    """The nodes that can run outside eager PyTorch, with nothing that the program could notice."""
+
+    def __init__(self, view: GraphView) -> None:
+        self._effects = cast(FxView, view).effects
+
+    def check(self, op: Op) -> Verdict:
+        effects = self._effects
+        if (behaviour := effects.behaviours.get(op.node)) is not None:
+            if not behaviour._replace(checks=False).pure:
+                return Verdict(False, "it has an effect that only eager PyTorch can have")
+            if behaviour.views and effects.has_writes and effects.memory(op.node).written():
+                return Verdict(False, "it is a view of memory that is written to")
+        return Verdict(True, "it has no effects")
+
+
+class Exportable(EffectFree):
     """The exporter's registry errs both ways, so a yes holds only once the partition is built and checked."""
 
     def __init__(self, view: GraphView) -> None:
         if importlib.util.find_spec("onnxscript") is None:
             raise InputError("running PyTorch programs on a runtime needs the 'torch' extra: install passwright[torch]")
-        self._effects = cast(FxView, view).effects
+        super().__init__(view)
 
     def check(self, op: Op) -> Verdict:
+        if not (verdict := super().check(op)):
+            return verdict
         reason = self._objection(op.node)
         return Verdict(reason is None, reason or f"{op.type} has a form in ONNX")
 
     def _objection(self, node: Node) -> str | None:
-        effects = self._effects
-        if (behaviour := effects.behaviours.get(node)) is not None:
-            if not behaviour._replace(checks=False).pure:
-                return "it has an effect that only eager PyTorch can have"
-            if behaviour.views and effects.has_writes and effects.memory(node).written():
-                return "it is a view of memory that is written to"
         for value in pytree.tree_leaves([value_of(each) for each in (node, *node.all_input_nodes)]):
             if isinstance(value, torch.Tensor):
                 if value.device.type != "cpu" or value.layout != torch.strided:
@@ -98,13 +110,19 @@ def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
         elif node.op == "call_function" and f"aten.{_CPU_ATTENTION}" in names_of(node)[1]:
             node.target = _cpu_attention  # what torch.compile has made of it
     module.recompile()
+    program = exported_like(module, inputs)
     with _quietly(), torch.no_grad():
-        # Each example is a tensor of its own, as one that is passed twice would merge the two inputs.
-        examples, dynamic = tuple(map(_example, inputs)), tuple(map(_dynamic, inputs))
-        program = torch.export.export(module, examples, dynamic_shapes=dynamic)
         exported = torch.onnx.export(program, opset_version=_OPSET, optimize=False, verbose=False)
     assert exported is not None
     return exported.model
+
+
+def exported_like(module: torch.nn.Module, inputs: Sequence[Any]) -> torch.export.ExportedProgram:
+    """Export a module for inputs like these fake ones, with the same dynamic sizes."""
+    # Each example is a tensor of its own, as one that is passed twice would merge the two inputs.
+    examples, dynamic = (pytree.tree_map(each, tuple(inputs)) for each in (_example, _dynamic))
+    with _quietly(), torch.no_grad():
+        return torch.export.export(module, examples, dynamic_shapes=dynamic)
 
 
 def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:

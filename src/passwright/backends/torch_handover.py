@@ -1,4 +1,4 @@
-"""Handing groups of PyTorch nodes to a backend: as exported ONNX, with tensors crossing as arrays."""
+"""Handing groups of PyTorch nodes to a backend: as they are, or as exported ONNX with arrays for tensors."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,17 +9,21 @@ import onnx_ir as ir
 import torch
 from torch.fx import GraphModule, Node
 
-from passwright.backends.handover import Handover
+from passwright.backends.base import Backend
+from passwright.backends.handover import Handover, taking_turns
+from passwright.backends.torch_backend import TorchBackend
 from passwright.backends.torch_export import export
 from passwright.base.child_process import Failure
-from passwright.base.errors import PasswrightError, first_line
+from passwright.base.errors import PasswrightError, first_line, root_cause
 from passwright.fx.frontend.harness import FxHarness
 from passwright.fx.graph.nodes import value_of
+from passwright.fx.graph.subgraph import bind_inputs
 from passwright.fx.io.arrays import laid_out_like, to_numpy
 from passwright.onnx.frontend.pipelines import default
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import copy_model
-from passwright.verification.harness import Compiled, Members, Values
+from passwright.verification.harness import Compiled, Harness, Members, Values
+from passwright.verification.tolerance import Difference, Tolerance, differences
 
 _EXPORTS: weakref.WeakKeyDictionary[GraphModule, dict[tuple[int, ...], ir.Model]] = weakref.WeakKeyDictionary()
 """Groups of nodes as ONNX with their weights as inputs, so that other weights need no new export."""
@@ -27,7 +31,11 @@ _EXPORTS: weakref.WeakKeyDictionary[GraphModule, dict[tuple[int, ...], ir.Model]
 
 class TorchHandover(Handover):
     harness: FxHarness
-    trials = 48  # each takes an export
+    most_trials = 48  # each takes an export or a compilation
+
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness)
+        self._modules: dict[tuple[str, tuple[int, ...]], Compiled] = {}
 
     def piece(self, members: Members, values: Values) -> ir.Model:
         exports = _EXPORTS.setdefault(self.harness.program.module, {})
@@ -47,7 +55,40 @@ class TorchHandover(Handover):
     def arrays(self, values: Values) -> Values:
         return {name: _array(value) if _is_plain(value) else to_numpy(value) for name, value in values.items()}
 
-    def adapted(self, members: Members, compiled: Compiled) -> Compiled:
+    def compile(self, members: Members, runtime: Backend, feed: Values, threads: int | None) -> Compiled:
+        if not isinstance(runtime, TorchBackend):
+            return self._on_tensors(members, super().compile(members, runtime, feed, threads))
+        if (key := (runtime.cache_identity(), tuple(members))) not in self._modules:
+            module, inputs, _ = self.harness.subgraph(members)
+            bind_inputs(module, [self.harness.weights.get(node) for node in inputs])
+            names = [node.name for node in inputs if node not in self.harness.weights]
+            forward = runtime.compile_module(module, [feed[name] for name in names])
+
+            def call(feed: Values) -> Sequence[Any]:
+                return forward(*[feed[name] for name in names])
+
+            self._modules[key] = call if runtime.reentrant else taking_turns(call, torch.clone)
+        return self._modules[key]
+
+    def compare(
+        self,
+        members: Members,
+        runtime: Backend,
+        feeds: Sequence[Values],
+        expected: Sequence[Values],
+        tolerance: Tolerance,
+        threads: int | None,
+    ) -> list[list[Difference]]:
+        if not isinstance(runtime, TorchBackend):
+            return super().compare(members, runtime, feeds, expected, tolerance, threads)
+        try:
+            compiled = self.compile(members, runtime, feeds[0], threads)
+            results = [dict(zip(want, compiled(feed), strict=True)) for feed, want in zip(feeds, expected)]
+        except Exception as error:
+            raise Failure("refused", first_line(root_cause(error))) from error
+        return [list(differences(*map(self.arrays, pair), tolerance)) for pair in zip(expected, results)]
+
+    def _on_tensors(self, members: Members, compiled: Compiled) -> Compiled:
         inputs, outputs = self.harness.edge_nodes(members)
         readers = {node.name: torch.Tensor.numpy if self._is_private(node) else _array for node in inputs}
         restorers = [_restorer(value_of(node)) for node in outputs]

@@ -4,6 +4,8 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+LOG = logging.getLogger("passwright")
+
 
 class PasswrightError(Exception):
     """Base of every error that passwright raises on purpose."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from passwright.api.runner import Runner
 from passwright.backends.targets import runtime_of
-from passwright.base.errors import InputError
+from passwright.base.errors import LOG, InputError
 from passwright.base.files import atomic_write
 from passwright.base.wording import counted
 from passwright.cli import options, terminal
@@ -20,7 +20,7 @@ from passwright.planning import explain
 from passwright.planning.assign import Target
 from passwright.report.summary import plan_json
 from passwright.running import timing
-from passwright.running.compiled_plan import LOG, CompiledPlan
+from passwright.running.compiled_plan import CompiledPlan
 from passwright.running.engine import Engine
 from passwright.stages.manifest import manifest_path
 from passwright.verification.feeds import write_npz

@@ -45,14 +45,17 @@ class ConstrainedPasses:
         self._validated = True
 
 
-def solve(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> list[AnyPass]:
-    """Positions are ordered, not passes, so a pass may appear twice."""
-    edges = [
+def must_precede(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> list[tuple[int, int]]:
+    """Pairs of positions, not of passes, so a pass may appear twice."""
+    return [
         (other, at)
         for (at, a), (other, b) in itertools.permutations(enumerate(passes), 2)
         if a != b and not all(allows(a, b) for allows in constraints)
     ]
+
+
+def solve(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> list[AnyPass]:
     try:
-        return [passes[at] for at in stable_order([name_of(each) for each in passes], edges)]
+        return [passes[at] for at in stable_order(list(map(name_of, passes)), must_precede(passes, constraints))]
     except OrderError as error:
         raise RuntimeError(str(error)) from None

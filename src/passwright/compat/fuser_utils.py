@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Collection, Iterable, Sequence
 
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.passes.tools_common import NodeList, legalize_graph  # noqa: F401 - people import them from here
 
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.frontend import fusing
@@ -49,10 +50,14 @@ def fuse_as_graphmodule(
     *,
     always_return_tuple: bool = False,
 ) -> tuple[GraphModule, tuple[Node, ...], tuple[Node, ...]]:
-    """Copy nodes into a new module. Return it, the nodes of `gm` that it takes, and those that it stands for."""
+    """Copy nodes into a new module. Return it, the nodes of `gm` that it takes, and those that it stands for.
+
+    A placeholder among the nodes moves into the module, and so is not among those that it takes.
+    """
     _check_members(gm, nodes)
     ordered = next((members for number, members in _running_order(gm.graph, [nodes]) if number == 0), [])
-    module, inputs, outputs = subgraph(program_of(gm), ordered, module_name, always_tuple=always_return_tuple)
+    members = [*sorted(node for node in nodes if node.op == "placeholder"), *ordered]
+    module, inputs, outputs = subgraph(program_of(gm), members, module_name, always_tuple=always_return_tuple)
     _SOURCES[module] = frozenset(node.name for node in ordered)
     return module, inputs, outputs
 

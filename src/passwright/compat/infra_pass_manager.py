@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import networkx as nx
 from torch.fx import GraphModule
 from torch.nn import Module
 
@@ -15,6 +16,7 @@ from passwright.compat.constraints import (
     AnyPass,
     ConstrainedPasses,
     Constraint,
+    must_precede,
     name_of,
     solve,
     this_before_that_pass_constraint,
@@ -65,6 +67,18 @@ def pass_result_wrapper(fn: AnyPass | None) -> Any:
 
     wrapped.__name__ = name_of(fn)
     return wrapped
+
+
+def _topological_sort_passes(passes: list[AnyPass], constraints: list[Constraint]) -> list[AnyPass]:
+    """The passes in an order that the constraints allow. torch keeps this name private, but people import it."""
+    try:
+        return solve(passes, constraints)
+    except RuntimeError as error:
+        graph = nx.DiGraph(must_precede(passes, constraints))
+        cyclic = [at for part in nx.strongly_connected_components(graph) if len(part) > 1 for at in part]
+        stuck = sorted(set(cyclic).union(*(nx.descendants(graph, at) for at in cyclic)))
+        message = f"Circular dependency detected within the following passes: {[passes[at] for at in stuck]}"
+        raise RuntimeError(message) from error  # callers match on these words
 
 
 class PassManager(ConstrainedPasses):

@@ -6,15 +6,14 @@ import abc
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, final
+from typing import Any, final
+
+import onnx_ir as ir
 
 from passwright.base.errors import first_line
 from passwright.compat.constraints import name_of
 from passwright.passes import errors
 from passwright.passes.dialect import dialect_named
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
 
 __all__ = [
     "FunctionalPass",
@@ -31,19 +30,19 @@ __all__ = [
 ]
 
 
-class InvariantError(Exception):
+class InvariantError(ir.passes.InvariantError):
     """A condition of a pass does not hold."""
 
 
-class PreconditionError(InvariantError):
+class PreconditionError(InvariantError, ir.passes.PreconditionError):
     """The model going in is not what the pass requires."""
 
 
-class PostconditionError(InvariantError):
+class PostconditionError(InvariantError, ir.passes.PostconditionError):
     """The model coming out is not what the pass ensures."""
 
 
-class PassError(RuntimeError):
+class PassError(ir.passes.PassError):
     """A pass failed, or did not do as it declared."""
 
 

@@ -1,11 +1,14 @@
 """In place of `torch.fx.passes.infra.partitioner`, on passwright's planner."""
 
 import functools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from passwright.base.errors import LOG
+from passwright.base.wording import printable
 from passwright.compat.fuser_utils import fuse_by_partitions
 from passwright.fx.analysis.view import FxView
 from passwright.fx.graph.torch_internals import qualified_name
@@ -80,19 +83,27 @@ class CapabilityBasedPartitioner:
         """The partitions, from the last to run to the first."""
         vars(self).pop("_submodules", None)
         view = FxView(self.graph_module)
+        for caution in view.cautions():
+            LOG.warning(printable(caution))
         lanes = assign(view, Target([predicate(self._is_node_supported)])).lanes
         slots = schedule.latest(view.predecessors, lanes, schedule.earliest(view.predecessors, lanes).partitions)
-        places = _connected(view.predecessors, lanes, slots) if self.skip_horizontal_fusion else [(s, 0) for s in slots]
+        places = _joined_with_users(view.predecessors, lanes) if self.skip_horizontal_fusion else slots
 
-        members: dict[tuple[int, int], dict[Node, int | None]] = {}
-        nodes = self.graph_module.graph.nodes
+        nodes, place_of = self.graph_module.graph.nodes, dict[Node, int | None]()
+        for node in nodes:
+            if node in view.index:
+                place_of[node] = None if lanes[view.index[node]] == FALLBACK else places[view.index[node]]
+                if node.target is operator.getitem and _is_only_indexed(whole := node.args[0]):
+                    place_of[node] = place_of.get(whole)
+        for node in nodes:  # a weight or an input joins the first of its users
+            if node.op in ("get_attr", "placeholder") and self._is_node_supported(node):
+                users = (user for user in node.users if user in view.index)
+                first = min(users, key=lambda user: (slots[view.index[user]], place_of[user] is None), default=None)
+                place_of[node] = first and place_of[first]
+        members: dict[int, dict[Node, int | None]] = {}
         for order, node in zip(reversed(range(len(nodes))), nodes):
-            number = view.index.get(node)
-            if node.op == "get_attr" and self._is_node_supported(node):  # a weight joins the first of its users
-                users = (view.index[user] for user in node.users if user in view.index)
-                number = min(users, key=places.__getitem__, default=None)
-            if number is not None and lanes[number] != FALLBACK:
-                members.setdefault(places[number], {})[node] = order
+            if (place := place_of.get(node)) is not None:
+                members.setdefault(place, {})[node] = order
         kept = [members[place] for place in sorted(members, reverse=True) if self._is_worthwhile(members[place])]
         return [Partition(number, each, each.values()) for number, each in enumerate(kept)]  # type: ignore[arg-type]
 
@@ -139,22 +150,38 @@ def _function_name(node: Node) -> str | None:
 _qualified_name = functools.lru_cache(maxsize=4096)(qualified_name)
 
 
-def _connected(predecessors: Edges, lanes: Sequence[int], slots: Sequence[int]) -> list[tuple[int, int]]:
-    """Split each partition into its connected parts. A part that can run with its producers then joins them."""
-    parts = DisjointSets()
+def _is_only_indexed(value: object) -> bool:
+    return isinstance(value, Node) and all(user.target is operator.getitem for user in value.users)
 
-    def join_neighbours(slot_of: Sequence[int]) -> None:
-        for node, before in enumerate(predecessors):
-            if lanes[node] != FALLBACK:
-                parts.join([node, *(other for other in before if slot_of[other] == slot_of[node])])
 
-    join_neighbours(slots)
-    roots = sorted({parts.find(node) for node in range(len(lanes))}, key=lambda root: (slots[root], root))
-    numbers = {root: number for number, root in enumerate(roots)}
-    part_of = [numbers[parts.find(node)] for node in range(len(lanes))]
-    needs: list[list[int]] = [[] for _ in roots]
+def _joined_with_users(predecessors: Edges, lanes: Sequence[int]) -> list[int]:
+    """From the last node to the first, each joins the partitions of its users, wherever that makes no cycle.
+
+    The place of a partition is the number of its last node.
+    """
+    parts, successors = DisjointSets(), [list[int]() for _ in lanes]
     for node, before in enumerate(predecessors):
-        needs[part_of[node]] += [part_of[other] for other in before if part_of[other] != part_of[node]]
-    early = schedule.earliest(needs, [lanes[root] for root in roots]).slots
-    join_neighbours(moved := [early[part] for part in part_of])
-    return [(slot, parts.find(node)) for node, slot in enumerate(moved)]
+        for other in before:
+            successors[other].append(node)
+    leaving = {node: set(users) for node, users in enumerate(successors)}
+    last = list(range(len(lanes)))
+
+    def would_close_a_cycle(pair: set[int]) -> bool:
+        reached = {parts.find(user) for part in pair for user in leaving[part]} - pair
+        waiting = list(reached)
+        while waiting:
+            waiting += (new := set(map(parts.find, leaving[waiting.pop()])) - reached)
+            if not pair.isdisjoint(new):
+                return True
+            reached |= new
+        return False
+
+    for node in reversed(range(len(lanes))):
+        for user in successors[node] if lanes[node] != FALLBACK else ():
+            pair = {parts.find(node), parts.find(user)}
+            if lanes[user] != FALLBACK and len(pair) == 2 and not would_close_a_cycle(pair):
+                users, end = set().union(*map(leaving.pop, pair)), max(last[part] for part in pair)
+                parts.join(list(pair))
+                root = parts.find(node)
+                leaving[root], last[root] = {each for each in users if parts.find(each) != root}, end
+    return [last[parts.find(node)] for node in range(len(lanes))]

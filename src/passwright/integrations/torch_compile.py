@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from passwright.backends.targets import backends_from
-from passwright.base.errors import InputError
+from passwright.base.errors import LOG, InputError
 from passwright.base.wording import suggestion
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.frontend.harness import FxHarness
@@ -18,7 +18,6 @@ from passwright.fx.graph.torch_internals import inference_backend, is_compile_we
 from passwright.integrations.weight_changes import WeightWatch
 from passwright.planning.assign import Target
 from passwright.running.checking import Settings
-from passwright.running.compiled_plan import LOG
 from passwright.running.engine import Engine
 from passwright.verification.harness import Values
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -11,6 +12,11 @@ from passwright.base.wording import as_names, snake_case
 from passwright.passes.context import Context
 
 Condition = Callable[[Any], object]
+
+_RESULT_FIELDS = [
+    *((holder, "modified") for holder in ("exported_program", "graph_module", "model")),
+    ("model", "changed"),
+]
 
 
 class Pass:
@@ -116,7 +122,7 @@ def make_pass(
 def as_pass(candidate: object) -> Pass:
     if isinstance(candidate, Pass):
         return candidate
-    if isinstance(candidate, type):
+    if isinstance(candidate, type) and not takes_program(candidate):
         raise InputError(f"{candidate.__name__} is a class; put an instance in the pipeline: {candidate.__name__}()")
     if callable(candidate):
         return FunctionPass(candidate)
@@ -124,11 +130,22 @@ def as_pass(candidate: object) -> Pass:
     raise InputError(f"{candidate!r} is not a pass, a rule or a function{hint}")
 
 
+def takes_program(function: Callable[..., Any]) -> bool:
+    """Whether a function or a pass's class wants a whole ExportedProgram, by its first parameter's type or name."""
+    try:
+        first = next(iter(inspect.signature(function).parameters.values()))
+    except (StopIteration, TypeError, ValueError):
+        return False
+    if first.annotation is first.empty:
+        return first.name in ("edge_program", "ep", "exported_program")
+    return "ExportedProgram" in str(first.annotation) and "GraphModule" not in str(first.annotation)
+
+
 def read_outcome(returned: Any, model: Any) -> tuple[Any, bool | None]:
     """The model and whether it changed, from what a pass of ours, torch's or onnx_ir's returned. None if not said."""
     if returned is None or isinstance(returned, bool):
         return model, returned
-    for holder, flag in (("graph_module", "modified"), ("model", "modified"), ("model", "changed")):
+    for holder, flag in _RESULT_FIELDS:
         if hasattr(returned, holder) and hasattr(returned, flag):
             return getattr(returned, holder), getattr(returned, flag)
     is_pair = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], bool)

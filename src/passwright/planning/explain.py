@@ -33,6 +33,7 @@ def describe(plan: Placement, limit: int | None) -> str:
             lines += ["", f"{title}:", *(f"  {row}" for row in itertools.islice(rows, limit))]
         if limit is not None and count > limit:
             lines.append(f"  ... and {count - limit:,} more")
+    lines += [line for caution in plan.view.cautions() for line in ("", f"Note: {caution}")]
     return "\n".join(map(printable, lines))
 
 

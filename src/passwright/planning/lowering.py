@@ -59,6 +59,10 @@ class LoweringSearch(ABC, Generic[_T]):
     def commit(self, trial: _T, node: Any, lane: int) -> bool:
         """Make for real the rewrites of a trial that was discarded. Return whether any was made."""
 
+    def may_stay(self, node: Any) -> bool:
+        """Whether a new node that is refused can run ahead on the fallback, where it cuts nothing."""
+        return False
+
     def lower_needed(self) -> bool:
         """Of the refused nodes that could be lowered, lower those that a smaller plan needs."""
         assignment, ops = assign(self.view, self.target), self.view.ops
@@ -122,7 +126,10 @@ class LoweringSearch(ABC, Generic[_T]):
         for count, new in enumerate(trial.new_nodes()):
             if count < _MOST_NODES and self.takes(new, lane):
                 continue
-            if count >= _MOST_NODES or (inner := self.chain(new, lane, within)) is None:
+            inner = self.chain(new, lane, within) if count < _MOST_NODES else None
+            if inner is None and self.may_stay(new):
+                continue
+            if inner is None:
                 if name:
                     self.context.decline(
                         rule.name, name, f"the backend refuses the {self.signature(new)[0]} that it makes"

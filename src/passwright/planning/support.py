@@ -28,6 +28,8 @@ class Support:
 
     name = "backend"
     """The name of the backend in a plan."""
+    answers_in_bulk = False
+    """Whether many questions at once cost little more than one. It is then told of them through `queue`."""
 
     def check(self, op: Op) -> Verdict:
         """Whether the backend takes the node, and why or why not."""
@@ -60,6 +62,13 @@ class Support:
         """The rule for one model. Rules that must see the whole model first override this."""
         return self
 
+    def queue(self, op: Op) -> None:
+        """Note that `check` may be asked about this node, so that it is settled with the next one that is."""
+
+    def count_partitions(self, model: Any) -> float | None:
+        """How many partitions the backend's own partitioner makes, if it has one. Infinite if that fails."""
+        return None
+
     def lists_op(self, op: Op) -> bool:
         """Whether the rule names this op's type, and so vouches for a function of that name."""
         return False
@@ -75,11 +84,16 @@ class Combination(Support):
     def __init__(self, *parts: Support) -> None:
         self.parts = parts
         self.name = next((part.name for part in parts if part.name != Support.name), Support.name)
+        self.answers_in_bulk = any(part.answers_in_bulk for part in parts)
 
     def for_model(self, view: GraphView) -> Support:
         bound = copy.copy(self)
         bound.parts = tuple(part.for_model(view) for part in self.parts)
         return bound
+
+    def queue(self, op: Op) -> None:
+        for part in self.parts:
+            part.queue(op)
 
     def lists_op(self, op: Op) -> bool:
         return any(part.lists_op(op) for part in self.parts)
@@ -204,7 +218,8 @@ def op_key(op_type: object) -> str:
     """The one spelling under which `Op.aliases` holds an op."""
     if not isinstance(op_type, str):
         is_torch_op = type(op_type).__name__.endswith(("OpOverload", "OpOverloadPacket"))
-        op_type = str(op_type) if is_torch_op else getattr(op_type, "__name__", str(op_type))
+        is_edge_op = type(op_type).__name__.startswith("Edge")  # ExecuTorch's are printed with their schemas
+        op_type = str(op_type) if is_torch_op and not is_edge_op else getattr(op_type, "__name__", str(op_type))
     key = str(op_type).strip().lower().replace("aten::", "aten.").replace("::", ":")
     return re.sub(r"^(ai\.onnx[:.](?=\w+$)|torch\.ops\.)", "", key)
 

@@ -125,6 +125,10 @@ class GraphView(ABC):
         """The IR's nodes behind one number: the op, and any that only unpack its result."""
         return (self.ops[index].node,)
 
+    def cautions(self) -> list[str]:
+        """What about the model makes passes and plans worse than the user may expect."""
+        return []
+
     def check_op_names(self, names: Iterable[str], table: str) -> None:  # noqa: B027
         """Raise an `InputError` for a name in a table that is no op of this IR."""
 

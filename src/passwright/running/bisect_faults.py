@@ -12,7 +12,6 @@ from passwright.backends.piece import on_disk
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.onnx.frontend.harness import OnnxHarness
-from passwright.onnx.frontend.seeding import seeded
 from passwright.verification.feeds import read_npz
 from passwright.verification.harness import Members, Values
 from passwright.verification.tolerance import Difference, Tolerance
@@ -71,7 +70,7 @@ class FaultFinder:
 
         def narrow(units: Units, failure: Failure) -> list[Finding]:
             found: list[Finding] = []
-            spent = next(attempts) * 2 > self._handover.trials
+            spent = next(attempts) * 2 > self._handover.most_trials
             for half in () if spent else _halves(units):
                 # A cut can bring a failure of its own, as when a rank is no longer known. That is of another kind.
                 if (inner := attempt(half)) is not None and inner.kind == failure.kind:
@@ -114,11 +113,7 @@ class FaultFinder:
         if expected is None:
             self._take_on_trust(members, runtime)
         elif expected[0]:
-            feeds = self.feeds(members)
-            model = handover.piece(members, feeds[0])
-            with on_disk(seeded(model), self._threads) as piece:
-                arrays = [list(map(handover.arrays, each)) for each in (feeds, expected)]
-                found = runtime.call_in_child(trials.compare, piece, *arrays, tolerance)
+            found = handover.compare(members, runtime, self.feeds(members), expected, tolerance, self._threads)
             if any(found):
                 raise _Mismatch(found)
 
@@ -144,9 +139,11 @@ class FaultFinder:
         if not isinstance(failure, _Mismatch) or tolerance != Tolerance():
             return False
         feeds = self.feeds(members)
-        verifier = Verifier(
-            OnnxHarness(self._handover.piece(members, feeds[0])), list(map(self._handover.arrays, feeds))
-        )
+        try:
+            piece = self._handover.piece(members, feeds[0])
+        except Failure:  # a backend that takes PyTorch's own nodes may have ones that ONNX can't say
+            return False
+        verifier = Verifier(OnnxHarness(piece), list(map(self._handover.arrays, feeds)))
         return len(verifier.feeds) == len(feeds) and all(
             verifier.within_noise(found, number) for number, found in enumerate(failure.found) if found
         )

@@ -9,6 +9,7 @@ from passwright.backends.base import Backend
 from passwright.backends.handover import Handover
 from passwright.backends.targets import runtime_of
 from passwright.base.child_process import CHILD
+from passwright.base.errors import LOG
 from passwright.base.wording import printable
 from passwright.planning.assign import Target
 from passwright.planning.placement import Stage
@@ -17,7 +18,7 @@ from passwright.planning.planner import make_plan
 from passwright.planning.support import Support, Verdict
 from passwright.planning.view import Op
 from passwright.running.bisect_faults import FaultFinder
-from passwright.running.compiled_plan import LOG, CompiledPlan, Step
+from passwright.running.compiled_plan import CompiledPlan, Step
 from passwright.running.faults import Fault, Record
 from passwright.verification.harness import Members, Values
 from passwright.verification.tolerance import Tolerance

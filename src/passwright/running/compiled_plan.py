@@ -1,23 +1,18 @@
 """A plan as steps that can be called, one after another."""
 
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from passwright.backends.base import Backend
 from passwright.backends.handover import Handover
 from passwright.backends.onnxruntime import OnnxRuntime
 from passwright.backends.piece import on_disk
-from passwright.base.errors import first_line
+from passwright.base.errors import LOG, first_line
 from passwright.base.wording import printable
 from passwright.planning.placement import Stage
 from passwright.planning.plan import Plan
 from passwright.verification.harness import Compiled, Values
-
-LOG = logging.getLogger("passwright")
 
 
 class Step:
@@ -58,13 +53,10 @@ class Step:
         with self._lock:
             if self._compiled is None:
                 try:
-                    with on_disk(self._handover.piece(self.stage.members, feed), self._threads) as piece:
-                        compiled = runtime.compile(piece)
+                    self._compiled = self._handover.compile(self.stage.members, runtime, feed, self._threads)
                 except Exception:
                     self._compiled = self.on_fallback  # rather than compile in vain on every call
                     raise
-                safe = compiled if runtime.reentrant else _taking_turns(compiled)
-                self._compiled = self._handover.adapted(self.stage.members, safe)
             return self._compiled
 
     def _compile_fallback(self) -> Compiled:
@@ -100,13 +92,3 @@ class CompiledPlan:
             for name in spent:
                 del values[name]
         return values
-
-
-def _taking_turns(compiled: Compiled) -> Compiled:
-    lock = threading.Lock()
-
-    def call(feed: Values) -> Sequence[Any]:
-        with lock:
-            return [np.array(each) if hasattr(each, "shape") else each for each in compiled(feed)]
-
-    return call

@@ -14,13 +14,13 @@ from passwright.fx.graph.nodes import (
     candidates_for,
     name_and_package,
     nodes_in,
+    op_of,
     package_of,
     value_of,
 )
 from passwright.fx.graph.torch_internals import (
     Dropout,
     HigherOrderOperator,
-    OpOverload,
     has_hooks,
     has_side_effect,
     schema_of,
@@ -97,8 +97,8 @@ class _Schema(NamedTuple):
 
 def behaviour_of(node: Node) -> Behaviour:
     """For a call that runs no graph of its own."""
-    if isinstance(node.target, OpOverload):
-        return _of_op(node, _schema((node.target,)))
+    if overload := op_of(node):
+        return _of_op(node, _schema((overload,)))
     if node.op == "call_module":
         return _of_module(node, attribute_of(node))
     if isinstance(node.target, HigherOrderOperator):
@@ -148,7 +148,7 @@ def _of_op(node: Node, schema: _Schema) -> Behaviour:
     if schema.fixed is not None:
         return schema.fixed
     writes = _given(node, schema.written)
-    if node.target is torch.ops.aten.detach_.default and _is_literal(writes[0]):
+    if op_of(node) is torch.ops.aten.detach_.default and _is_literal(writes[0]):
         return Behaviour(views=writes)  # export follows each torch.tensor(...) with this, and it does nothing there
     if schema.keeps_statistics and _updates_statistics(node):
         writes += nodes_in([argument(node, "running_mean"), argument(node, "running_var")])

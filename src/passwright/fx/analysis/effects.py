@@ -12,9 +12,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from passwright.fx.analysis.call_effects import ENTERS, EXITS, FRESH, Behaviour, behaviour_of, opaque
-from passwright.fx.graph.nodes import CALLS, SYMBOLS, attribute_of, bodies_of, unpacks, value_of
+from passwright.fx.graph.nodes import CALLS, SYMBOLS, attribute_of, bodies_of, op_of, unpacks, value_of
 from passwright.fx.graph.program import Program, program_of
-from passwright.fx.graph.torch_internals import HigherOrderOperator, OpOverload, has_hooks, storage_identity
+from passwright.fx.graph.torch_internals import HigherOrderOperator, has_hooks, storage_identity
 from passwright.planning.groups import DisjointSets
 
 _CALLER = "caller"
@@ -77,6 +77,10 @@ class Effects:
     @property
     def switches_modes(self) -> bool:
         return bool(self._mode_edges)
+
+    def unknown_calls(self) -> list[Node]:
+        """Those of which nothing is known, so that no node may move across them."""
+        return [node for node, behaviour in self.impure.items() if behaviour.barrier and behaviour.writes_state]
 
     def in_plain_mode(self, node: Node) -> bool:
         """False between a switch to no_grad, autocast or inference mode and the switch back."""
@@ -213,7 +217,7 @@ def _state_of(node: Node) -> list[Hashable]:
 
 
 def behaviour_with_bodies(node: Node) -> Behaviour:
-    if isinstance(node.target, OpOverload) or not (bodies := bodies_of(node)):
+    if op_of(node) or not (bodies := bodies_of(node)):
         return behaviour_of(node)
     if (node.op != "call_module" and not isinstance(node.target, HigherOrderOperator)) or any(map(has_hooks, bodies)):
         return opaque(node)

@@ -13,11 +13,10 @@ from torch.fx.node import map_arg
 
 from passwright.base.errors import logger_silenced
 from passwright.fx.analysis.effects import Effects
-from passwright.fx.graph.nodes import CALLS, VALUE_KEYS, attribute_of, layout, value_of
+from passwright.fx.graph.nodes import CALLS, VALUE_KEYS, attribute_of, layout, op_of, value_of
 from passwright.fx.graph.torch_internals import (
     FakeTensor,
     FakeTensorMode,
-    OpOverload,
     enable_python_dispatcher,
     is_erased,
     pytree,
@@ -149,7 +148,7 @@ class Inference:
     def _run(self, node: Node, arguments: tuple[Any, Any]) -> Any:
         """With symbolic sizes a call takes milliseconds, and layers repeat, so results are remembered."""
         args, kwargs = arguments
-        if not isinstance(node.target, OpOverload) or schema_of(node.target).is_mutable:
+        if not (overload := op_of(node)) or schema_of(overload).is_mutable:
             with self.faking():  # an in-place op may reshape its argument, which is another node's record
                 return run_call(node, *pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
         offsets = [each.storage_offset() for each in args[:1] if getattr(each, "layout", None) == torch.strided]

@@ -15,7 +15,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 from passwright.base.errors import InputError, first_line
 from passwright.fx.graph.nodes import SYMBOLS, argument, attribute_of, names_of, nodes_in, value_of
 from passwright.fx.graph.program import Program
-from passwright.fx.graph.torch_internals import pytree
+from passwright.fx.graph.torch_internals import example_sizes, pytree, subtrees
 from passwright.fx.io.arrays import laid_out_like, numpy_dtype, to_numpy, to_tensor
 from passwright.verification.feeds import conformed, read_npz
 from passwright.verification.harness import InputSpec, Values
@@ -86,7 +86,7 @@ class Inputs:
             start = min(max(wanted.get(str(symbol), 4), low), high)
             near = (size for size in _outward(start) if low <= size <= high)
             fitting = (size for size in near if all(guard.subs(symbol, size) for guard in decided))
-            chosen[symbol] = next(fitting, int(shapes.backed_var_to_val.get(symbol, start)))
+            chosen[symbol] = next(fitting, int(example_sizes(shapes).get(symbol, start)))
         return wanted | {name: int(size.expr.subs(chosen)) for name, size in self._dynamic.items()}
 
     def _is_required(self, name: str) -> bool:
@@ -195,9 +195,9 @@ def _outward(start: int) -> Iterator[int]:
 
 def _leaves(structure: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
     """The values for the placeholders. An argument that was exported by name may be given by position."""
-    if structure.type is not tuple or [each.type for each in structure.children()] != [tuple, dict]:
+    if structure.type is not tuple or [each.type for each in subtrees(structure)] != [tuple, dict]:
         return list(structure.flatten_up_to(args))
-    positional, named = structure.children()
+    positional, named = subtrees(structure)
     count = positional.num_children
     if len(args) + len(kwargs) != count + named.num_children:
         raise ValueError(f"it takes {count + named.num_children} arguments, not {len(args) + len(kwargs)}")

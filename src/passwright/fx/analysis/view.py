@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from passwright.base.errors import InputError
-from passwright.base.wording import suggestion
+from passwright.base.wording import counted, listed, suggestion
 from passwright.fx.analysis.call_effects import checks_inputs
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.graph.nodes import (
@@ -21,12 +21,13 @@ from passwright.fx.graph.nodes import (
     is_arithmetic,
     names_of,
     nodes_in,
+    op_of,
     scalars_behind,
     source_of,
     unpacks,
 )
 from passwright.fx.graph.program import Exported, Program, program_of
-from passwright.fx.graph.torch_internals import OpOverload, all_op_names
+from passwright.fx.graph.torch_internals import all_op_names
 from passwright.planning.support import op_key
 from passwright.planning.view import NOMINAL_SIZE, OUTSIDE, Flow, GraphView, Op, Operand
 
@@ -86,7 +87,7 @@ class FxOp(Op):
 
     @property
     def domain(self) -> str:
-        namespace = self.node.target.namespace if isinstance(self.node.target, OpOverload) else "aten"
+        namespace = overload.namespace if (overload := op_of(self.node)) else "aten"
         return "" if namespace == "aten" else str(namespace)
 
     def attribute(self, name: str) -> object:
@@ -95,7 +96,7 @@ class FxOp(Op):
 
     def nested_ops(self) -> Iterable[Op]:
         node = self.node
-        inner = [] if node.op == "call_module" or isinstance(node.target, OpOverload) else list(_ops_inside(node))
+        inner = [] if node.op == "call_module" or op_of(node) else list(_ops_inside(node))
         if self._scope.exported:
             inner += [FxOp(each, self._scope) for each in scalars_behind(node)]
         return inner
@@ -113,6 +114,10 @@ class FxOp(Op):
         elif checks_inputs(self.node):
             return "it checks the inputs of the whole program"
         return None
+
+    def state_behind(self, node: Node) -> Any:
+        """The weight that one of its arguments stands for, if any."""
+        return self._scope.program.state_behind(node)
 
     def ask_torch(self, support: Any) -> bool:
         return bool(support.is_node_supported(self._scope.submodules, self.node))
@@ -181,6 +186,12 @@ class FxView(GraphView):
         if op.aliases[-1] in _CONTRACTIONS and len(shapes) >= 2:
             return 2 * made * _elements(shapes[-2][-1:])
         return max(made, 1)
+
+    def cautions(self) -> list[str]:
+        if not (unknown := self.effects.unknown_calls()):
+            return []
+        kinds = listed(list(dict.fromkeys(names_of(node)[0] for node in unknown)), 3)
+        return [f"nothing may move across {counted(len(unknown), 'call')} whose effects are not known: {kinds}"]
 
     def check_op_names(self, names: Iterable[str], table: str) -> None:
         present = {alias for op in self.ops for alias in op.aliases}

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_arg
 
+from passwright.base.errors import InputError
 from passwright.base.files import Check, StrPath
 from passwright.frontend.interface import Frontend
 from passwright.fx.analysis.effects import Effects
@@ -31,7 +32,7 @@ from passwright.fx.graph.nodes import (
 )
 from passwright.fx.graph.program import Exported, Program, program_of
 from passwright.fx.io import archives
-from passwright.passes.base import read_outcome
+from passwright.passes.base import read_outcome, takes_program
 from passwright.passes.context import Context
 from passwright.passes.dialect import Fingerprint
 from passwright.passes.rules import Rule
@@ -94,8 +95,14 @@ class FxDialect(Frontend):
         return isinstance(candidate, GraphModule | ExportedProgram)
 
     def call(self, function: Callable[[Any], Any], model: Any) -> Any:
-        """torch's passes take a GraphModule, also where it belongs to an exported program."""
+        """torch's passes take a GraphModule, also where it belongs to an exported program. Some take the program."""
         program = program_of(model)
+        if takes_program(function):
+            if not isinstance(program, Exported):
+                raise InputError("it takes an ExportedProgram, and the model is a GraphModule")
+            if not isinstance(function, type):
+                return function(model)
+            function = function(model)
         returned = function(program.module)
         result, changed = read_outcome(returned, program.module)
         if isinstance(result, GraphModule):
@@ -128,6 +135,9 @@ class FxDialect(Frontend):
         from passwright.fx.frontend.pipelines import builtins
 
         return builtins()
+
+    def advice(self, model: Any) -> list[str]:
+        return FxView(model).cautions()
 
     def view(self, model: Any) -> FxView:
         return FxView(model)

@@ -97,7 +97,7 @@ def call(
     else:
         node = graph.create_node("call_module", name, arguments, name=name)
     results = [node]
-    if isinstance(piece.module.graph.output_node().args[0], tuple):
+    if len(piece.outputs) != 1 or isinstance(piece.module.graph.output_node().args[0], tuple):
         results = [
             graph.call_function(operator.getitem, (node, at), name=old.name) for at, old in enumerate(piece.outputs)
         ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from passwright.fx.lowering import approximations, decompositions, equivalents, search
+from passwright.fx.lowering import approximations, contractions, decompositions, equivalents, search
 from passwright.fx.rules import cleanup, constant_folding, no_ops
 from passwright.passes.catalog import members
 from passwright.passes.pipeline import Pipeline
@@ -24,5 +24,14 @@ def default() -> Pipeline:
 
 def builtins() -> Iterator[tuple[str, object]]:
     yield "default", default()
-    for module in (cleanup, no_ops, constant_folding, search, equivalents, decompositions, approximations):
+    for module in (
+        cleanup,
+        no_ops,
+        constant_folding,
+        search,
+        equivalents,
+        contractions,
+        decompositions,
+        approximations,
+    ):
         yield from members(module)

@@ -19,6 +19,7 @@ from passwright.fx.graph.torch_internals import (
     OpOverload,
     OpOverloadPacket,
     has_kernel,
+    registered_op,
     schema_of,
 )
 
@@ -61,9 +62,14 @@ def description_of(node: Node) -> Any:
     return attribute_of(node) if node.op == "get_attr" else node.meta.get("tensor_meta", node.meta.get("type"))
 
 
+def op_of(node: Node) -> Any:
+    """The registered overload that a node calls, also through one of ExecuTorch's edge ops. None for any other call."""
+    return target if isinstance(target := registered_op(node.target), OpOverload) else None
+
+
 def is_specialised(node: Node) -> bool:
     """Whether recorded shapes hold on every run. In a symbolically traced graph they are only examples."""
-    return isinstance(node.target, OpOverload) or "example_value" in node.meta
+    return op_of(node) is not None or "example_value" in node.meta
 
 
 def layout(value: Any, *, strides: bool = True) -> Hashable:
@@ -104,7 +110,7 @@ def source_of(node: Node) -> str | None:
 def names_of(node: Node) -> tuple[str, tuple[str, ...]]:
     """The type of a call, and the lower-case names that mean it, the most exact first."""
     target: Any = type(attribute_of(node)) if node.op == "call_module" else node.target
-    return _names(target)
+    return _names(registered_op(target))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -163,8 +169,8 @@ def overloads_of(packet: Any) -> tuple[Any, ...]:
 
 def candidates_for(node: Node) -> tuple[Any, ...]:
     """The registered ops that a call may run."""
-    if isinstance(node.target, OpOverload):
-        return (node.target,)
+    if overload := op_of(node):
+        return (overload,)
     if node.op == "call_module":
         return ()
     packet = node.target if isinstance(node.target, OpOverloadPacket) else aten_packet(node.target)
@@ -209,7 +215,7 @@ def bodies_of(node: Node) -> list[GraphModule]:
     """The graphs that a call runs: a submodule, or the branches and bodies of a higher-order op."""
     if node.op == "call_module":
         held = [attribute_of(node)]
-    elif isinstance(node.target, OpOverload):
+    elif op_of(node):
         return []
     else:
         held = [attribute_of(each) for each in node.all_input_nodes if each.op == "get_attr"]

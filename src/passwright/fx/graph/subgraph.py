@@ -34,12 +34,13 @@ def subgraph(program: Program, nodes: Collection[Node], name: str, *, always_tup
 
     graph = Graph()
     copies: dict[Node, Node] = {}
-    for node in inputs:
+    for node in (*(node for node in own if node.op == "placeholder"), *inputs):
         placeholder = copies[node] = graph.create_node("placeholder", node.name, type_expr=node.type)
         placeholder.target, placeholder.meta = placeholder.name, dict(node.meta)
         placeholder.meta.pop("unbacked_bindings", None)
     for node in own:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node.op != "placeholder":
+            copies[node] = graph.node_copy(node, copies.__getitem__)
     results = tuple(copies[node] for node in outputs)
     graph.output(results[0] if len(results) == 1 and not always_tuple else results)
 

@@ -1,30 +1,60 @@
 """Every private name of torch that passwright uses, each with the reason that no public one will do."""
 
 import copy
+import importlib
+import operator
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._decomp import decomposition_table  # the public table lacks the decompositions of core ops
-from torch._dispatch.python import enable_python_dispatcher  # without it, some ops fix symbolic sizes
-from torch._higher_order_ops.effects import _get_effect  # schemas don't say that an op prints
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket  # the classes of ops have no public name
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # what export records in meta["val"]
 from torch.fx import Graph, Node
-from torch.fx.node import _get_qualified_name as qualified_name  # the names that torch's partitioner takes
-from torch.fx.node import _side_effectful_functions  # `Node.is_impure` needs a node, and we ask about ops
-from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata  # ShapeProp runs whole graphs
-from torch.utils import _pytree as pytree  # an exported program's inputs and outputs are its trees
 
-__all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
-__all__ += ["decomposition_table", "enable_python_dispatcher", "pytree", "qualified_name", "tensor_metadata"]
+from passwright.base.errors import InputError
 
-Dropout = torch.nn.modules.dropout._DropoutNd  # the only base that all dropout modules share
+
+def _private(*places: str) -> Any:
+    """What is at the first of these places, each written `module:name`, that this version of torch has."""
+    for place in places:
+        module, _, name = place.partition(":")
+        try:
+            return operator.attrgetter(name)(importlib.import_module(module))
+        except (AttributeError, ImportError):
+            continue
+    raise InputError(
+        f"passwright needs {places[0].replace(':', '.')}, which torch {torch.__version__} lacks; "
+        "upgrade passwright, or install a version of torch that its manual lists as tested"
+    )
+
+
+if TYPE_CHECKING:
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.utils import _pytree as pytree
+else:
+    # The classes of ops, and of what export records in meta["val"], have no public name.
+    HigherOrderOperator, OpOverload = _private("torch._ops:HigherOrderOperator"), _private("torch._ops:OpOverload")
+    OpOverloadPacket = _private("torch._ops:OpOverloadPacket")
+    FakeTensor, FakeTensorMode = _private("torch._subclasses:FakeTensor"), _private("torch._subclasses:FakeTensorMode")
+    pytree = _private("torch.utils:_pytree")  # an exported program's inputs and outputs are its trees
+
+decomposition_table = _private("torch._decomp:decomposition_table")  # the public one lacks those of core ops
+enable_python_dispatcher = _private("torch._dispatch.python:enable_python_dispatcher")  # or ops fix symbolic sizes
+qualified_name = _private("torch.fx.node:_get_qualified_name")  # the names that torch's partitioner takes
+tensor_metadata = _private("torch.fx.passes.shape_prop:_extract_tensor_metadata")  # ShapeProp runs whole graphs
+_side_effectful_functions = _private("torch.fx.node:_side_effectful_functions")  # `Node.is_impure` needs a node
+_effect_of = _private(  # schemas don't say that an op prints
+    "torch._higher_order_ops.effects:_get_effect", "torch._higher_order_ops.effects:SIDE_EFFECTS.get"
+)
+
+__all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "pytree"]
+
+Dropout = _private("torch.nn.modules.dropout:_DropoutNd")  # the only base that all dropout modules share
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # their public views leave out ties and None
 PUBLIC_PACKAGES = {"torch._C._nn": "torch.nn.functional", "torch._jit_internal": "torch.nn.functional"}
 C_PACKAGES = ("torch._C._linalg", "torch._C._fft", "torch._C._special")  # the `__module__` of public functions
+_EDGE_CLASSES = ("BackendOpOverload", "EdgeOpOverload")
 
-is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+is_copy_on_write: Callable[[torch.Tensor], bool] = _private("torch._C:_is_cow_tensor")
 
 
 def mark_copy_on_write(tensor: torch.Tensor) -> None:
@@ -52,8 +82,23 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+def registered_op(target: Any) -> Any:
+    """The op of torch's behind one of ExecuTorch's edge ops, which wrap it without saying so. Others are themselves."""
+    return target._op if type(target).__name__ in _EDGE_CLASSES else target
+
+
+def example_sizes(shapes: Any) -> Any:
+    """The size of each symbol when the program was traced. Its name differs between versions."""
+    return shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+
+
+def subtrees(structure: Any) -> list[Any]:
+    """The parts of a pytree spec. Their name differs between versions."""
+    return list(structure.children() if hasattr(structure, "children") else structure.children_specs)
+
+
 def has_side_effect(op: Any) -> bool:
-    return bool(_get_effect(op)) or op in _side_effectful_functions
+    return bool(_effect_of(op)) or op in _side_effectful_functions
 
 
 def has_kernel(op: Any) -> bool:
@@ -120,9 +165,7 @@ def set_fields(program: torch.export.ExportedProgram, **fields: Any) -> None:
 
 def load_programs(file: Any) -> dict[str, torch.export.ExportedProgram]:
     """`torch.export.load` would log the cause of a failure, and raise another error in its place."""
-    from torch.export.pt2_archive._package import load_pt2
-
-    return load_pt2(file).exported_programs
+    return dict(_private("torch.export.pt2_archive._package:load_pt2")(file).exported_programs)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -145,15 +188,13 @@ def share_buffer(owner: torch.nn.Module, borrower: Any, name: str) -> None:
 
 def onnx_registry(opset: int) -> Any:
     """The exporter says which ops it knows only by failing on a whole model."""
-    from torch.onnx._internal.exporter._registration import ONNXRegistry
-
-    return ONNXRegistry.from_torchlib(opset)
+    return _private("torch.onnx._internal.exporter._registration:ONNXRegistry").from_torchlib(opset)
 
 
 def inference_backend(compiler: Callable[..., Any]) -> Any:
     """A backend for torch.compile that gets graphs without writes. torch's manual itself gives these two names."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch._aot_autograd.utils import make_boxed_func
+    aot_autograd = _private("torch._dynamo.backends.common:aot_autograd")
+    make_boxed_func = _private("torch._functorch._aot_autograd.utils:make_boxed_func")
 
     def boxed(graph: Any, _: object) -> Any:
         return make_boxed_func(compiler(graph))

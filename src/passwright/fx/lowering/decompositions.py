@@ -12,8 +12,8 @@ from torch.fx.node import map_arg
 
 from passwright.fx.analysis.call_effects import behaviour_of
 from passwright.fx.analysis.inference import Inference, run_call
-from passwright.fx.graph.nodes import CALLS, bodies_of, is_specialised, layout, names_of, value_of
-from passwright.fx.graph.torch_internals import OpOverload, decompose_composite, decomposition_table, is_composite
+from passwright.fx.graph.nodes import CALLS, bodies_of, is_specialised, layout, names_of, op_of, value_of
+from passwright.fx.graph.torch_internals import decompose_composite, decomposition_table, is_composite
 from passwright.fx.rewriting.builder import Builder
 from passwright.fx.rewriting.patterns import lowering_rule
 
@@ -23,7 +23,7 @@ _PLUMBING = frozenset({"aten.alias", "aten.detach", "aten.to", "aten.expand", "a
 @lowering_rule()
 def as_aten(node: Node, op: Builder) -> Any:
     """Say a function or a method that torch.compile captured in the ATen ops that it runs."""
-    if isinstance(node.target, OpOverload) or node.op == "call_module" or bodies_of(node):
+    if op_of(node) or node.op == "call_module" or bodies_of(node):
         return None
     return _inline(node, op, "call", lambda *args, **kwargs: run_call(node, args, kwargs))
 
@@ -31,17 +31,15 @@ def as_aten(node: Node, op: Builder) -> Any:
 @lowering_rule()
 def decompose(node: Node, op: Builder) -> Any:
     """Apply the entry for the op in torch's table of decompositions."""
-    function = decomposition_table.get(node.target) if isinstance(node.target, OpOverload) else None
+    function = decomposition_table.get(op_of(node))
     return function and _inline(node, op, "table", function)
 
 
 @lowering_rule()
 def open_composite(node: Node, op: Builder) -> Any:
     """Replace an op that torch implements by calling others, such as `linear`, by those calls."""
-    target = node.target
-    if not isinstance(target, OpOverload) or not is_composite(target):
+    if not (target := op_of(node)) or not is_composite(target):
         return None
-
     return _inline(node, op, "composite", functools.partial(decompose_composite, target))
 
 
@@ -98,7 +96,7 @@ def _trace(node: Node, function: Callable[..., Any], inference: Inference) -> Gr
     steps = [step for step in graph.nodes if step.op in CALLS]
     if not all(behaviour_of(step).pure and getattr(step.target, "namespace", "aten") == "aten" for step in steps):
         return None
-    if any(step.target is node.target or step.meta.get("unbacked_bindings") for step in steps):
+    if any(step.target is op_of(node) or step.meta.get("unbacked_bindings") for step in steps):
         return None
     results = map_arg(graph.output_node().args[0], value_of)
     return graph if layout(results, strides=False) == layout(value_of(node), strides=False) else None

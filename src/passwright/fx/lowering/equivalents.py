@@ -1,5 +1,6 @@
 """Other ways to say an ATen op, for a backend that lacks it. `lower` chains them, in this order of preference."""
 
+import itertools
 import math
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from passwright.fx.analysis.call_effects import behaviour_of
-from passwright.fx.graph.nodes import CALLS, argument, layout, value_of
-from passwright.fx.graph.torch_internals import OpOverload
+from passwright.fx.graph.nodes import CALLS, argument, layout, op_of, value_of
+from passwright.fx.lowering.shapes import reshaped
 from passwright.fx.rewriting.builder import Builder
 from passwright.fx.rewriting.patterns import lowering_rule
 
@@ -42,8 +43,7 @@ def _reduced(node: Node) -> tuple[list[int], int] | None:
 @lowering_rule()
 def out_of_place(node: Node, op: Builder) -> Any:
     """x.relu_() is x.relu(), where nothing else can see x."""
-    target: Any = node.target
-    if not isinstance(target, OpOverload) or behaviour_of(node).writes != node.args[:1]:
+    if not (target := op_of(node)) or behaviour_of(node).writes != node.args[:1]:
         return None
     name, _, overload = target.__name__.partition(".")
     twin = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
@@ -71,7 +71,7 @@ def sub_as_add(node: Node, op: Builder) -> Any:
     """a - b = a + -b"""
     if not _kept_dtype(node) or argument(node, "alpha") != 1:
         return None
-    a, b = node.args[1::-1] if node.target is torch.ops.aten.rsub.Scalar else node.args[:2]
+    a, b = node.args[1::-1] if op_of(node) is torch.ops.aten.rsub.Scalar else node.args[:2]
     if isinstance(b, int | float):
         return op.add.Tensor(a, -float(b) if value_of(node).is_floating_point() else -b)
     return op.add.Tensor(a, op.neg(b)) if isinstance(a, Node) else op.add.Tensor(op.neg(b), a)
@@ -92,7 +92,7 @@ def rsqrt_as_sqrt(node: Node, op: Builder) -> Any:
 @lowering_rule("aten.reciprocal.default", "aten.rsqrt.default", "aten.sqrt.default")
 def root_as_pow(node: Node, op: Builder) -> Any:
     """reciprocal, rsqrt and sqrt are the powers -1, -0.5 and 0.5."""
-    exponent = {"aten.reciprocal.default": -1.0, "aten.rsqrt.default": -0.5}.get(str(node.target), 0.5)
+    exponent = {"aten.reciprocal.default": -1.0, "aten.rsqrt.default": -0.5}.get(str(op_of(node)), 0.5)
     return op.pow.Tensor_Scalar(node.args[0], exponent) if _is_wide_float(node) else None
 
 
@@ -144,6 +144,18 @@ def mean_as_sum(node: Node, op: Builder) -> Any:
     return op.div.Tensor(op.sum.dim_IntList(node.args[0], reduced[0], bool(argument(node, "keepdim"))), reduced[1])
 
 
+@lowering_rule("aten.mean.dim")
+def mean_as_image_mean(node: Node, op: Builder) -> Any:
+    """A mean over the last axes is one over the height and the width of an image, as global pooling takes it."""
+    if not _is_wide_float(node) or (reduced := _reduced(node)) is None:
+        return None
+    shape, count = value_of(node.all_input_nodes[0]).shape, len(reduced[0])
+    if sorted(axis % len(shape) for axis in reduced[0]) != list(range(len(shape) - count, len(shape))):
+        return None
+    mean = op.mean.dim(op.reshape(node.args[0], [-1, 1, 1, reduced[1]]), [-2, -1], True)
+    return reshaped(mean, value_of(node).shape, op)
+
+
 @lowering_rule("aten.layer_norm.default", "aten.native_layer_norm.default")
 def layer_norm_as_mean(node: Node, op: Builder) -> Any:
     """layer_norm(x) = (x - mean(x)) * rsqrt(mean((x - mean(x)) ** 2) + eps) * weight + bias"""
@@ -157,7 +169,7 @@ def layer_norm_as_mean(node: Node, op: Builder) -> Any:
     result = op.mul.Tensor(centred, scale)
     for operand, combine in ((argument(node, "weight"), op.mul.Tensor), (argument(node, "bias"), op.add.Tensor)):
         result = result if operand is None else combine(result, operand)
-    return result if node.target is torch.ops.aten.layer_norm.default else (result, mean, scale)
+    return result if op_of(node) is torch.ops.aten.layer_norm.default else (result, mean, scale)
 
 
 @lowering_rule("aten.linear.default")
@@ -178,17 +190,41 @@ def view_as_reshape(node: Node, op: Builder) -> Any:
 @lowering_rule("aten.unsqueeze.default", "aten.squeeze.dim", "aten.squeeze.dims", "aten.flatten.using_ints")
 def squeeze_as_reshape(node: Node, op: Builder) -> Any:
     """Adding, dropping or merging axes is a reshape, where the graph holds all dynamic sizes but one."""
-    if not isinstance(value := value_of(node), torch.Tensor):
+    return reshaped(node.args[0], value.shape, op) if isinstance(value := value_of(node), torch.Tensor) else None
+
+
+@lowering_rule("aten.select.int")
+def select_as_slice(node: Node, op: Builder) -> Any:
+    """x[i] is x[i : i + 1] without that axis."""
+    x, axis, index = node.args
+    if not isinstance(index, int) or value_of(node) is None:
         return None
-    known = op.workspace.inference.node_for_size
-    shape = [size if isinstance(size, int) else known(size, node) or -1 for size in value.shape]
-    return op.reshape(node.args[0], shape) if shape.count(-1) <= 1 and 0 not in shape else None
+    return reshaped(op.slice.Tensor(x, axis, index, index + 1 or None), value_of(node).shape, op)
+
+
+@lowering_rule("aten.split.Tensor", "aten.split_with_sizes.default", "aten.chunk.default")
+def split_as_slices(node: Node, op: Builder) -> Any:
+    """Each part of a split is a slice."""
+    axis = argument(node, "dim")
+    lengths = [part.shape[axis] for part in value_of(node) or ()]
+    if not lengths or not all(isinstance(each, int) for each in lengths):
+        return None
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [op.slice.Tensor(node.args[0], axis, start, end) for start, end in bounds]
+
+
+@lowering_rule("aten.add.Scalar", "aten.mul.Scalar", "aten.div.Scalar", "aten.sub.Scalar")
+def scalar_as_tensor(node: Node, op: Builder) -> Any:
+    """Arithmetic with a number is the same with a tensor that holds it."""
+    if not _is_wide_float(node) or len(node.args) != 2 or node.kwargs or not isinstance(node.args[1], int | float):
+        return None
+    return op(op_of(node).overloadpacket.Tensor, node.args[0], _scalar(node, node.args[1], op))
 
 
 @lowering_rule("aten.contiguous.default", "aten.clone.default")
 def copy_before_reshape(node: Node, op: Builder) -> Any:
     """A reshape makes its own copy if it needs one."""
-    users = {user.target for user in node.users}
+    users = {op_of(user) for user in node.users}
     return node.args[0] if users == {torch.ops.aten.reshape.default} else None
 
 

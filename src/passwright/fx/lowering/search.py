@@ -6,22 +6,27 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from passwright.base.errors import InputError
-from passwright.fx.analysis.view import FxView
+from passwright.fx.analysis.view import FxOp, FxView
+from passwright.fx.graph.nodes import CALLS, layout, value_of
 from passwright.fx.graph.torch_internals import is_erased
-from passwright.fx.lowering import approximations, decompositions, equivalents
+from passwright.fx.lowering import approximations, contractions, decompositions, equivalents
 from passwright.fx.rewriting.driver import RuleIndex
 from passwright.fx.rewriting.replace import Rewriter
 from passwright.fx.rewriting.workspace import Draft
 from passwright.fx.rules import constant_folding, no_ops
-from passwright.passes.base import Pass
+from passwright.passes.base import Pass, is_built_in
 from passwright.passes.catalog import rules_in
 from passwright.passes.context import Context
 from passwright.passes.rules import Rule
 from passwright.planning.lowering import LoweringSearch
 from passwright.planning.schedule import FALLBACK
+
+_TIDYING = ("share_subexpression",)
+_LEVELS_AHEAD = 3
 
 
 @dataclass(frozen=True)
@@ -35,14 +40,22 @@ class Lower(Pass):
     def run_with(self, model: Any, context: Context) -> bool:
         if context.target is None:
             raise InputError("lowering needs a backend to rewrite toward; name one")
-        built_in = rules_in([no_ops, equivalents, decompositions, *[approximations] * self.approximate])
+        built_in = rules_in([no_ops, equivalents, contractions, decompositions, *[approximations] * self.approximate])
         with Rewriter(model, context) as rewriter:
             search = _Search(rewriter, RuleIndex([constant_folding.FoldConstants(), *context.lowerings, *built_in]))
             if rewriter.inference.mode is None and any(
                 rewriter.lane_for([op.node]) == FALLBACK for op in search.view.ops
             ):
                 context.notes.append("most lowerings need dtypes and shapes, which this graph lacks; export it first")
-            return search.lower_needed()
+            search.ask_ahead()
+            changed = search.lower_needed()
+        for tidying in (each for each in context.passes if changed and is_built_in(each) and each.name in _TIDYING):
+            tidying.run_with(model, context)
+        return changed
+
+
+def _is_mask(node: Node) -> bool:
+    return getattr(value_of(node), "dtype", None) == torch.bool
 
 
 class _Trial:
@@ -71,6 +84,28 @@ class _Search(LoweringSearch[_Trial]):
         super().__init__(FxView(rewriter.program.model), rewriter.target, rewriter.context)
         self._rewriter, self._index = rewriter, index
 
+    def ask_ahead(self) -> None:
+        """Queue the search's questions a level at a time, for a backend that is slow to answer one by one."""
+        if not any(backend.answers_in_bulk for backend in self.target.backends):
+            return
+        for depth in range(1, _LEVELS_AHEAD + 1):
+            seen: set[Hashable] = set()
+            for op in self.view.ops:
+                self._queue_lowerings(op.node, depth, seen)
+
+    def _queue_lowerings(self, node: Node, depth: int, seen: set[Hashable]) -> None:
+        if (key := (depth, node.target, layout([*map(value_of, node.all_input_nodes), value_of(node)]))) in seen:
+            return
+        seen.add(key)
+        if depth == 0:
+            for backend in self.target.backends:
+                backend.queue(FxOp(node, self._rewriter.scope))
+        elif self._rewriter.lane_for([node]) == FALLBACK:
+            for trial in filter(None, (self.try_rule(rule, node) for rule in self.lowerings_for(node))):
+                for new in trial.new_nodes():
+                    self._queue_lowerings(new, depth - 1, seen)
+                trial.discard()
+
     def lowerings_for(self, node: Node) -> list[Rule]:
         return self._index.rules_for(node)
 
@@ -79,6 +114,18 @@ class _Search(LoweringSearch[_Trial]):
 
     def takes(self, node: Node, lane: int) -> bool:
         return self._rewriter.lane_for([node]) == lane
+
+    def may_stay(self, node: Node) -> bool:
+        """A step on the way to the result that only prepares a mask, which is on the fallback already."""
+
+        def is_ahead(source: Node) -> bool:
+            if source.op not in CALLS:
+                return True
+            return self._rewriter.lane_for([source]) == FALLBACK and (_is_mask(source) or self.may_stay(source))
+
+        is_new = node not in self._rewriter.effects.position
+        on_mask = _is_mask(node) or any(map(_is_mask, node.all_input_nodes))
+        return is_new and on_mask and bool(node.users) and all(map(is_ahead, node.all_input_nodes))
 
     def signature(self, node: Node) -> tuple[Hashable, Hashable]:
         return node.target, node

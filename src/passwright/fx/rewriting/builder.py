@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from passwright.base.wording import suggestion
+from passwright.fx.graph.edge import as_edge_op
 from passwright.fx.graph.torch_internals import FakeTensor, OpOverloadPacket
 from passwright.fx.rewriting.workspace import Draft
 
@@ -33,7 +34,8 @@ class Builder:
         else:
             node = self.draft.add("call_method" if isinstance(target, str) else "call_function", target, args, kwargs)
         if isinstance(target, OpOverloadPacket):
-            node.target = self.workspace.inference.overload_for(node)
+            overload = self.workspace.inference.overload_for(node)
+            node.target = as_edge_op(overload) if self.workspace.is_edge else overload
         self.workspace.inference.infer(node)
         return node
 

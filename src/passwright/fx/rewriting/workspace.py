@@ -9,6 +9,7 @@ from torch.fx import Node
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.analysis.inference import Inference
 from passwright.fx.analysis.view import Scope
+from passwright.fx.graph.edge import as_edge_op, is_edge
 from passwright.fx.graph.nodes import CALLS, unpacks
 from passwright.fx.graph.program import program_of
 from passwright.fx.graph.torch_internals import release_name
@@ -20,7 +21,7 @@ class Workspace:
     def __init__(self, model: Any) -> None:
         self.program = program_of(model)
         self.effects, self.inference = Effects(self.program), Inference(self.program.graph)
-        self.scope = Scope(self.program)
+        self.scope, self.is_edge = Scope(self.program), is_edge(self.program.graph)
         self.orphans: set[str] = set()
         """The paths of weights and submodules that lost a reader."""
         self._held: set[str] = set()
@@ -66,6 +67,7 @@ class Draft:
     def add(self, op: str, target: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Node:
         # Named after the old node, so that leaving out one rewrite renames nothing that another makes.
         word = getattr(target, "__name__", target if op == "call_method" else "part").partition(".")[0].strip("_")
+        target = as_edge_op(target) if self.workspace.is_edge else target
         with self.node.graph.inserting_before(self.node):
             node = self.node.graph.create_node(op, target, args, kwargs, f"{self.node.name[:60]}_{word}")
         node.meta.update({key: self.node.meta[key] for key in _PROVENANCE if key in self.node.meta})

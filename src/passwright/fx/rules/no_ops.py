@@ -10,7 +10,18 @@ from passwright.fx.graph.nodes import argument, is_specialised, layout, names_of
 from passwright.fx.rewriting.builder import Builder
 from passwright.fx.rewriting.patterns import rule
 
-_RESHAPES = ("_unsafe_view", "alias", "expand", "expand_as", "flatten", "repeat", "reshape", "slice", "view")
+_RESHAPES: tuple[str, ...] = (
+    "_unsafe_view",
+    "alias",
+    "expand",
+    "expand_as",
+    "flatten",
+    "repeat",
+    "reshape",
+    "slice",
+    "view",
+)
+_RESHAPES += ("alias_copy", "expand_copy", "slice_copy", "view_copy")
 _COPIES = ("_to_copy", "clone", "to", "type_as")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
