@@ -54,7 +54,10 @@ def test_a_dtype_in_any_spelling(spelling):
         ('dtypes = ["float32"]', {"whole": "Neg: input 0 is int64, not float32"}),
         ("[op.Reshape]\nmax_rank = 2", {"reshape": "Reshape: input 0 has rank 3, above 2"}),
         ("[op.Neg]\nranks = [2, 4]", {"whole": "Neg: input 0 has rank 1, not 2 or 4"}),
-        ("[op.Reshape]\nstatic_shapes = true", {"reshape": "Reshape: input 0 has a dynamic shape"}),
+        (
+            "[op.Reshape]\nstatic_shapes = true",
+            {"reshape": "Reshape: input 0 has a dynamic shape: set N of x with --fix-shape"},
+        ),
         ("[op.Neg]\nopset = [7, 13]", {"whole": "Neg: opset 18 is outside 7 to 13"}),
         ("[op.conv]\nconstant_inputs = [1, 2]", {"grouped": "Conv: input 1 is not a constant"}),
         ("[op.Conv]\nattributes = {group = 1, strides = [[1]]}", {"grouped": "Conv: group is 2, not 1"}),

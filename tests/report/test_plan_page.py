@@ -105,7 +105,8 @@ def test_the_ranking_leads_to_the_nodes_that_it_would_move(small):
 
 
 def test_the_keyboard_reaches_everything(small):
-    for _ in range(3):
+    small.set_viewport_size({"width": 800, "height": 600})
+    for _ in range(5):
         small.keyboard.press("Tab")
     expect(small.get_by_role("listbox")).to_be_focused()
     for key, title in [
@@ -200,3 +201,45 @@ def test_the_page_fits_a_phone_and_follows_the_colour_scheme(report):
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).not_to_have_css("background-color", light)
+
+
+def test_the_op_to_support_next_is_on_the_first_screen(report):
+    page = report("partition", chain(*["Relu", "Erf"] * 30, "Relu"), "-b", "npu.toml")
+    page.set_viewport_size({"width": 800, "height": 600})
+    expect(page.locator("#advice")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#advice")).to_contain_text("Support Erf next, and 31 partitions become 1")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 800
+
+
+def test_on_two_backends_each_block_says_why_it_ends_and_the_ranking_is_true(report):
+    page = report("partition", chain("Relu", "Sin", "Neg", "Sin"), "-b", "npu.toml", "-b", "gpu.toml")
+    assert [row[:3] for row in rows(page, "#ranking")] == [["Sin", "2", "1"]]
+    for title, reason in [
+        ("Partition 0 on", "npu: Sin is not listed"),
+        ("Partition 1 on", "runs on npu, which takes it and comes first"),
+        ("Partition 2 on", "npu: Sin is not listed"),
+    ]:
+        block(page, title).click()
+        expect(page.locator(".why")).to_contain_text(reason)
+
+
+def test_a_node_that_is_searched_for_lights_up_its_own_block(report):
+    page = report("partition", chain("Relu", "Erf", "Neg", names=["n_10", "n_11", "n_1"]), "-b", "npu.toml")
+    page.get_by_role("searchbox").fill("n_1")
+    expect(page.locator(".column:not(.faded)")).to_have_count(1)
+    expect(block(page, "Partition 1 on")).to_have_attribute("aria-selected", "true")
+
+
+def test_every_partition_shows_its_number_and_can_be_found_by_it(report):
+    page = report("partition", chain(*["Relu", "Erf"] * 150), "-b", "npu.toml")
+    for number in (7, 123):
+        page.get_by_role("searchbox").fill(f"Partition {number}")
+        label = page.get_by_role("option", selected=True).locator("b")
+        expect(label).to_have_text(str(number))
+        assert label.evaluate("b => b.scrollWidth <= b.clientWidth")
+
+
+def test_the_bytes_at_a_boundary_are_labelled(small):
+    block(small, "Partition 1 on").click()
+    expect(block(small, "Partition 1 on").locator(".bytes")).to_have_text(["256 B in", "256 B out"])
+    expect(small.locator(".why")).to_contain_text("In one run, 256 B of tensors enter it and 256 B leave it")

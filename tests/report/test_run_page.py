@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 
+import onnx_ir as ir
 import pytest
 from playwright.sync_api import expect
 
+from passwright.testing import parse_model
 from report.report_models import chain
 
 RULES = """
@@ -48,12 +50,14 @@ def test_a_mismatch_names_its_culprit(optimize):
     expect(page.locator(".culprit h2")).to_have_text("Culprit: neg_is_abs")
     expect(page.locator(".culprit dd")).to_contain_text(["/block/<b id=forged>\\u202e", "block"])
     expect(page.locator("#forged")).to_have_count(0)
+    assert "equal" not in page.locator("body").inner_text()
 
 
 def test_a_culprit_that_was_left_out(optimize):
     page = optimize(chain("Erf", "Neg"), "--passes", "neg_is_abs", "--on-mismatch", "skip")
-    expect(page.locator("#verdict")).to_contain_text("Results are equal")
+    expect(page.locator("#verdict")).to_contain_text("Results are equal, with 1 step left out")
     expect(page.locator(".culprit h2")).to_have_text("Left out: neg_is_abs")
+    expect(page.locator(".culprit dt").last).to_have_text("Had it run")
 
 
 def test_an_unverified_run_never_looks_verified(optimize):
@@ -80,3 +84,10 @@ def test_approximate_results_are_not_called_equal(report):
     Path("smooth.toml").write_text('name = "smooth"\nops = "*"\nexcept = ["Erf", "Gelu"]')
     page = report("compile", chain("Sin", "Erf", "Sin"), "-b", "smooth.toml", "-o", "out.onnx", "--approximate")
     expect(page.locator("#verdict strong")).to_have_text("Results are approximate")
+
+
+def test_the_error_budget_and_the_nodes_kept_in_float32_are_shown(report):
+    model = ir.to_proto(parse_model("(float[64] x) => (y) <float k = {3000}> { a = Mul(x, k) [wave] y = Sin(a) }"))
+    page = report("optimize", model, "-o", "out.onnx", "--precision", "float16", "--max-error", "0.01")
+    expect(page.locator("#verdict")).to_contain_text("within the budget of 0.01")
+    expect(page.locator("#kept")).to_contain_text("wave")

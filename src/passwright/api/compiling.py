@@ -19,7 +19,7 @@ from passwright.frontend.interface import frontend_of
 from passwright.planning.plan import Plan
 from passwright.planning.support import Support
 
-_PLANNING = list(inspect.signature(partition).parameters)[2:]
+_PLANNING = [name for name in list(inspect.signature(partition).parameters)[2:] if name != "inputs"]
 _FUNCTIONS_SINCE = 8
 
 
@@ -39,6 +39,7 @@ def compile(model: Any, backend: object, *, precompiled: bool = False, **options
     """
     frontend, backends = frontend_of(model), backends_from(backend)
     demands = {name: options.pop(name) for name in _PLANNING if name in options}
+    demands["inputs"] = options.get("inputs")
     if (output := options.pop("output", None)) is not None:
         check_writable(output)
     if (options.get("ir_version") or _FUNCTIONS_SINCE) < _FUNCTIONS_SINCE:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from passwright.backends.targets import backends_from
 from passwright.base.errors import LOG
@@ -37,18 +37,26 @@ def partition(
     together: Sequence[Sequence[str]] = (),
     min_size: int = 1,
     require_all: bool = False,
+    minimize: Literal["partitions", "latency"] | None = None,
+    inputs: object = None,
 ) -> Plan:
     """Plan which nodes run on which backend, in the fewest partitions. The model stays as it is.
 
     `backend` is a support rule, a table's name or file, or a list or dict of them by priority. `pin` maps
     patterns of node names or source modules to backends, and `exclude` keeps such nodes on the fallback.
     Each group in `together` stays in one partition: op types along a path, or node names.
+    Each node goes to the first backend that takes it, unless the plan is to `minimize` something. For "latency"
+    the backends are timed, on `inputs` or on generated ones.
     """
-    target = Target(backends_from(backend), pin or {}, as_names(exclude), together, min_size)
+    target = Target(backends_from(backend), pin or {}, as_names(exclude), together, min_size, minimize)
     frontend = frontend_of(model)
     view = frontend.view(frontend.open(model, private=False))
     for caution in view.cautions():
         LOG.warning(printable(caution))
+    if minimize == "latency":
+        from passwright.api.measuring import with_costs
+
+        target = with_costs(target, view, inputs)
     return make_plan(view, target, require_all=require_all)
 
 

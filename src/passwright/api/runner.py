@@ -1,7 +1,7 @@
 """`Runner`: run a model with each partition on its backend."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
 
 from passwright.backends.targets import backends_from, runtime_of
 from passwright.base.errors import InputError
@@ -11,8 +11,10 @@ from passwright.planning.plan import Plan
 from passwright.running.checking import Settings
 from passwright.running.engine import Engine, harness_for
 from passwright.running.faults import Fault
+from passwright.running.streaming import Stream
 from passwright.stages.local import LocalStages
 from passwright.stages.manifest import manifest_path
+from passwright.stages.on_ray import RayStages
 from passwright.verification.tolerance import Tolerance
 
 
@@ -23,7 +25,8 @@ class Runner:
     planning options are as for `partition`. The first call checks each partition against the reference, in a
     child process, and plans again without the nodes that fail; `recheck` does so even if the cache has the outcome.
     `tune` keeps partitions only where they are measured to win. With `resident=False`, a split model has only
-    one stage in memory at a time.
+    one stage in memory at a time. With `ray`, each of its stages is a Ray actor: on the cluster at that address, on
+    the one that the program is on, or else on a private one, which ends with `close` or the `with` block.
     """
 
     def __init__(
@@ -42,8 +45,10 @@ class Runner:
         together: Sequence[Sequence[str]] = (),
         min_size: int = 1,
         require_all: bool = False,
+        minimize: Literal["partitions", "latency"] | None = None,
+        ray: bool | str = False,
     ) -> None:
-        target = Target(backends_from(backend), pin or {}, as_names(exclude), together, min_size)
+        target = Target(backends_from(backend), pin or {}, as_names(exclude), together, min_size, minimize)
         for each in target.backends:
             runtime_of(each)  # a rule that names two is refused now, and not on the first call
         if threads is not None and threads < 1:
@@ -51,18 +56,44 @@ class Runner:
         if tune and (pin or require_all):
             raise InputError("tuning moves nodes to the fallback, so it can't go with pinning or requiring them")
         settings = Settings(target, require_all, threads, check, recheck, tune, tolerance)
-        self.engine: Engine | LocalStages
+        self.engine: Engine | LocalStages | RayStages
         """What does the work."""
         if (manifest := manifest_path(model)) is None:
+            if ray:
+                raise InputError("Ray runs the stages of a split model; make some with split, and give their manifest")
             self.engine = Engine(harness_for(model), settings)
         elif pin or exclude or together:
             raise InputError("nodes can be pinned, excluded or kept together only in a model that is not split")
+        elif ray:
+            self.engine = RayStages(manifest, settings, ray if isinstance(ray, str) else None)
         else:
             self.engine = LocalStages(manifest, settings, resident=resident)
 
     def __call__(self, inputs: object) -> dict[str, Any]:
         """From an `.npz` file, a mapping by name or a tuple by position, to arrays by output name."""
         return self.engine(inputs)
+
+    def map(self, feeds: Iterable[object], *, in_flight: int | None = None) -> Iterator[dict[str, Any]]:
+        """The results for many feeds, in order. The stages of a split model work on several at once.
+
+        At most `in_flight` are under way: by default, two for each stage. For a feed that fails, `next` raises an
+        `InputError`, and the iterator goes on with the others.
+        """
+        if in_flight is not None and in_flight < 1:
+            raise InputError(f"in_flight must be 1 or more, not {in_flight}")
+        if isinstance(self.engine, Engine):
+            return Stream(feeds, self.engine.submit, 1)
+        return Stream(feeds, self.engine.submit, in_flight or 2 * len(self.engine.links))
+
+    def close(self) -> None:
+        """End its threads, its actors and any private cluster."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def check(self, *inputs: object) -> None:
         """Check the partitions on these feeds too, and plan again if one fails. Later calls check nothing."""

@@ -83,7 +83,9 @@ class ExecuTorchSupport(Support):
         node, sources = op.node, op.node.all_input_nodes
         weights = {each: held for each in sources if isinstance(held := op.state_behind(each), torch.Tensor)}
         values = {each: value_of(each) for each in sources if each not in weights}
-        described = map_arg((node.args, node.kwargs), lambda n: (n in weights, layout(value_of(n), strides=False)))
+        described = map_arg(
+            (node.args, node.kwargs), lambda n: repr((n in weights, layout(value_of(n), strides=False)))
+        )
         if (key := (node.target, repr(described))) not in self._by_call:
             self._queued[key] = _Question(op_of(node) or node.target, (node.args, node.kwargs), weights, values)
         return key

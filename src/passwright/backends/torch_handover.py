@@ -86,7 +86,7 @@ class TorchHandover(Handover):
             results = [dict(zip(want, compiled(feed), strict=True)) for feed, want in zip(feeds, expected)]
         except Exception as error:
             raise Failure("refused", first_line(root_cause(error))) from error
-        return [list(differences(*map(self.arrays, pair), tolerance)) for pair in zip(expected, results)]
+        return [list(differences(self.arrays(a), self.arrays(b), tolerance)) for a, b in zip(expected, results)]
 
     def _on_tensors(self, members: Members, compiled: Compiled) -> Compiled:
         inputs, outputs = self.harness.edge_nodes(members)

@@ -12,6 +12,7 @@ import click
 
 from passwright.base.errors import InputError
 from passwright.base.files import check_writable
+from passwright.planning.assign import AIMS
 
 if TYPE_CHECKING:
     from passwright.verification.tolerance import Tolerance
@@ -161,9 +162,14 @@ planning_options = together(
         "--min-size", type=click.IntRange(1), default=1, metavar="N", help="Make no partition of fewer nodes."
     ),
     click.option("--require-all", is_flag=True, help="Fail unless every node goes to a backend."),
+    click.option(
+        "--minimize",
+        type=click.Choice(AIMS, case_sensitive=False),
+        help="Place nodes among the backends by this aim, not by priority.",
+    ),
     click.option("--save-plan", metavar="FILE.json", help="Write the plan."),
 )
-PLANNING = ("pin", "exclude", "together", "min_size", "require_all")
+PLANNING = ("pin", "exclude", "together", "min_size", "require_all", "minimize")
 """Those of the planning options that are arguments of `partition`."""
 
 

@@ -41,7 +41,9 @@ def partition_command(**given: Any) -> None:
         model = frontend.open(given["model"], private=True)
         show("partitioning")
         plan = (
-            passwright.partition(model, backends, **demands) if backends else passwright.load_plan(given["plan"], model)
+            passwright.partition(model, backends, inputs=list(given["inputs"]) or None, **demands)
+            if backends
+            else passwright.load_plan(given["plan"], model)
         )
         if given["output"]:
             fused = passwright.fuse(model, plan)

@@ -18,6 +18,7 @@ from passwright.base.wording import counted
 from passwright.cli import options, terminal
 from passwright.planning import explain
 from passwright.planning.assign import Target
+from passwright.planning.plan import Plan
 from passwright.report.summary import plan_json
 from passwright.running import timing
 from passwright.running.compiled_plan import CompiledPlan
@@ -42,6 +43,9 @@ _running_options = options.together(
 
 @click.command("run")
 @click.option("--output", "-o", required=True, metavar="OUT.npz", help="Where to write the outputs, by name.")
+@click.option(
+    "--ray", is_flag=True, help="Run the stages of a split model on Ray: at RAY_ADDRESS, or on a private cluster."
+)
 @_running_options
 def run_command(**given: Any) -> None:
     """Run each partition on its backend, and the rest on the fallback.
@@ -55,7 +59,7 @@ def run_command(**given: Any) -> None:
         raise InputError("a split model has no one plan to save")
     with _notes() as notes, terminal.progress() as show:
         show(f"reading {given['model']}")
-        runner = _runner(given)
+        runner = click.get_current_context().with_resource(_runner(given))
         show("checking and running")
         arrays = dict(pair for name, value in runner(given["inputs"]).items() for pair in _arrays(name, value))
         with atomic_write(given["output"]) as file:
@@ -68,7 +72,7 @@ def run_command(**given: Any) -> None:
         terminal.print_json(document | ({} if is_split else plan_json(runner.plan)) | _findings(runner, notes))
         return
     if not is_split:
-        terminal.say(explain.headline(runner.plan.placement))
+        _say_headline(runner.plan)
     for name, array in arrays.items():
         terminal.say(f"  {name}: {array.dtype}{list(array.shape)}")
     terminal.say(f"wrote {given['output']}")
@@ -100,15 +104,28 @@ def bench_command(**given: Any) -> None:
         document = {"input": given["model"], "seconds": plan, "alone": dict(zip(alone, others)), "steps": rows}
         terminal.print_json(document | plan_json(runner.plan) | _findings(runner, notes))
         return
-    terminal.say(explain.headline(runner.plan.placement))
+    _say_headline(runner.plan)
     terminal.say()
     terminal.print_table(
         ("step", "nodes", "ms", "ms on the fallback"),
         [(step.stage.backend or "fallback", len(step.stage.members), _ms(a), _ms(b)) for step, a, b in steps],
     )
-    totals = [("the plan", plan), *((_title(name, each), took) for (name, each), took in zip(alone.items(), others))]
+    predicted = (
+        [] if runner.plan.predicted_seconds is None else [("the plan, as predicted", runner.plan.predicted_seconds)]
+    )
+    totals = [
+        ("the plan", plan),
+        *predicted,
+        *((_title(name, each), took) for (name, each), took in zip(alone.items(), others)),
+    ]
     terminal.say()
     terminal.print_table(("", "ms", "ratio"), [(name, _ms(took), f"{took / plan:.2f}") for name, took in totals])
+
+
+def _say_headline(plan: Plan) -> None:
+    for note in explain.notes(plan.placement):
+        terminal.warn(note)
+    terminal.say(explain.headline(plan.placement))
 
 
 def _runner(given: dict[str, Any]) -> Runner:
@@ -118,6 +135,7 @@ def _runner(given: dict[str, Any]) -> Runner:
         check=not given["no_check"],
         tolerance=options.tolerance(given["rtol"], given["atol"]),
         resident=False,
+        ray=given.get("ray", False),
         **{key: given[key] for key in (*options.PLANNING, "threads", "recheck", "tune")},
     )
 

@@ -16,6 +16,12 @@ from passwright.stages.manifest import read_manifest
 @click.option("--output", "-o", metavar="FOLDER", help="A new folder for the stages. By default, NAME.stages here.")
 @click.option("--max-size", metavar="200MB", help="The largest that a stage may be.")
 @click.option("--stages", type=click.IntRange(1), metavar="N", help="How many stages to make.")
+@click.option(
+    "--balance",
+    type=click.Choice(["size", "time"], case_sensitive=False),
+    default="size",
+    help="Make the stages equal in bytes, or in measured time.",
+)
 @options.inputs_option
 @options.no_verify_option
 @options.json_option
@@ -29,7 +35,7 @@ def split_command(
         show("splitting")
         folder = output or f"{Path(model).stem}.stages"
         path, verdict = split_and_verify(
-            model, folder, max_size, stages, not given["no_verify"], list(given["inputs"]) or None
+            model, folder, max_size, stages, not given["no_verify"], list(given["inputs"]) or None, given["balance"]
         )
     manifest = read_manifest(path)
     if as_json:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
-from passwright.planning import schedule
+from passwright.planning import aims, schedule
+from passwright.planning.costs import Costs
 from passwright.planning.groups import Units, contract, find_groups
 from passwright.planning.schedule import FALLBACK, Schedule
 from passwright.planning.support import Support, modules, names
 from passwright.planning.view import GraphView, Op
+
+AIMS = ("partitions", "latency")
 
 
 class Objection(NamedTuple):
@@ -33,10 +38,17 @@ class Target:
     exclude: Sequence[str] = ()
     together: Sequence[Sequence[str]] = ()
     min_size: int = 1
+    minimize: str | None = None
+    """One of `AIMS`. With None, each node goes to the first backend that takes it."""
+    costs: Costs | None = None
+    """What "latency" is minimised by."""
+
+    def __post_init__(self) -> None:
+        if self.minimize not in (None, *AIMS):
+            raise InputError(f"a plan can minimize {' or '.join(map(repr, AIMS))}, not {self.minimize!r}")
 
     def bind(self, view: GraphView) -> Target:
-        bound = [backend.for_model(view) for backend in self.backends]
-        return Target(bound, self.pin, self.exclude, self.together, self.min_size)
+        return dataclasses.replace(self, backends=[backend.for_model(view) for backend in self.backends])
 
     def lane_for(self, ops: Sequence[Op]) -> int:
         """The first backend that takes all of these, or FALLBACK. The target must be bound."""
@@ -59,23 +71,58 @@ def objection(backend: Support, op: Op) -> Objection | None:
     return Objection(refused[0][1], frozenset(op_type for op_type, _ in refused)) if refused else None
 
 
+class Candidate(NamedTuple):
+    lanes: list[int]
+    """For each unit."""
+    schedule: Schedule
+
+
 @dataclass
 class Assignment:
-    """A lane for each unit, and an objection for each node on the fallback."""
+    """The first lane that takes each unit, and an objection for each node that none takes."""
 
     units: Units
     lanes: list[int]
     objections: dict[int, Objection]
     min_size: int = 1
+    minimize: str | None = None
+    options: list[list[int]] = field(default_factory=list)
+    """For each unit, all the lanes that take it."""
+    held: set[int] = field(default_factory=set)
+    """The units that no aim may send to the fallback."""
+    passed_over: dict[int, Objection] = field(default_factory=dict)
+    """Why the first backend does not have each node that only later ones take."""
 
-    def scheduled(self, lanes: Sequence[int]) -> tuple[list[int], Schedule]:
+    def candidates(self, options: aims.Options) -> Iterator[Candidate]:
+        """The plan by priority, one with few partitions, and each backend alone with the fallback."""
+        yield self.scheduled([next(iter(lanes), FALLBACK) for lanes in options])
+        if len(used := sorted({lane for lanes in options for lane in lanes})) > 1:
+            few = aims.few_partitions(self.units.predecessors, options)
+            placed = [few.partitions[slot // 2] if slot % 2 else FALLBACK for slot in few.slots]
+            yield self.scheduled(placed) if self.undersized(few.slots) else Candidate(placed, few)
+            for only in used:
+                others = (
+                    next(iter(lanes), FALLBACK) if unit in self.held else FALLBACK for unit, lanes in enumerate(options)
+                )
+                yield self.scheduled([only if only in lanes else other for lanes, other in zip(options, others)])
+
+    def chosen(self, options: aims.Options, minimize: str | None) -> Candidate:
+        """By priority, or for the fewest partitions and then for the fewest units on the fallback."""
+        if minimize != "partitions":
+            return next(self.candidates(options))
+        return min(
+            self.candidates(options),
+            key=lambda each: (len(each.schedule.partitions) or math.inf, each.lanes.count(FALLBACK)),
+        )
+
+    def scheduled(self, lanes: Sequence[int]) -> Candidate:
         """The earliest schedule, once partitions below the minimum size have gone to the fallback."""
         kept = list(lanes)
         while True:
             found = schedule.earliest(self.units.predecessors, kept)
             small = self.undersized(found.slots)
             if not small:
-                return kept, found
+                return Candidate(kept, found)
             for unit in small:
                 kept[unit] = FALLBACK
 
@@ -102,26 +149,32 @@ def assign(view: GraphView, target: Target) -> Assignment:
     units = contract(view.predecessors, find_groups(view, [*chains, *target.together]))
     excluded = {node: pattern for pattern in target.exclude for node in _selected(view, pattern)}
     pinned = {node: _lane(target, name) for pattern, name in target.pin.items() for node in _selected(view, pattern)}
-    assignment = Assignment(units, [], {}, target.min_size)
-    for members in units.members:
+    assignment = Assignment(units, [], {}, target.min_size, target.minimize)
+    for unit, members in enumerate(units.members):
         pins = [pinned[node] for node in members if node in pinned] if pinned else []
-        refusals: dict[int, list[tuple[int, Objection]]] = {}
-        for lane in pins[:1] or range(len(target.backends)):
-            refusals[lane] = [
+        refusals = {
+            lane: [
                 (node, found)
                 for node in members
                 if (found := _objection_to(node, view, target.backends[lane], excluded, pinned.get(node, lane) == lane))
             ]
-            if not refusals[lane]:
-                assignment.lanes.append(lane)
-                break
-        else:
-            if pins:
-                node, found = refusals[pins[0]][0]
-                backend = target.backends[pins[0]].name
-                raise InputError(f"'{view.ops[node].name}' can't be pinned to {backend}: {found.reason}")
-            assignment.lanes.append(FALLBACK)
+            for lane in pins[:1] or range(len(target.backends))
+        }
+        assignment.options.append(lanes := [lane for lane, refused in refusals.items() if not refused])
+        assignment.lanes.append(next(iter(lanes), FALLBACK))
+        if pins and not lanes:
+            node, found = refusals[pins[0]][0]
+            raise InputError(
+                f"'{view.ops[node].name}' can't be pinned to {target.backends[pins[0]].name}: {found.reason}"
+            )
+        if pins:
+            assignment.held.add(unit)
+        elif not lanes:
             assignment.objections.update(_explained(view, target, members, refusals))
+        elif lanes[0]:
+            assignment.passed_over.update(
+                _explained(view, target, members, {lane: refusals[lane] for lane in range(lanes[0])})
+            )
     return assignment
 
 
@@ -136,7 +189,7 @@ def _objection_to(
 def _explained(
     view: GraphView, target: Target, members: Sequence[int], refusals: dict[int, list[tuple[int, Objection]]]
 ) -> Iterable[tuple[int, Objection]]:
-    if len(members) == 1 and len(refusals) == 1:
+    if len(members) == len(target.backends) == 1:
         return refusals[0]
     needed = [found.missing for _, found in refusals[0]]
     missing = frozenset().union(*needed) if all(needed) else frozenset()
@@ -145,7 +198,7 @@ def _explained(
     def reason(node: int, lane: int) -> str:
         culprit, found = (node, own[lane][node]) if node in own[lane] else refusals[lane][0]
         said = found.reason if culprit == node else f"it stays with '{view.ops[culprit].name}': {found.reason}"
-        return f"{target.backends[lane].name}: {said}" if len(refusals) > 1 else said
+        return f"{target.backends[lane].name}: {said}" if len(target.backends) > 1 else said
 
     return [(node, Objection("; ".join(reason(node, lane) for lane in refusals), missing)) for node in members]
 

@@ -13,7 +13,16 @@ def headline(plan: Placement) -> str:
     where = f" on {', '.join(backends)}" if backends else ""
     bound = f" (lower bound {plan.lower_bound})" if len(backends) > 1 else ""
     covered = len(plan.slots) - len(plan.objections)
-    return f"{counted(count, 'partition')}{where}{bound}, with {covered:,} of {counted(len(plan.slots), 'node')}"
+    time = "" if plan.predicted_seconds is None else f", predicted to take {plan.predicted_seconds * 1000:,.3f} ms"
+    return f"{counted(count, 'partition')}{where}{bound}, with {covered:,} of {counted(len(plan.slots), 'node')}{time}"
+
+
+def notes(plan: Placement) -> list[str]:
+    if plan.much_fewer is None:
+        return plan.view.cautions()
+    count, left = plan.much_fewer
+    better = f"{counted(count, 'partition')}, with {counted(left, 'node')} on the fallback"
+    return [*plan.view.cautions(), f"nodes were placed by priority; --minimize partitions would give {better}"]
 
 
 def describe(plan: Placement, limit: int | None) -> str:
@@ -33,7 +42,7 @@ def describe(plan: Placement, limit: int | None) -> str:
             lines += ["", f"{title}:", *(f"  {row}" for row in itertools.islice(rows, limit))]
         if limit is not None and count > limit:
             lines.append(f"  ... and {count - limit:,} more")
-    lines += [line for caution in plan.view.cautions() for line in ("", f"Note: {caution}")]
+    lines += [line for note in notes(plan) for line in ("", f"Note: {note}")]
     return "\n".join(map(printable, lines))
 
 

@@ -31,6 +31,7 @@ class Placement:
     objections: dict[int, Objection]
     """For each node on the fallback."""
     assignment: Assignment
+    predicted_seconds: float | None = None
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
@@ -58,6 +59,16 @@ class Placement:
     @functools.cached_property
     def ranking(self) -> list[Gain]:
         return rank(self.assignment, len(self.partition_stages))
+
+    @functools.cached_property
+    def much_fewer(self) -> tuple[int, int] | None:
+        """Where minimising would more than halve a plan by priority: the partitions then, and the fallback nodes."""
+        assignment = self.assignment
+        if assignment.minimize or len(set(self.backends)) < 2 or not assignment.options:
+            return None
+        lanes, fewest = assignment.chosen(assignment.options, "partitions")
+        left = sum(lanes[unit] == schedule.FALLBACK for unit in assignment.units.of)
+        return (len(fewest.partitions), left) if 2 * len(fewest.partitions) < len(self.backends) else None
 
     def path_between(self, first: int, second: int) -> list[int]:
         """A shortest path from one partition to a later one through a stage in between; empty if there is none."""

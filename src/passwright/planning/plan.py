@@ -74,6 +74,11 @@ class Plan(Displayable):
         """An estimate of the bytes that enter and leave partitions in one run."""
         return self.placement.boundary_bytes
 
+    @property
+    def predicted_seconds(self) -> float | None:
+        """How long one run should take, for a plan that minimises latency."""
+        return self.placement.predicted_seconds
+
     def ranking(self) -> list[Gain]:
         """The ops to support next, best first, each found by planning again."""
         return list(self.placement.ranking)

@@ -8,6 +8,7 @@ from passwright.base.formats import Format
 from passwright.planning.assign import Assignment, Objection
 from passwright.planning.groups import contract
 from passwright.planning.placement import Placement
+from passwright.planning.ranking import Gain
 from passwright.planning.schedule import FALLBACK
 from passwright.planning.support import Support
 from passwright.planning.view import GraphView
@@ -22,14 +23,23 @@ def save_plan(plan: Placement, path: StrPath) -> None:
         return {"index": node, "name": plan.view.ops[node].name, **why}
 
     stages = [{"backend": stage.backend, "nodes": list(map(entry, stage.members))} for stage in plan.stages]
-    FORMAT.write(path, {"graph": plan.view.signature, "stages": stages})
+    document: dict[str, Any] = {"graph": plan.view.signature, "stages": stages}
+    if len(set(plan.backends)) > 1 or plan.assignment.minimize:  # only the backends could tell these again
+        document |= {"ranking": plan.ranking, "much_fewer": plan.much_fewer}
+    FORMAT.write(path, document)
 
 
 def read_plan(path: StrPath, view: GraphView) -> Placement:
     with FORMAT.reading(path) as document:
         if document["graph"] != view.signature:
             raise InputError(f"the plan {path} was made for another graph; partition this model to get one that fits")
-        return _rebuilt(document["stages"], view)
+        plan = _rebuilt(document["stages"], view)
+        if "ranking" in document:
+            plan.ranking = [
+                Gain(tuple(map(str, ops)), int(count), int(moved)) for ops, count, moved in document["ranking"]
+            ]
+            plan.much_fewer = (fewer := document["much_fewer"]) and (int(fewer[0]), int(fewer[1]))
+        return plan
 
 
 def _rebuilt(stages: list[dict[str, Any]], view: GraphView) -> Placement:

@@ -4,6 +4,7 @@ from passwright.base.errors import InputError
 from passwright.base.wording import counted, printable
 from passwright.planning import transfer_cost
 from passwright.planning.assign import Objection, Target, assign
+from passwright.planning.fastest import fastest
 from passwright.planning.placement import Placement
 from passwright.planning.plan import Plan
 from passwright.planning.schedule import FALLBACK
@@ -23,7 +24,10 @@ class CoverageError(InputError):
 def make_plan(view: GraphView, target: Target, *, require_all: bool = False) -> Plan:
     assignment = assign(view, target.bind(view))
     units = assignment.units
-    lanes, first = assignment.scheduled(assignment.lanes)
+    if require_all:
+        assignment.held.update(range(len(units.members)))
+    costs = target.costs
+    lanes, first = fastest(view, assignment, costs) if costs else assignment.chosen(assignment.options, target.minimize)
 
     def unit_flows() -> list[Flow]:
         if isinstance(units.of, range):
@@ -34,14 +38,16 @@ def make_plan(view: GraphView, target: Target, *, require_all: bool = False) -> 
     slots = transfer_cost.cheapest(units.predecessors, lanes, first, unit_flows, view.nbytes)
     if assignment.undersized(slots):
         slots = first.slots
-    too_small = Objection(f"its partition would have fewer than {target.min_size} nodes")
+    causes = [f"its partition would have fewer than {target.min_size} nodes"] * (target.min_size > 1)
+    causes += [f"the plan is {'quicker' if costs else 'in fewer partitions'} without it"] * bool(target.minimize)
+    left_out = Objection(", or ".join(causes))
     objections = {
-        node: assignment.objections.get(node, too_small)
-        for node, unit in enumerate(units.of)
-        if lanes[unit] == FALLBACK
+        node: assignment.objections.get(node, left_out) for node, unit in enumerate(units.of) if lanes[unit] == FALLBACK
     }
     backends = [target.backends[lane].name for lane in first.partitions]
-    plan = Plan(Placement(view, [slots[unit] for unit in units.of], backends, objections, assignment))
+    placed = [slots[unit] for unit in units.of]
+    predicted = costs.predicted(placed, first.partitions, view.flows(), view.nbytes) if costs else None
+    plan = Plan(Placement(view, placed, backends, objections, assignment, predicted))
     if require_all and objections:
         raise CoverageError(plan)
     return plan

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from passwright.planning.assign import Assignment
+from passwright.planning.schedule import FALLBACK
 
 _PAIRED = 12
 """Pairs are tried among this many of the most often refused ops, as each try plans the graph again."""
@@ -16,25 +17,26 @@ class Gain(NamedTuple):
     ops: tuple[str, ...]
     partitions: int
     nodes: int
-    """How many nodes would leave the fallback."""
+    """How many nodes would move to it."""
 
 
 def rank(assignment: Assignment, current: int) -> list[Gain]:
     """Single ops that lower the count, and pairs that do better together than the sum of their parts."""
     blocked: dict[frozenset[str], list[int]] = {}
-    for node, found in assignment.objections.items():
+    for node, found in (assignment.objections | assignment.passed_over).items():
         if found.missing:
             blocked.setdefault(found.missing, []).append(node)
     frequency = Counter(op for missing, nodes in blocked.items() for op in sorted(missing) * len(nodes))
 
     def gain(*ops: str) -> Gain:
         freed = [node for missing, nodes in blocked.items() if missing.issubset(ops) for node in nodes]
-        lanes = list(assignment.lanes)
-        for node in freed:
-            lanes[assignment.units.of[node]] = 0
-        return Gain(ops, len(assignment.scheduled(lanes)[1].partitions), len(freed))
+        options = list(taking)
+        for unit in {assignment.units.of[node] for node in freed}:
+            options[unit] = [0, *options[unit]]
+        return Gain(ops, len(assignment.chosen(options, assignment.minimize).schedule.partitions), len(freed))
 
-    if current <= 1:
+    taking = assignment.options or [[lane] * (lane != FALLBACK) for lane in assignment.lanes]
+    if current <= 1 or assignment.minimize == "latency":  # that does not go by the count
         return []
     singles = {op: gain(op) for op in frequency}
     saved = {op: max(0, current - single.partitions) for op, single in singles.items()}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
+from passwright.planning.speed import Speed
 from passwright.planning.view import GraphView, Op
 
 
@@ -28,6 +29,8 @@ class Support:
 
     name = "backend"
     """The name of the backend in a plan."""
+    speed = Speed()
+    """What it and its crossings cost, for a plan that minimises latency."""
     answers_in_bulk = False
     """Whether many questions at once cost little more than one. It is then told of them through `queue`."""
 
@@ -84,6 +87,7 @@ class Combination(Support):
     def __init__(self, *parts: Support) -> None:
         self.parts = parts
         self.name = next((part.name for part in parts if part.name != Support.name), Support.name)
+        self.speed = next((part.speed for part in parts if part.speed != Support.speed), Support.speed)
         self.answers_in_bulk = any(part.answers_in_bulk for part in parts)
 
     def for_model(self, view: GraphView) -> Support:

@@ -1,6 +1,7 @@
 """Reading support tables: TOML, onnxruntime's Markdown op tables, and plain lists of names."""
 
 import dataclasses
+import math
 import os
 import re
 import tomllib
@@ -12,6 +13,7 @@ from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath, read_text
 from passwright.base.wording import suggestion
+from passwright.planning.speed import Speed
 from passwright.planning.support import Support, dtype_name, op_key
 from passwright.planning.table import QDQ_CHAINS, Constraints, Table
 
@@ -20,7 +22,18 @@ _BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("tables
 
 _COMMON_KEYS = ("dtypes", "ranks", "max_rank", "static_shapes", "opset", "quantised")
 _OP_KEYS = (*_COMMON_KEYS, "constant_inputs", "attributes")
-_TABLE_KEYS = ("version", "name", "ops", "except", "domains", "keep_qdq", "together", "op", *_COMMON_KEYS)
+_TABLE_KEYS = (
+    "version",
+    "name",
+    "ops",
+    "except",
+    "domains",
+    "keep_qdq",
+    "together",
+    "op",
+    *_COMMON_KEYS,
+    *Speed._fields,
+)
 _OP_NAME = re.compile(r"[A-Za-z_][\w.:]*")
 
 
@@ -84,7 +97,7 @@ def _from_toml(document: dict[str, Any], name: str) -> Support:
             raise InputError(f"[op.{op}] constrains an op that 'ops' does not list{suggestion(op, ops)}")
     together = [_many({"together": chain}, "together", str) for chain in _many(top, "together", list)]
     keeps_qdq = _one(top, "keep_qdq", bool, False) or any(each.quantised for each in (common, *per_op.values()))
-    return Table(
+    found = Table(
         name,
         ops,
         excepted=_op_names(top.get("except", []), "'except'"),
@@ -92,7 +105,16 @@ def _from_toml(document: dict[str, Any], name: str) -> Support:
         common=common,
         per_op=per_op,
         together=[*together, *(QDQ_CHAINS if keeps_qdq else [])],
-    ).named(_one(top, "name", str, name).strip())
+    )
+    found.speed = Speed(**{key: _amount(top, key) for key in Speed._fields if key in top})
+    return found.named(_one(top, "name", str, name).strip())
+
+
+def _amount(keys: dict[str, Any], key: str) -> float:
+    value = keys[key]
+    if type(value) not in (int, float) or not 0 <= value < math.inf or (value == 0 and key != "crossing_ms"):
+        raise InputError(f"'{key}' must be a number above 0, not {value!r}")
+    return float(value)
 
 
 def _constraints(keys: dict[str, Any], inherited: Constraints) -> Constraints:

@@ -8,6 +8,7 @@ from typing import Any
 
 from passwright.base.files import StrPath, write_text
 from passwright.base.wording import printable
+from passwright.planning import explain
 from passwright.planning.plan import Plan
 from passwright.planning.view import NOMINAL_SIZE
 from passwright.report.layout import Layout, refusal_counts
@@ -24,6 +25,7 @@ def write_page(summary: Summary, path: StrPath) -> None:
     if plan is not None:
         layout = Layout(plan)
         values |= {"layout": layout, "data": _script_data(plan, layout), "refusals": refusal_counts(plan)}
+        values["plan_notes"] = explain.notes(plan.placement)
     _write(
         path,
         "run.html",
@@ -70,7 +72,8 @@ def _script_data(plan: Plan, layout: Layout) -> dict[str, Any]:
     def number(text: str | None) -> int:
         return texts.setdefault(text or "", len(texts))
 
-    ops, objections = plan.placement.view.ops, plan.placement.objections
+    ops, assignment = plan.placement.view.ops, plan.placement.assignment
+    objections = assignment.passed_over | plan.placement.objections
     nodes = {
         "name": [printable(op.name) for op in ops],
         "op": [number(op.type) for op in ops],
@@ -82,5 +85,6 @@ def _script_data(plan: Plan, layout: Layout) -> dict[str, Any]:
         "lanes": [{"name": printable(lane.name), "colour": lane.colour} for lane in layout.lanes],
         "blocks": [vars(block) for block in layout.blocks],
         "nodes": nodes,
+        "aim": assignment.minimize,
         "texts": [printable(text) for text in texts],
     }

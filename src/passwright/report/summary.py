@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from passwright.passes.instrument import Step
+from passwright.planning import explain
 from passwright.planning.plan import Plan
 from passwright.verification.verdict import Culprit, Verification, finite
 
@@ -90,6 +91,8 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "partitions": [{"backend": stage.backend, "nodes": [ops[at].name for at in stage.members]} for stage in stages],
         "lower_bound": plan.lower_bound,
         "coverage": plan.coverage,
+        "predicted_seconds": plan.predicted_seconds,
+        "plan_notes": explain.notes(plan.placement),
         "boundary_bytes": plan.boundary_bytes,
         "fallback": [{"node": each.name, "op": each.op, "reason": each.reason} for each in plan.fallback],
         "ranking": [gain._asdict() for gain in plan.ranking()],

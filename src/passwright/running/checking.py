@@ -56,12 +56,21 @@ class Checker:
     def faults(self) -> list[Fault]:
         return [fault for record in self._records.values() for _, fault in sorted(record.faults.items())]
 
-    def compile(self, feeds: Sequence[Values], target: Target, exclusions: Exclusions | None = None) -> CompiledPlan:
+    def compile(
+        self,
+        feeds: Sequence[Values],
+        target: Target,
+        exclusions: Exclusions | None = None,
+        *,
+        require_all: bool | None = None,
+    ) -> CompiledPlan:
+        """By default, `require_all` is as the user asked."""
+        required = self.settings.require_all if require_all is None else require_all
         runtimes: dict[str | None, Backend | None] = {each.name: runtime_of(each) for each in target.backends}
         try:
-            plan, rounds = self._plan(target, exclusions or {}), 1
+            plan, rounds = self._plan(target, exclusions or {}, required), 1
             while self.settings.check and not self._passes(plan, runtimes, feeds, patient=rounds < _PATIENCE):
-                plan, rounds = self._plan(target, exclusions or {}), rounds + 1
+                plan, rounds = self._plan(target, exclusions or {}, required), rounds + 1
         finally:
             CHILD.stop()
         for fault in self.faults:
@@ -73,7 +82,7 @@ class Checker:
         ]
         return CompiledPlan(self.handover, plan, steps)
 
-    def _plan(self, target: Target, exclusions: Exclusions) -> Plan:
+    def _plan(self, target: Target, exclusions: Exclusions, require_all: bool) -> Plan:
         def barred(backend: Support) -> Support:
             faults = self._record(runtime_of(backend)).faults if self.settings.check else {}
             reasons = {
@@ -85,7 +94,7 @@ class Checker:
 
         backends, together = list(map(barred, target.backends)), [*target.together, *self._ties]
         limited = dataclasses.replace(target, backends=backends, together=together)
-        return make_plan(self.handover.view, limited, require_all=self.settings.require_all)
+        return make_plan(self.handover.view, limited, require_all=require_all)
 
     def _passes(
         self, plan: Plan, runtimes: Mapping[str | None, Backend | None], feeds: Sequence[Values], *, patient: bool

@@ -1,16 +1,21 @@
 """Preparing a model for running, on its first call."""
 
+import dataclasses
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from passwright.backends.handover import Handover
+from passwright.backends.targets import has_runtime
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
 from passwright.planning.plan import Plan
 from passwright.running.checking import Checker, Settings
 from passwright.running.compiled_plan import CompiledPlan
 from passwright.running.faults import Fault
+from passwright.running.measuring import measured_costs
+from passwright.running.streaming import Pending
 from passwright.running.timing import tuned
 from passwright.verification.harness import Harness, Values
 
@@ -46,6 +51,13 @@ class Engine:
         compiled, arguments = self.prepared(given)
         return compiled.handover.harness.results(compiled(arguments))
 
+    def submit(self, given: object) -> Pending:
+        """A whole model has no stages to overlap, so it runs once its result is asked for."""
+        return functools.partial(self, given)
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
     def prepared(self, given: object) -> tuple[CompiledPlan, Values]:
         """The plan for a feed, checked on it if it is the first of its kind, and the values to call it with."""
         feed = self.harness.feed(given)
@@ -79,7 +91,15 @@ class Engine:
     def _settle(self, feeds: Sequence[Values]) -> None:
         checker = self.checker(feeds[0])
         arguments = list(map(checker.handover.harness.arguments, feeds))
-        compiled = checker.compile(arguments, self._settings.target)
-        if self._settings.tune:
-            compiled = tuned(checker, compiled, arguments)
+        target = self._settings.target
+        if target.minimize == "latency":
+            target = dataclasses.replace(target, costs=measured_costs(checker, arguments))
+        compiled = checker.compile(arguments, target)
+        # A mixed plan was only predicted to win, where the plain ones were measured whole.
+        is_measured = target.costs is not None and all(
+            has_runtime(each) and not each.speed.gflops for each in target.backends
+        )
+        is_free = not (target.pin or self._settings.require_all)
+        if self._settings.tune or (is_measured and is_free and len(compiled.steps) > 1):
+            compiled = tuned(checker, target, compiled, arguments)
         self._latest = self._plans[self._defaults.intersection(feeds[0])] = compiled

@@ -10,6 +10,7 @@ import numpy as np
 
 from passwright.backends import cache
 from passwright.backends.targets import runtime_of
+from passwright.planning.assign import Target
 from passwright.running.checking import Checker, Exclusions
 from passwright.running.compiled_plan import CompiledPlan, Step
 from passwright.verification.harness import Values
@@ -57,12 +58,12 @@ def step_times(compiled: CompiledPlan, feed: Values, rounds: int | None = None) 
     return times
 
 
-def tuned(checker: Checker, whole: CompiledPlan, feeds: Sequence[Values]) -> CompiledPlan:
+def tuned(checker: Checker, target: Target, whole: CompiledPlan, feeds: Sequence[Values]) -> CompiledPlan:
     """The fastest of the plan, the plan less its losing partitions, each backend alone, and the fallback alone.
 
     They are timed whole, as a cut also costs the fusions across it, which no partition's own time shows.
     """
-    handover, target = checker.handover, checker.settings.target
+    handover = checker.handover
     runtimes = [runtime_of(backend) for backend in target.backends]
     shapes = {name: np.shape(value) for name, value in handover.arrays(feeds[0]).items()}
     identities = [runtime.cache_identity() for runtime in runtimes]

@@ -10,13 +10,18 @@ Load = Mapping[Hashable, int]
 
 _SLACK = 1.1
 """How much larger than it must be the largest stage may get, for the sake of a cheaper cut."""
+_TIME_SLACK = 1.02
 _FLOORS = (0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0.01, 0)
 """The least that a stage should hold, as a share of the largest: the first of these that can be had."""
 
 
 def fewest_stages(loads: Sequence[Load], costs: Sequence[float], limit: int) -> float:
     """Infinite if no cuts keep to the limit. `costs[at]` is that of a cut before the node `at`, or after the last."""
-    starts, end, count = _earliest_starts(loads, limit), len(loads), 0
+    return _fewest(_earliest_starts(loads, limit), costs)
+
+
+def _fewest(starts: Sequence[int], costs: Sequence[float]) -> float:
+    end, count = len(starts) - 1, 0
     while end > 0:
         start = next((at for at in range(starts[end], end) if costs[at] < math.inf), None)
         if start is None:
@@ -37,6 +42,20 @@ def balanced_cuts(loads: Sequence[Load], costs: Sequence[float], count: int, lim
     starts = _earliest_starts(loads, int(min(best * _SLACK, limit)))
     attempts = (_cheapest(costs, starts, _earliest_starts(loads, int(best * floor)), count) for floor in _FLOORS)
     return next(filter(None, attempts))
+
+
+def balanced_cuts_by_time(
+    times: Sequence[Load], loads: Sequence[Load], costs: Sequence[float], count: int, limit: int | None
+) -> list[int]:
+    """The same for the least time in the slowest stage, which sets the throughput, with all within the limit."""
+    fitting = [0] * len(costs) if limit is None else _earliest_starts(loads, limit)
+
+    def starts(time: float) -> list[int]:
+        return list(map(max, fitting, _earliest_starts(times, int(time))))
+
+    total = sum(sum(each.values()) for each in times)
+    best = bisect.bisect(range(total), False, key=lambda time: _fewest(starts(time), costs) <= count)
+    return _cheapest(costs, starts(best * _TIME_SLACK), range(len(costs)), count)
 
 
 def _earliest_starts(loads: Sequence[Load], limit: int) -> list[int]:

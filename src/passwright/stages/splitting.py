@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -28,11 +28,19 @@ _FRAMING, _REFERENCE = 16, 192
 _UNKNOWN_RANK = 2**44
 """The cost of a cut through a value of unknown rank, which only some runtimes take as an input."""
 
+Timer = Callable[[OnnxView], Mapping[ir.Node, float]]
+"""Gives the seconds that each node takes."""
 
-def write_stages(model: ir.Model, folder: Path, limit: int | None, count: int | None) -> None:
-    """Write a private model as `count` stages, or as the fewest within `limit` bytes, with their manifest."""
+
+def write_stages(
+    model: ir.Model, folder: Path, limit: int | None, count: int | None, timer: Timer | None = None
+) -> None:
+    """Write a private model as `count` stages, or as the fewest within `limit` bytes, with their manifest.
+
+    With a `timer` the stages take about equal times, and otherwise about equal bytes.
+    """
     splitter = _Splitter(model)
-    groups = splitter.groups(limit, count)
+    groups = splitter.groups(limit, count, timer)
     files = [splitter.write(nodes, folder / f"stage{at}.onnx") for at, nodes in enumerate(groups)]
     read = {name for file in files for name in file.inputs}
     inputs = [value for value in model.graph.inputs if not value.is_initializer() or value.name in read]
@@ -56,7 +64,7 @@ class _Splitter:
         made = {value for node in self._nodes for value in node.outputs}
         self._passed_on = [value for value in dict.fromkeys(model.graph.outputs) if value not in made]
 
-    def groups(self, limit: int | None, count: int | None) -> list[list[ir.Node]]:
+    def groups(self, limit: int | None, count: int | None, timer: Timer | None) -> list[list[ir.Node]]:
         if not self._nodes:
             raise InputError("the model has no nodes to split")
         loads, costs = self._loads(), self._cut_costs()
@@ -74,7 +82,12 @@ class _Splitter:
             if count is not None and count < fewest:
                 raise InputError(f"stages within {byte_size(limit)} must be {fewest:,} or more, not {count:,}")
             count = count or int(fewest)
-        cuts = balancing.balanced_cuts(loads, costs, count or 1, limit or math.inf)
+        if timer is None:
+            cuts = balancing.balanced_cuts(loads, costs, count or 1, limit or math.inf)
+        else:
+            seconds = timer(self._view)
+            times: list[balancing.Load] = [{node: round(seconds.get(node, 0) * 1e9) + 1} for node in self._nodes]
+            cuts = balancing.balanced_cuts_by_time(times, loads, costs, count or 1, limit)
         return [self._nodes[start:end] for start, end in itertools.pairwise(cuts)]
 
     def write(self, nodes: Sequence[ir.Node], path: Path) -> StageFile:

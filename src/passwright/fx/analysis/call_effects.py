@@ -251,6 +251,6 @@ def _of_module(node: Node, module: torch.nn.Module) -> Behaviour:
 
 def _has_dropout(module: torch.nn.Module) -> bool:
     if isinstance(module, Dropout):
-        return module.p > 0
+        return bool(module.p > 0)
     rate = getattr(module, "dropout", None)
     return isinstance(module, torch.nn.RReLU) or (isinstance(rate, int | float) and rate > 0)

@@ -6,6 +6,10 @@ function showDetails(block, marked, pick) {
   const heading = element("div", `heading ${block.colour}`, element("h3", "", titleOf(block)));
   heading.append(element("span", "hint", factsOf(block)));
   const why = element("div", "why", ...(block.isGap ? whyRefused(block) : whyItEnds(block, pick)));
+  if (!block.isGap) {
+    const [entering, leaving] = [block.bytes_in, block.bytes_out].map(byteSize);
+    why.append(element("p", "hint", `In one run, ${entering} of tensors enter it and ${leaving} leave it.`));
+  }
   const [last, lastOf] = block.isGap ? ["Reason", reasonOf] : ["Module", (node) => code(sourceOf(node))];
   const cellsOf = (node) => [code(opOf(node)), code(nameOf(node)), lastOf(node)];
   const table = pagedTable(["Op", "Node", last], block.members, cellsOf, marked);
@@ -15,15 +19,27 @@ function showDetails(block, marked, pick) {
 }
 
 function whyRefused(gap) {
-  const reasons = tally(gap.members, reasonOf);
+  return [element("h4", "", "Why no backend has these"), ...reasonList(gap)];
+}
+
+/** The reasons that the backends of higher priority gave for a block's nodes. */
+function reasonList(block) {
+  const reasons = tally(block.members.filter(reasonOf), reasonOf);
   const items = reasons.slice(0, LISTED).map(([reason, count]) => {
-    return element("li", gap.colour, element("span", "", reason), element("span", "hint", counted(count, "node")));
+    return element("li", block.colour, element("span", "", reason), element("span", "hint", counted(count, "node")));
   });
   return [
-    element("h4", "", "Why no backend has these"),
-    element("ul", "steps", ...items),
+    items.length && element("ul", "steps", ...items),
     reasons.length > LISTED && element("p", "hint", `and ${counted(reasons.length - LISTED, "more reason")}`),
   ];
+}
+
+function whyNextIsElsewhere(block, next, say) {
+  if (next.isGap) return [say("What follows runs on the fallback:"), ...reasonList(next)];
+  const [own, other] = [block, next].map((each) => lanes[each.lane].name);
+  const refusedHere = next.members.filter((node) => `; ${reasonOf(node)}`.includes(`; ${own}: `));
+  if (refusedHere.length) return [say(`What follows runs on ${other}:`), ...reasonList({ ...next, members: refusedHere })];
+  return [say(`What follows runs on ${other}, ${aim ? `to minimise ${aim}` : "which takes it and comes first"}.`)];
 }
 
 function whyItEnds(block, pick) {
@@ -32,20 +48,16 @@ function whyItEnds(block, pick) {
   const backend = lanes[block.lane].name;
   const [next, successor] = [blocks[block.index + 1], blocks[block.successor]];
   if (!next) return [title, say("Nothing runs after it.")];
-  if (!successor) {
-    const then = next.isGap ? "the fallback" : lanes[next.lane].name;
-    return [title, say(`It is the last partition on ${backend}. What follows runs on ${then}.`)];
-  }
-  if (!block.path.length) {
-    return [title, say(`No single path keeps it from partition ${successor.partition}; the plan's order does.`)];
-  }
+  const elsewhere = whyNextIsElsewhere(block, next, say);
+  if (!successor) return [title, say(`It is the last partition on ${backend}.`), ...elsewhere];
+  if (!block.path.length) return [title, ...elsewhere];
   const steps = (path) => path.map((node) => pathStep(node, block, pick));
   const skipped = block.path.length - LISTED;
   const elision = element("li", "hint", counted(skipped, "more node"));
   const [start, end] = [block.path.slice(0, LISTED - 2), block.path.slice(-2)];
   const items = skipped > 1 ? [...steps(start), elision, ...steps(end)] : steps(block.path);
   const sentence = `It can't join partition ${successor.partition}: this path leaves ${backend}.`;
-  return [title, say(sentence), element("ol", "steps path", ...items)];
+  return [title, say(sentence), element("ol", "steps path", ...items), ...(next.isGap ? [] : elsewhere)];
 }
 
 function pathStep(node, from, pick) {

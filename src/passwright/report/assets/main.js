@@ -18,6 +18,7 @@ function search() {
   visited = -1;
   byId("results").hidden = !query;
   picture.highlight(query ? showMatches(found, pick) : null);
+  if (found.length) pick(blockOf[found[0]], found[0]);
 }
 
 function visitNextMatch() {

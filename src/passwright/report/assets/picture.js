@@ -1,8 +1,10 @@
 // The lanes, and the overview above them. Only the blocks in view are elements, so any plan scrolls quickly.
 
 const NARROWEST = 13;
-const ROOM_FOR_NUMBER = 34;
+const DIGIT = 7;
 const ROOM_FOR_OP = 64;
+
+const leastWidth = (block) => (block.isGap ? NARROWEST : NARROWEST + DIGIT * (`${block.partition}`.length - 1) + 1);
 
 class Picture {
   #scroller = byId("scroller");
@@ -62,17 +64,17 @@ class Picture {
     return this.#edges.at(-1);
   }
 
-  // Every block is wide enough to pick, and wider in proportion to its measure. A plan that doesn't fit
+  // Every block is wide enough to pick and to show its number, and wider in proportion to its measure. A plan that doesn't fit
   // scrolls, and is then stretched only until its largest block takes a third of the view.
   #arrange() {
     const room = (this.#room = this.#scroller.clientWidth);
     const sizes = blocks.map((block) => (this.#measure === "work" ? block.work : block.members.length) + 1e-9);
     const total = sum(sizes);
-    const floor = NARROWEST * blocks.length;
+    const floor = sum(blocks.map(leastWidth));
     const toFit = 2 * floor <= room ? room - floor : 0;
     const spare = toFit || Math.max(room - floor, Math.min(2 * floor, (0.3 * room * total) / largest(sizes)));
     this.#edges = [0];
-    for (const size of sizes) this.#edges.push(this.#width + NARROWEST + (spare * size) / total);
+    sizes.forEach((size, at) => this.#edges.push(this.#width + leastWidth(blocks[at]) + (spare * size) / total));
     this.#track.style.width = `${Math.floor(this.#width)}px`;
     byId("overview").hidden = this.#width <= room + 1;
     this.#drawn.clear();
@@ -117,14 +119,15 @@ class Picture {
     const left = Math.round(this.#edges[block.index]);
     const width = Math.floor(this.#edges[block.index + 1]) - left;
     const face = element("div", "block");
-    if (width >= ROOM_FOR_NUMBER && !block.isGap) face.append(element("b", "", `${block.partition}`));
+    if (!block.isGap) face.append(element("b", "", `${block.partition}`));
     if (width >= ROOM_FOR_OP) face.append(element("span", "", tally(block.members, opOf, (n) => nodes.work[n])[0][0]));
     const column = element("div", `column ${block.colour}`, face);
     for (const [direction, count] of [["in", block.bytes_in], ["out", block.bytes_out]]) {
       if (!count) continue;
       const bar = column.appendChild(element("div", `bytes ${direction}`));
+      bar.title = `${byteSize(count)} ${direction === "in" ? "enter" : "leave"} it in one run`;
       bar.style.setProperty("--share", count / this.#mostBytes);
-      if (width >= ROOM_FOR_OP + 10) bar.append(element("span", "", byteSize(count)));
+      if (width >= ROOM_FOR_OP + 10) bar.append(element("span", "", `${byteSize(count)} ${direction}`));
     }
     column.id = `block-${block.index}`;
     column.title = `${titleOf(block)}\n${factsOf(block)}`;

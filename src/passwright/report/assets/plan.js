@@ -1,6 +1,6 @@
 // The plan, as page.py wrote it. A node is a number; a block is a partition or a gap.
 
-const { lanes, blocks, nodes, texts } = JSON.parse(byId("data").textContent);
+const { lanes, blocks, nodes, texts, aim } = JSON.parse(byId("data").textContent);
 
 const nameOf = (node) => nodes.name[node];
 const opOf = (node) => texts[nodes.op[node]];

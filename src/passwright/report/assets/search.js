@@ -1,4 +1,5 @@
-// Finding nodes. Every word must occur in the name, the op or the module; "op:Add" asks for exactly that op.
+// Finding nodes. Every word must occur in the name, the op or the module; "op:Add" asks for exactly that op,
+// "partition 7" for that one's nodes, and a node's whole name for that node alone.
 
 const EXACT_OP = "op:";
 let lowered;
@@ -6,6 +7,10 @@ let lowered;
 function findNodes(query) {
   lowered ??= { names: nodes.name.map((name) => name.toLowerCase()), texts: texts.map((text) => text.toLowerCase()) };
   const asked = query.toLowerCase();
+  const number = /^(?:partition\s*|#)(\d+)$/.exec(asked)?.[1];
+  if (number) return blocks.find((block) => block.partition === Number(number))?.members ?? [];
+  const named = nodes.name.includes(query) ? nodes.name.indexOf(query) : lowered.names.indexOf(asked);
+  if (named >= 0) return [named];
   const exact = asked.startsWith(EXACT_OP) ? asked.slice(EXACT_OP.length).trim() : null;
   const words = asked.split(/\s+/);
   const matches = (node) => {

@@ -1,0 +1,101 @@
+"""Measuring what each node of a model costs on each backend."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from passwright.backends import cache
+from passwright.backends.base import Backend
+from passwright.backends.targets import has_runtime, runtime_of
+from passwright.base.progress import report_progress
+from passwright.planning.assign import Target
+from passwright.planning.costs import Costs
+from passwright.planning.placement import Stage
+from passwright.planning.support import Support, ops
+from passwright.running.checking import Checker
+from passwright.running.compiled_plan import CompiledPlan, Step
+from passwright.running.timing import race
+from passwright.verification.harness import Values
+
+_RUNS = 16
+"""The model is timed in about this many runs of nodes. Within a run, the time is shared out by estimated work."""
+_ROUNDS = 5
+
+
+def measured_costs(checker: Checker, feeds: Sequence[Values]) -> Costs:
+    """A backend whose table gives a throughput is taken at its word. Any other table costs what the fallback does."""
+    handover, backends = checker.handover, checker.settings.target.backends
+    running = [each for each in backends if has_runtime(each) and each.speed.gflops is None]
+    shapes = {name: np.shape(value) for name, value in handover.arrays(feeds[0]).items()}
+    alone = [_alone(checker, each, feeds) for each in (ops(), *running)]
+    identities = [runtime_of(each).cache_identity() for each in running]
+    stages = [each.plan.placement.stages for each in alone]
+    key = cache.key("costs", handover.harness.digest(), identities, stages, shapes, checker.settings.threads)
+    is_cached = all(runtime_of(each).version is not None for each in running)
+    if not is_cached or checker.settings.recheck or (times := cache.load(key)) is None:
+        cache.store(key, times := _calibrated(checker, running, alone, feeds[0]))
+
+    def seconds(backend: Support) -> Sequence[float]:
+        if (gflops := backend.speed.gflops) is not None:
+            return [handover.view.work(node) / (gflops * 1e9) for node in range(len(handover.view.ops))]
+        return list(times[running.index(backend) + 1 if backend in running else 0])
+
+    return Costs([*map(seconds, backends), times[0]], [each.speed for each in backends])
+
+
+def fallback_seconds(checker: Checker, feed: Values) -> list[float]:
+    """The time of each node on the fallback. Only a part of the model is in memory at once."""
+    return _shared_out(checker, _alone(checker, ops(), [feed]), None, feed)
+
+
+def _alone(checker: Checker, backend: Support, feeds: Sequence[Values]) -> CompiledPlan:
+    return checker.compile(feeds, Target([backend], together=checker.settings.target.together), require_all=False)
+
+
+def _calibrated(
+    checker: Checker, backends: Sequence[Support], alone: Sequence[CompiledPlan], feed: Values
+) -> list[list[float]]:
+    """For the fallback and then each backend. Runs lose the fusions between them, so they are scaled to the whole."""
+    report_progress("timing each backend")
+    view, wholes = checker.handover.view, race([functools.partial(each, feed) for each in alone])
+    shares = _shared_out(checker, alone[0], None, feed)
+    times = [[each * wholes[0] / (sum(shares) or 1) for each in shares]]
+    for backend, compiled, whole in zip(backends, alone[1:], wholes[1:]):
+        placement, runtime, fallback = compiled.plan.placement, runtime_of(backend), checker.handover.fallback
+        is_fallback = fallback is not None and runtime.cache_identity() == fallback.cache_identity()
+        shares = times[0] if is_fallback else _shared_out(checker, compiled, runtime, feed)
+        own = [0.0 if node in placement.objections else share for node, share in enumerate(shares)]
+        rest = Costs([[0.0] * len(own), times[0]], [backend.speed]).predicted(
+            placement.slots, [0] * len(placement.backends), view.flows(), view.nbytes
+        )
+        scale = max(whole - rest, 0) / (sum(own) or 1)
+        times.append([math.inf if node in placement.objections else each * scale for node, each in enumerate(own)])
+    return times
+
+
+def _shared_out(checker: Checker, compiled: CompiledPlan, runtime: Backend | None, feed: Values) -> list[float]:
+    handover, values = checker.handover, dict(feed)
+    work = [handover.view.work(node) for node in range(len(handover.view.ops))]
+    seconds = [0.0] * len(work)
+    for stage in _runs(compiled, work):
+        step = Step(handover, stage, runtime if stage.backend else None, checker.settings.threads)
+        if step.outputs:
+            call = functools.partial(step, {name: values[name] for name in step.inputs})
+            values.update(zip(step.outputs, call()))
+            (took,), total = race([call], _ROUNDS), sum(work[node] for node in stage.members) or 1
+            for node in stage.members:
+                seconds[node] = took * work[node] / total
+    return seconds
+
+
+def _runs(compiled: CompiledPlan, work: Sequence[int]) -> Iterator[Stage]:
+    """Each stage in parts. Half of the cuts follow the work and half the nodes, as the estimate of work may be off."""
+    units, total = compiled.plan.placement.assignment.units, sum(work) or 1
+    for backend, members in compiled.plan.placement.stages:
+        inside = [units.members[unit] for unit in sorted({units.of[node] for node in members})]
+        done = itertools.accumulate(sum(work[node] / total + 1 / len(work) for node in each) for each in inside)
+        for _, run in itertools.groupby(zip(done, inside), lambda pair: int(pair[0] * _RUNS / 2)):
+            yield Stage(backend, sorted(node for _, each in run for node in each))
