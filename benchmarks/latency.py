@@ -1,49 +1,54 @@
-"""How long each optimised model takes in onnxruntime at its default level, as a ratio to the original.
+"""How long each optimiser's result takes in onnxruntime at its default level, over the original's time.
 
 usage: latency.py CORPUS_DIR [NAME ...]
-The two are run in turn on one thread, and the ratio is the median over the pairs of runs.
+All take turns on one thread, in sessions with the same settings. A result that is missing or wrong gets a dash.
 """
 
 import statistics
+import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+from runtimes import bare_onnxruntime, rounds_of
 
-import passwright as pw  # first, as it turns onnxruntime's telemetry off
+import passwright as pw
 
-SECONDS, FEWEST_PAIRS = 6, 9
+OURS = ["-m", "passwright", "optimize", "--no-verify", "{0}", "-o", "{1}"]
+TOOLS = {
+    "onnxslim": ["-c", "import onnxslim; onnxslim.slim({0!r}, {1!r})"],
+    "onnxruntime's transformer optimiser": [
+        "-c",
+        "from onnxruntime.transformers import optimizer as o; "
+        "o.optimize_model({0!r}, opt_level=0).save_model_to_file({1!r})",
+    ],
+    "passwright": OURS,
+    "with --native-ops": [*OURS, "-b", "onnxruntime", "--native-ops", "--inputs", "{2}"],
+}
+SECONDS = 12
 
 
-def session(path):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-
-
-def latency_ratio(original, optimised, feed):
-    sessions, pairs = (session(original), session(optimised)), []
-
-    def timed(each):
-        start = time.process_time()
-        each.run(None, feed)
-        return time.process_time() - start
-
-    deadline = time.process_time() + SECONDS
-    while len(pairs) <= FEWEST_PAIRS or time.process_time() < deadline:
-        order = -1 if len(pairs) % 2 else 1
-        pairs.append([timed(each) for each in sessions[::order]][::order])
-    return statistics.median(after / before for before, after in pairs[1:])
+def ratios(model, folder):
+    feeds = sorted(model.parent.glob(f"{model.stem}.?.npz"))
+    files = {"original": model}
+    for number, (name, words) in enumerate(TOOLS.items()):
+        paths = str(model), str(out := folder / f"{number}.onnx"), str(feeds[0])
+        subprocess.run([sys.executable, *(word.format(*paths) for word in words)], capture_output=True, check=False)
+        if out.exists() and pw.verify(model, out, inputs=feeds, tolerance=pw.Tolerance(1e-3, 1e-3)):
+            files[name] = out
+    feed = dict(np.load(feeds[0]))
+    times = rounds_of({name: bare_onnxruntime(path, feed, default=True) for name, path in files.items()}, SECONDS)
+    return [statistics.median(times[name] / times["original"]) if name in times else None for name in TOOLS]
 
 
 if __name__ == "__main__":
+    print(f"| model | {' | '.join(TOOLS)} |\n{'|---' * (len(TOOLS) + 1)}|")
+    leads = []
     for model in sorted(Path(sys.argv[1]).glob("*.onnx")):
-        if model.stem in sys.argv[2:] or len(sys.argv) == 2:
+        if model.stem in (sys.argv[2:] or [model.stem]):
             with tempfile.TemporaryDirectory() as folder:
-                pw.save(pw.optimize(model, verify=False).model, out := Path(folder, "out.onnx"))
-                feed = dict(np.load(model.with_suffix(".0.npz")))
-                print(f"{model.stem:14}{latency_ratio(model, out, feed):.3f}", flush=True)
+                row = ratios(model, Path(folder))
+            leads.append(min(filter(None, row[2:]), default=1) / min(filter(None, [1, *row[:2]])))
+            print(f"| {model.stem} | {' | '.join(f'{each:.2f}' if each else '-' for each in row)} |", flush=True)
+    print(f"\nOur better over the best other: {statistics.geometric_mean(leads):.3f}, and {max(leads):.3f} at worst")

@@ -36,11 +36,14 @@ def rounds_of(contenders: dict[str, Callable[[], object]], seconds: float) -> di
     return {name: np.array(each) for name, each in times.items()}
 
 
-def bare_onnxruntime(path: Path, feed: dict) -> Callable[[], list]:
+def bare_onnxruntime(path: Path, feed: dict, *, default: bool = False) -> Callable[[], list]:
+    """Unless it has the `default` settings, it leaves out the one fusion that our sessions do."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not default:
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
     return functools.partial(onnxruntime.InferenceSession(path, options).run, None, feed)
 
 
@@ -57,27 +60,28 @@ def called(model: object, backend: object, feed: dict, **options: object) -> fun
 
 
 def pieces(call: functools.partial) -> int:
-    return len(call.func._engine._latest.steps)
+    return len(call.func.plan.placement.stages)
 
 
 def whole(path: Path, feed: dict, seconds: float) -> list[str]:
-    """One partition, and a tuned plan, beside the runtimes alone."""
+    """Plans on each runtime beside that runtime bare, and the plan for least latency beside the best other."""
     contenders = {
         "onnxruntime": bare_onnxruntime(path, feed),
         "openvino": bare_openvino(path, feed),
         "on onnxruntime": called(path, "onnxruntime", feed),
         "on openvino": called(path, "openvino", feed),
-        "tuned": called(path, "openvino", feed, tune=True, recheck=True),
+        "quickest": called(path, ["openvino", "onnxruntime"], feed, minimize="latency", recheck=True),
+        "priority": called(path, ["openvino", "onnxruntime"], feed),
     }
     actual = contenders["on openvino"]()
     error = largest_error(dict(zip(actual, contenders["onnxruntime"]())), actual)
     times = rounds_of(contenders, seconds)
-    best = min(("onnxruntime", "openvino"), key=lambda name: statistics.median(times[name]))
-    pairs = ("on onnxruntime", "onnxruntime"), ("on openvino", "openvino"), ("tuned", best)
+    best = min(("on onnxruntime", "on openvino", "priority"), key=lambda name: statistics.median(times[name]))
+    pairs = ("on onnxruntime", "onnxruntime"), ("on openvino", "openvino"), ("quickest", best)
     return [
         *(f"{statistics.median(times[name]) * 1000:.1f}" for name in ("onnxruntime", "openvino")),
         *(f"{statistics.median(times[ours] / times[bare]):.3f}" for ours, bare in pairs),
-        str(len(contenders["on openvino"].func.plan.partitions)),
+        f"{contenders['quickest'].func.plan.predicted_seconds / statistics.median(times['quickest']):.2f}",
         f"{error:.1e}",
     ]
 
@@ -98,7 +102,7 @@ def cut_up(path: Path, feed: dict, seconds: float) -> list[str]:
 
 
 TABLES = {
-    whole: "onnxruntime ms | OpenVINO ms | plan / onnxruntime | plan / OpenVINO | tuned / best | partitions | error",
+    whole: "onnxruntime ms | OpenVINO ms | plan / onnxruntime | plan / OpenVINO | quickest / best | predicted | error",
     cut_up: f"one partition (pieces) | nnapi | coreml | nnapi, optimised for it | {PIECES} equal runs",
 }
 

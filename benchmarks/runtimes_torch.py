@@ -8,7 +8,6 @@ The weights are random, so nothing is downloaded. Figures are medians of ratios 
 import functools
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,11 +15,13 @@ import torch
 from runtimes import bare_onnxruntime, rounds_of
 from transformers import BertConfig, BertModel
 
-import passwright as pw
-
 SIZES = [(128, 16), (256, 32), (384, 16), (384, 128), (768, 32)]
 """Hidden size and tokens."""
-BACKENDS = {"all taken": "onnxruntime", "gelu refused": ~pw.ops("gelu")}
+OPTIONS = {
+    "onnxruntime": {"backend": "onnxruntime"},
+    "inductor": {"backend": "inductor"},
+    "tuned": {"backend": ["onnxruntime", "inductor"], "tune": True},
+}
 
 
 def by_hand(model: torch.nn.Module, inputs: dict) -> Callable[[], list]:
@@ -41,30 +42,28 @@ def compare(hidden: int, tokens: int) -> list[str]:
     )
     model = BertModel(config).eval()
     inputs = {"input_ids": torch.randint(1000, (1, tokens)), "attention_mask": torch.ones(1, tokens, dtype=torch.long)}
-    contenders, plans, waits = {"eager": functools.partial(model, **inputs)}, [], []
+    contenders = {"eager": functools.partial(model, **inputs)}
     torch.compiler.reset()
-    for name, backend in BACKENDS.items():
-        compiled = torch.compile(model, backend="passwright", options={"backend": backend, "on_plan": plans.append})
-        contenders[name], start = functools.partial(compiled, **inputs), time.perf_counter()
-        got, want = contenders[name]().last_hidden_state, contenders["eager"]().last_hidden_state
-        waits.append(time.perf_counter() - start)
-        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+    for name, options in OPTIONS.items():
+        contenders[name] = functools.partial(torch.compile(model, backend="passwright", options=options), **inputs)
+    contenders["bare inductor"] = functools.partial(torch.compile(model), **inputs)
+    for contender in contenders.values():
+        torch.testing.assert_close(contender()[0], contenders["eager"]()[0], rtol=1e-3, atol=1e-4)
     times = rounds_of(contenders | {"by hand": by_hand(model, inputs)}, 8)
+    gains = {name: statistics.median(times["eager"] / each) for name, each in times.items()}
+    best = max(gains[name] for name in ("eager", "onnxruntime", "inductor", "bare inductor"))
     return [
         f"{statistics.median(times['eager']) * 1000:.1f}",
-        f"{statistics.median(times['eager'] / times['by hand']):.2f}",
-        *(
-            f"{statistics.median(times['eager'] / times[name]):.2f} ({len(plan.partitions)}, {wait:.0f} s)"
-            for name, plan, wait in zip(BACKENDS, plans, waits, strict=True)
-        ),
+        *(f"{gain:.2f}" for gain in [*gains.values()][1:]),
+        f"{best / gains['tuned']:.2f}",
     ]
 
 
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print("| hidden | tokens | eager ms | speed-up by hand | ours (partitions, first call) | with gelu refused |")
-    print("|---" * 6 + "|")
+    print(f"| hidden | tokens | eager ms | {' | '.join(OPTIONS)} | bare inductor | by hand | tuned / best |")
+    print("|---" * 9 + "|")
     with torch.no_grad():
         for hidden, tokens in SIZES:
             print(f"| {hidden} | {tokens} | {' | '.join(compare(hidden, tokens))} |", flush=True)

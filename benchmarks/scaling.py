@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 import passwright as pw
-from passwright.onnx.rewriting.patterns import rule
+from passwright.onnx import rule
 
 SIZES, REPEATS = (10_000, 100_000), 3
 
@@ -62,12 +62,17 @@ def planning(model, plan):
     return pw.partition(model, ~pw.ops("Erf")).partitions
 
 
+def fewest_partitions(model, plan):
+    backends = [pw.ops("Relu", "Erf", "Mul").named("a"), (~pw.ops("Erf")).named("b"), (~pw.ops("Sin")).named("c")]
+    return pw.partition(model, backends, minimize="partitions").partitions
+
+
 def fusing(model, plan):
     pw.fuse(model, plan)
 
 
 if __name__ == "__main__":
     print(f"{'':18}{SIZES[0]:>9,}{SIZES[1]:>9,}  ratio")
-    for work in (one_rule, default_pipeline, planning, fusing):
+    for work in (one_rule, default_pipeline, planning, fewest_partitions, fusing):
         small, large = (seconds(work, count) for count in SIZES)
         print(f"{work.__name__:18}{small:8.2f}s{large:8.2f}s{large / small:7.1f}", flush=True)

@@ -6,6 +6,8 @@ a comment with a file's name is saved as that file. A command must exit with 0, 
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +43,21 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, caps
         for line in re.findall(r"^passwright (.*)", block, re.MULTILINE) if language == "sh" else ():
             printed = command(capsys, *shlex.split(line, comments=True))
             assert printed.status == int((re.findall(r"# exits with (\d)", line) or [0])[0]), f"{line}\n{printed.err}"
+
+
+def test_the_guide_takes_a_published_model_to_the_npu(tmp_path):
+    """Its blocks are marked so that the test above passes over them, as they download a model."""
+    pytest.importorskip("onnxruntime_qnn")
+    text = (ROOT / "docs/guide.md").read_text().replace("\\\n", "")
+    fetching, running = re.findall(r"^```python3\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    (compiling,) = re.findall(r"^passwright .*", text, re.MULTILINE)
+    fetched = subprocess.run([sys.executable, "-c", fetching], cwd=tmp_path, capture_output=True, text=True)
+    if "huggingface_hub.errors" in fetched.stderr:
+        pytest.skip("the model can't be downloaded")
+    assert fetched.returncode == 0, fetched.stderr
+    printed = subprocess.check_output([sys.executable, "-m", *shlex.split(compiling)], cwd=tmp_path, text=True)
+    assert "1 partition on qnn" in printed
+    subprocess.run([sys.executable, "-c", f"import numpy as np\n{running}"], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("file", generated_docs.PAGES)

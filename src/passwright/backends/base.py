@@ -33,6 +33,8 @@ class Backend(Support):
     """The seconds after which a trial counts as hung."""
     precision: str | None = None
     """"float16" for a device that takes float32 tensors, but computes in float16."""
+    on_host = False
+    """Whether it computes on this CPU, so that a race can go by CPU time, which other programs disturb less."""
     compiles_to_answer = False
     """Whether `refusals` costs a compilation. One node of each kind is then asked about, not the whole model."""
 

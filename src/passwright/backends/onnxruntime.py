@@ -42,6 +42,7 @@ class OnnxRuntime(Backend):
         self.version = _runtime().__version__
         if self.provider in _TF32_BY_DEFAULT:
             self.options = {"use_tf32": 0} | options  # or float32 products would keep only 10 bits
+        self.on_host = self.provider == _CPU
         self.reentrant = self.provider != _DIRECT_ML  # it allows one call at a time
 
     def compile(self, piece: Piece) -> Compiled:

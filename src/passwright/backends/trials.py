@@ -48,16 +48,22 @@ def race(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float
     """The second piece's time over the first's: the median, as they take turns."""
     compiled, ratios = [backend.compile(piece) for piece in pieces], list[float]()
 
+    clock = (
+        time.process_time
+        if backend.on_host and time.get_clock_info("process_time").resolution < 1e-6
+        else time.perf_counter
+    )
+
     def timed(at: int) -> float:
-        start = time.perf_counter()
+        start = clock()
         compiled[at](feed)
-        return time.perf_counter() - start
+        return clock() - start
 
     timed(0), timed(1)  # the first call allocates
     end = time.perf_counter() + seconds
     while len(ratios) < _FEWEST_ROUNDS or time.perf_counter() < end:
         took = {at: timed(at) for at in ((0, 1), (1, 0))[len(ratios) % 2]}
-        ratios.append(took[1] / took[0])
+        ratios.append(took[1] / took[0] if took[0] else 1)
     return statistics.median(ratios)
 
 
