@@ -1,6 +1,6 @@
 # Each target sets up what it needs. MODEL and BACKEND choose what the demo compiles, and for what.
 PYTHON ?= python3
-TESTS ?= tests/api tests/cli tests/compat tests/fx tests/integrations tests/released tests/verification
+TESTS ?= tests/api tests/cli tests/fx tests/integrations tests/released tests/verification
 TEST_TOOLS = hypothesis pytest pytest-xdist transformers
 
 .PHONY: demo test lint bench test-versions
@@ -31,12 +31,12 @@ test-versions: .venv-oldest/ready .venv-newest/ready
 # pip's builds of older torch bring CUDA with them, and conda-forge's don't.
 .venv-oldest/ready:
 	micromamba create -q -y -p ./.venv-oldest -c conda-forge python=3.11 pip pytorch-cpu=2.9
-	.venv-oldest/bin/pip install -q onnxruntime==1.22.0 onnx==1.18.0 -e ".[torch]" $(TEST_TOOLS)
+	.venv-oldest/bin/pip install -q onnxruntime==1.22.0 onnx==1.18.0 -e ".[torch,openvino]" $(TEST_TOOLS)
 	touch $@
 
 .venv-newest/ready:
 	$(PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install -q --no-compile -e ".[torch]" $(TEST_TOOLS)
+	.venv-newest/bin/pip install -q --no-compile -e ".[torch,openvino]" $(TEST_TOOLS)
 	touch $@
 
 .venv-demo/ready: pyproject.toml

@@ -1,11 +1,14 @@
 """What many tests need: small models, a plain onnxruntime to run them on, and the command."""
 
 import json
+from importlib import metadata
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
+import pytest
+from packaging.version import Version
 
 import onnx
 from passwright.cli import execute
@@ -19,6 +22,12 @@ PUBLIC_MODULES = [
     ),
     *(f"passwright.compat.{name}" for name in DROP_INS),
 ]
+
+
+def needs(**versions):
+    """Skips a test where a package is older than this."""
+    older = [name for name, least in versions.items() if Version(metadata.version(name)) < Version(least)]
+    return pytest.mark.skipif(bool(older), reason=f"it needs {versions}")
 
 
 def as_proto(model):

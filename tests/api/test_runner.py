@@ -16,6 +16,7 @@ import passwright as pw
 from passwright.backends import OnnxRuntime, OpenVino
 from passwright.onnx.rewriting.patterns import rule
 from running.runtime_models import Faulty, X, assert_right, chain, model, reference
+from support import needs
 
 DET = model("g(float[N,2,2] x) => (float[N] y) { a = Relu(x) [det] d = Det(a) y = Neg(d) }")
 BIG = model("g(int64[2] x) => (int64[2] y, float[2] f) { [add] y = Add(x, x) c = Cast<to=1>(y) f = Relu(c) }")
@@ -56,6 +57,7 @@ def test_an_overflow_inside_a_partition_is_narrowed_and_reproduced():
     assert pw.Runner(small, "openvino", check=False)(feed)["y"][0] != 2**40
 
 
+@needs(onnxruntime="1.23")  # whose reference takes this Pad
 def test_a_pad_that_aborts_openvino_does_not_take_this_process():
     runner = pw.Runner(PAD, "openvino")
     assert_right(runner, PAD, {"x": X})

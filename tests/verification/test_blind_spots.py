@@ -7,7 +7,7 @@ import onnx
 import passwright as pw
 from passwright.onnx import rule
 from passwright.testing import parse_model
-from support import assert_same_results, command, normal, op_types, saved, weighty_model
+from support import assert_same_results, command, needs, normal, op_types, saved, weighty_model
 
 
 def dropping(op_type, position=0):
@@ -61,6 +61,7 @@ def test_dimensions_of_one_name_may_differ():
     assert_same_results(model, pw.optimize(model).model, {"a": normal(7), "b": normal(3)})
 
 
+@needs(onnx="1.19")  # for quoted names in the text
 def test_a_dimension_that_is_a_sum_needs_no_inputs():
     model = parse_model(
         """(float[1,past] cache, float[1,new] x, float[1,"past + new"] mask) => (y) {

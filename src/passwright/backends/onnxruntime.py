@@ -106,6 +106,8 @@ class OnnxRuntime(Backend):
         return settings
 
     def _left_to_cpu(self, session: Any, piece: Piece, *, is_optimized: bool) -> dict[str, str]:
+        if not hasattr(session, "get_provider_graph_assignment_info"):
+            return {}  # an older version does not say, and itself runs on the CPU what its provider leaves
         parts = session.get_provider_graph_assignment_info()
         others = [part for part in parts if _short(part.ep_name) != _short(self.provider)]
         left = {node.name: node.op_type for part in others for node in part.get_nodes()}

@@ -3,13 +3,12 @@
 import contextlib
 import weakref
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 import torch
 
 from passwright.fx.graph.nodes import tensor_digest
-from passwright.fx.graph.torch_internals import is_copy_on_write, mark_copy_on_write, write_count
+from passwright.fx.graph.torch_internals import data_address, is_copy_on_write, mark_copy_on_write, write_count
 
 _SAMPLES = 64
 _markings: weakref.WeakKeyDictionary[torch.UntypedStorage, list[int]] = weakref.WeakKeyDictionary()
@@ -50,7 +49,7 @@ class WeightWatch:
         self._stamped = self._stamp()
 
     def _stamp(self) -> Hashable:
-        tensor: Any = self.tensor
+        tensor = self.tensor
         if self._sample is None:
-            return tensor.const_data_ptr(), is_copy_on_write(tensor), self._markings[0]
-        return tensor.const_data_ptr(), write_count(tensor), self._sample.tobytes()
+            return data_address(tensor), is_copy_on_write(tensor), self._markings[0]
+        return data_address(tensor), write_count(tensor), self._sample.tobytes()

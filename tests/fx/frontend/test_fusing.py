@@ -11,6 +11,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 
 import passwright as pw
 from fx.programs import calls, compiled_graph, export, module_of, refusing
+from support import needs
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 
@@ -142,7 +143,7 @@ def branches(x):
     return torch.cond(x.sum() > 0, torch.sin, torch.cos, (y,)).split(2, 1)[1].reshape(x.shape[0] * 2)
 
 
-@pytest.mark.parametrize("function", [data_dependent, branches])
+@pytest.mark.parametrize("function", [pytest.param(data_dependent, marks=needs(torch="2.10")), branches])
 def test_a_fused_export_saves_and_loads_wherever_it_is_cut(function, tmp_path):
     model = export(function, X, dynamic_shapes=(({0: Dim.DYNAMIC},),))
     x = torch.randn(5, 4)

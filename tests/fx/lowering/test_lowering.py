@@ -109,3 +109,28 @@ def test_with_random_support_the_results_stay_and_the_count_never_rises():
         assert {node.target.__name__.split(".")[0] for node in inside} <= {*taken, "getitem"}
         saved += before - after
     assert saved >= 25
+
+
+OPEN = torch.tensor([[1, 0, 1], [0, 0, 0], [1, 1, 1]], dtype=torch.bool)
+
+
+@pytest.mark.parametrize("key_heads", [2, 4])
+@pytest.mark.parametrize(
+    "mask", [None, "causal", OPEN, torch.where(OPEN, 0.5, -torch.inf)], ids=["none", "causal", "bool", "float"]
+)
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_attention_as_products_with_any_mask_and_grouped_heads(key_heads, mask, is_fed):
+    def forward(self, x, given):
+        options = (
+            {"is_causal": mask == "causal"}
+            if mask is None or isinstance(mask, str)
+            else {"attn_mask": given if is_fed else self.mask}
+        )
+        query, key = x.tanh().transpose(1, 2), x[:, :, :key_heads].cos().transpose(1, 2)
+        attended = F.scaled_dot_product_attention(query, key, key, scale=0.7, enable_gqa=key_heads < 4, **options)
+        return attended.transpose(1, 2).reshape(2, 3, 8).tanh()
+
+    held = mask if isinstance(mask, torch.Tensor) else OPEN
+    model = export(module_of(forward, mask=held.clone()), torch.randn(2, 3, 4, 2), held)
+    result, count = lowered(model, ~pw.ops("scaled_dot_product_attention"))
+    assert count == 1 and "attention_as_products" in [step.name for step in result.trace]

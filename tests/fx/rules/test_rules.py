@@ -188,6 +188,10 @@ PATTERNS = [
     lambda x: x.unsqueeze(1).expand(-1, 3, *x.shape[1:]).abs(),
     lambda x: x.transpose(0, -1).contiguous().reshape(-1),
     lambda x: F.dropout(x, 0.3, False),
+    lambda x: x[-1] + x[0],
+    lambda x: torch.cat(x.split(1, -1)[::-1], -1),
+    lambda x: torch.ops.aten.mul.Scalar(x, 0.3),
+    lambda x: x.reshape(1, 1, -1, 2) @ x.reshape(1, 1, 2, -1),
 ]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 1e-3, 1e4, math.inf, -math.inf, math.nan]
 
@@ -231,4 +235,8 @@ def test_every_exact_rule_on_random_shapes_dtypes_users_and_special_values():
                     fired.add(name)
                     verdict = pw.verify(model, result.model, inputs=x)
                     assert verdict.outcome != "different", (name, number, x, verdict)
-    assert rules.keys() - fired == {"as_aten", "fold_batch_norm"}  # these have tests of their own
+    assert rules.keys() - fired == {
+        "as_aten",
+        "attention_as_products",
+        "fold_batch_norm",
+    }  # these have tests of their own

@@ -20,6 +20,7 @@ from passwright.fx.graph.torch_internals import (
     enable_python_dispatcher,
     is_erased,
     pytree,
+    raising_on_new_guards,
     resolve_overload,
     schema_of,
     tensor_metadata,
@@ -54,7 +55,7 @@ class Inference:
         assert self.mode is not None
         with _FAKE_MODES, contextlib.ExitStack() as stack:
             if shapes := self.mode.shape_env:
-                stack.enter_context(shapes.error_on_new_guards() if general else shapes.suppress_guards())
+                stack.enter_context(raising_on_new_guards(shapes) if general else shapes.suppress_guards())
                 stack.enter_context(shapes.ignore_fresh_unbacked_symbols())
             stack.callback(setattr, self.mode, "allow_non_fake_inputs", self.mode.allow_non_fake_inputs)
             self.mode.allow_non_fake_inputs = True

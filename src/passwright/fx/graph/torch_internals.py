@@ -4,7 +4,9 @@ import copy
 import importlib
 import operator
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, cast
+from unittest import mock
 
 import torch
 from torch.fx import Graph, Node
@@ -55,6 +57,9 @@ C_PACKAGES = ("torch._C._linalg", "torch._C._fft", "torch._C._special")  # the `
 _EDGE_CLASSES = ("BackendOpOverload", "EdgeOpOverload")
 
 is_copy_on_write: Callable[[torch.Tensor], bool] = _private("torch._C:_is_cow_tensor")
+data_address: Callable[[torch.Tensor], int] = _private(  # `data_ptr` counts as a write, and so takes that mark away
+    "torch:Tensor.const_data_ptr", "torch._C:_data_address"
+)
 
 
 def mark_copy_on_write(tensor: torch.Tensor) -> None:
@@ -90,6 +95,13 @@ def registered_op(target: Any) -> Any:
 def example_sizes(shapes: Any) -> Any:
     """The size of each symbol when the program was traced. Its name differs between versions."""
     return shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+
+
+def raising_on_new_guards(shapes: Any) -> AbstractContextManager[Any]:
+    """Older versions have no such switch, but all call this method before they add a guard."""
+    if hasattr(shapes, "error_on_new_guards"):
+        return cast(AbstractContextManager[Any], shapes.error_on_new_guards())
+    return mock.patch.object(shapes, "_check_frozen", side_effect=RuntimeError("it depends on a dynamic size"))
 
 
 def subtrees(structure: Any) -> list[Any]:
