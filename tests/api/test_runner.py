@@ -189,3 +189,10 @@ assert not openvino_telemetry.Telemetry().consent
     script += "assert openvino_telemetry.Telemetry.opted_out_by_env()"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
     assert not (tmp_path / "intel").exists()
+
+
+def test_inputs_that_openvino_must_copy_outlive_the_call():
+    proto = model("g(float[3,4] a, float[3,4] b) => (float[3,4] y) { y = Sub(a, b) }")
+    assert_right(
+        pw.Runner(proto, "openvino", check=False), proto, {"a": np.asfortranarray(X), "b": np.asfortranarray(-X)}
+    )

@@ -92,8 +92,10 @@ class _Requests:
             request = self._idle.pop()
         except IndexError:
             request = self._compiled.create_infer_request()
-        for port, name in enumerate(self._inputs):
-            request.set_input_tensor(port, _tensor(name, feed[name]))
+        # Only these keep alive the arrays that had to be copied. The request holds just their addresses.
+        tensors = [_tensor(name, feed[name]) for name in self._inputs]
+        for port, tensor in enumerate(tensors):
+            request.set_input_tensor(port, tensor)
         request.infer(share_outputs=True)
         results = [request.get_output_tensor(port).data.copy() for port in self._outputs]  # the next call reuses them
         self._idle.append(request)
