@@ -122,3 +122,8 @@ def test_bench_prints_the_prediction_beside_the_measurement(tmp_path, capsys):
     model = saved(tmp_path / "m.onnx", "(float[4] x) => (y) { y = Tanh(x) }")
     printed = command(capsys, "bench", model, "--inputs", tmp_path / "feed.npz", "--minimize", "Latency", "--runs", 3)
     assert printed.status == 0 and "the plan, as predicted" in printed.out
+
+
+def test_a_pin_outranks_the_least_size():
+    plan = pw.partition(chain("Relu", "Erf"), [NARROW, WIDE], pin={"n1": "wide"}, min_size=3)
+    assert [each.backend for each in plan.partitions] == ["wide"]

@@ -72,8 +72,7 @@ class Job:
         original, self._checks = verifier.harness.model, RewriteChecks(self.frontend, verifier)
         search = CulpritSearch(verifier, lambda veto: self.run(pipeline, original, under=veto))
         result, first = self.run(pipeline, original), None
-        refusing = dict.fromkeys(step.name for step in result.trace if getattr(step.owner, "needs_elements", False))
-        drops_empty = bool(refusing) and verifier.baseline.drop_empty_inputs()
+        drops_empty = bool(_refusing_empty(result)) and verifier.baseline.drop_empty_inputs()
         while True:
             verdict, found = self._deliver(result.model, output)
             if verdict.outcome != "different":
@@ -96,7 +95,7 @@ class Job:
                 raise MismatchError(first, [each.culprit for each in at_fault], notes)
         self._checks = None
         result.notes.extend(self._write_reproducer(findings))
-        if drops_empty:
+        if drops_empty and (refusing := _refusing_empty(result)):
             result.notes.append(
                 f"the ops made by {' and '.join(refusing)} may refuse empty inputs, which the original takes"
             )
@@ -137,6 +136,10 @@ class Job:
         except InputError as error:  # the culprit matters more than the folder
             return [f"no reproducer was written: {error}"]
         return []
+
+
+def _refusing_empty(result: Result) -> list[str]:
+    return list(dict.fromkeys(step.name for step in result.trace if getattr(step.owner, "needs_elements", False)))
 
 
 class _Vetoes(Instrument):

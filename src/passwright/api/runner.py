@@ -79,6 +79,8 @@ class Runner:
         At most `in_flight` are under way: by default, two for each stage. For a feed that fails, `next` raises an
         `InputError`, and the iterator goes on with the others.
         """
+        if isinstance(feeds, Mapping | str):
+            raise InputError("map takes many feeds; call the runner itself with one")
         if in_flight is not None and in_flight < 1:
             raise InputError(f"in_flight must be 1 or more, not {in_flight}")
         if isinstance(self.engine, Engine):

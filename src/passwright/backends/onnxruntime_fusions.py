@@ -36,7 +36,7 @@ def native_attention(node: ir.Node, op: Builder) -> Replacement:
     found, sizes = match_attention(node, op), SizeBuilder(node, op)
     fuse = _grouped_query if _suits_grouped_kernel(found, op) else _multi_head
     result, *presents = fuse(found, sizes, op)
-    if found.zeroes_closed_rows:
+    if found.closed_rows == "zeros":
         result = op.Where(op.IsNaN(result), 0, result)
     return with_caches(node, found, unpacked(result, op.dims(found.query)[1], op.dims(found.value)[3], op), presents)
 

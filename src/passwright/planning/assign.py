@@ -90,6 +90,8 @@ class Assignment:
     """For each unit, all the lanes that take it."""
     held: set[int] = field(default_factory=set)
     """The units that no aim may send to the fallback."""
+    pinned: set[int] = field(default_factory=set)
+    """Their partitions stay, however small."""
     passed_over: dict[int, Objection] = field(default_factory=dict)
     """Why the first backend does not have each node that only later ones take."""
 
@@ -130,7 +132,10 @@ class Assignment:
         if self.min_size <= 1:
             return []
         sizes = Counter(slots[unit] for unit in self.units.of)
-        return [unit for unit, slot in enumerate(slots) if slot % 2 and sizes[slot] < self.min_size]
+        small = {slot for slot, size in sizes.items() if slot % 2 and size < self.min_size} - {
+            slots[u] for u in self.pinned
+        }
+        return [unit for unit, slot in enumerate(slots) if slot in small]
 
     def worth_lowering(self, offers: Mapping[int, int]) -> set[int]:
         """Of the refused nodes that a rewrite could put in the offered lane, those that a smaller plan needs."""
@@ -169,6 +174,7 @@ def assign(view: GraphView, target: Target) -> Assignment:
             )
         if pins:
             assignment.held.add(unit)
+            assignment.pinned.add(unit)
         elif not lanes:
             assignment.objections.update(_explained(view, target, members, refusals))
         elif lanes[0]:

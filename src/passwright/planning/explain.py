@@ -36,7 +36,11 @@ def describe(plan: Placement, limit: int | None) -> str:
     for title, rows, count in (
         ("Partitions", _partition_rows(plan), len(plan.partition_stages)),
         ("On the fallback", (f"{why}: {listed(nodes, limit and 2)}" for why, nodes in refused), len(refused)),
-        ("Support next", (advice(gain, len(plan.partition_stages)) for gain in gains), len(gains)),
+        (
+            "Support next, on the first backend" if plan.assignment.minimize else "Support next",
+            (advice(gain, len(plan.partition_stages)) for gain in gains),
+            len(gains),
+        ),
     ):
         if count:
             lines += ["", f"{title}:", *(f"  {row}" for row in itertools.islice(rows, limit))]

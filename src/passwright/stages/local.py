@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from passwright.base.errors import InputError
 from passwright.running.checking import Settings
 from passwright.running.engine import Engine
 from passwright.running.faults import Fault
@@ -35,6 +36,8 @@ class LocalStages(SplitModel):
 
     def submit(self, given: object) -> Pending:
         """Each stage has a thread, as runtimes release the interpreter's lock."""
+        if not self._threads:
+            raise InputError("the runner is closed")
         feed = copy.deepcopy(self.feed(given))  # the caller may fill the same arrays again
         if not self._resident:
             return lambda: self(feed)
@@ -45,8 +48,8 @@ class LocalStages(SplitModel):
         return lambda: self.results(last.result()[0])
 
     def close(self) -> None:
-        for thread in self._threads:
-            thread.shutdown(cancel_futures=True)
+        while self._threads:
+            self._threads.pop().shutdown()
 
     def _run(self, given: Sequence[object], *, check: bool) -> list[Values]:
         runs = list(map(self.feed, given))

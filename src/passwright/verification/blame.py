@@ -132,5 +132,7 @@ class CulpritSearch:
             source = next(op.source for op in self._verifier.harness.rewritten(after).view.ops if op.name == node)
         assert step.owner is not None
         culprit = Culprit(step.name, node, source, verdict.first_value, step.path, verdict.reason)
-        excused = is_built_in(step.owner) and self._verifier.is_on_empty_input(verdict)
+        # A fused kernel adds masks up in another order, which shows where they swamp a whole row of scores.
+        is_fusion = getattr(step.owner, "needs_elements", False)
+        excused = is_built_in(step.owner) and (is_fusion or self._verifier.is_on_empty_input(verdict))
         return Finding(culprit, step.owner, before, verdict.feed_number, self._verifier, excused)

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class Comparison(NamedTuple):
     """Results of the model before an edit and after it, under the same names."""
 
-    expected: Values
+    expected: Values | None
+    """None where the model before can't give it, which leaves the `doubt`."""
     actual: Values
     doubt: str | None = None
     """What a difference would mean, where that need not be a fault of the edit."""
@@ -74,6 +75,8 @@ def check_edit(edit: Edit, trial: EditTrial) -> str | None:
 
     with trial:
         for expected, actual, doubt in edit.comparisons(trial):
+            if expected is None:
+                return doubt
             found = list(differences(expected, actual, trial.verifier.tolerance))
             if not found or trial.verifier.within_noise(found, 0):
                 continue

@@ -67,6 +67,8 @@ class RewriteChecks:
             report_progress(f"checking '{step.name}' by itself")
             with progress_shown(lambda _: None):
                 alone = Verifier(harness(before), None, None, self._verifier.tolerance, thorough=True)
+                if getattr(step.owner, "needs_elements", False):
+                    alone.baseline.drop_empty_inputs()
                 verdict = alone.judge(after)
                 if verdict and not is_built_in(step.owner):
                     alone, verdict = self._at_its_own_edges(before, after) or (alone, verdict)

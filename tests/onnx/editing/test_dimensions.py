@@ -21,6 +21,9 @@ PINNED = {
         a = Reshape(x, s) b = Softmax(a) y = Reshape(b, t) }""",
     "time first": """<int64[2] s = {4, 6}, int64[3] t = {4, 1, 6}> { p = Transpose<perm=[1,0,2]>(x) a = Reshape(p, s)
         b = Softmax(a) c = Reshape(b, t) y = Transpose<perm=[1,0,2]>(c) }""",
+    "heads merged with the batch": """<int64[3] s = {4, 2, 3}, int64[2] f = {4, 6}, int64[3] t = {4, 1, 6}> {
+        p = Transpose<perm=[1,0,2]>(x) a = Reshape(p, s) b = Softmax(a) c = Reshape(b, f) d = Softmax(c)
+        e = Reshape(d, t) y = Transpose<perm=[1,0,2]>(e) }""",
     "a class token": "<float[1,1,6] c = {1, 2, 3, 4, 5, 6}> { y = Concat<axis=1>(c, x) }",
     "a squeezed batch": """<int64[1] z = {0}, int64[3] t = {1, 2, 12}> {
         a = Squeeze(x, z) b = Softmax(a) y = Reshape(b, t) }""",
@@ -74,6 +77,24 @@ def test_an_edit_that_cannot_be_made_names_the_node(tmp_path, capsys, flag, shap
     printed = command(capsys, "optimize", saved(tmp_path / "m.onnx", text), "-o", tmp_path / "out.onnx", flag, shape)
     assert printed.status == 2 and node.strip("'") in printed.err
     assert not (tmp_path / "out.onnx").exists()
+
+
+def test_one_token_becomes_many_and_the_verdict_admits_that_nothing_could_be_compared():
+    model = parse_model("""(float[1,1,6] x) => (y) <int64[2] f = {1, 6}, int64[4] s = {1, 1, 2, 3}> {
+        a = Reshape(x, f) b = Softmax(a) y = Reshape(b, s) }""")
+    for edit in ({"dynamic_shapes": {"x": [1, "L", 6]}}, {"fix_shapes": {"x": [1, 7, 6]}}):
+        result = pw.optimize(model, **edit)
+        assert run(result.model, {"x": normal(1, 7, 6)})[0].shape == (1, 7, 2, 3)
+        assert result.verification.outcome == "inconclusive" and "no answer there" in result.verification.reason
+
+
+def test_a_size_that_is_no_multiple_stays_in_a_resize():
+    model = parse_model('(float[1,1,8] x) => (y) <int64[3] s = {1, 1, 4}> { y = Resize(x, "", "", s) }')
+    assert run(pw.optimize(model, dynamic_shapes={"x": ["N", 1, "W"]}).model, {"x": normal(2, 1, 12)})[0].shape == (
+        2,
+        1,
+        4,
+    )
 
 
 def test_rows_that_affect_each_other_leave_the_result_unverified():

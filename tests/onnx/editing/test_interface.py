@@ -63,6 +63,7 @@ def test_an_edit_is_compared_with_the_original():
         (["--keep-input", "y"], "'y' is an output"),
         (["--channels-last", "x"], "needs a batch, channels"),
         (["--ir-version", "7"], "opset 18 needs IR version 8"),
+        (["--opset", "21", "--ir-version", "9"], "opset 21 needs IR version 10"),
         (["--ir-version", "99"], "the newest IR version"),
         (["--custom-ops", "absent.so"], "no library of custom ops"),
         (["--custom-ops", __file__], "can't load custom ops"),

@@ -10,7 +10,7 @@ import transformers
 import passwright as pw
 from passwright.backends import OnnxRuntime
 from passwright.testing import parse_model
-from support import assert_same_results, command, op_types, saved
+from support import assert_same_results, command, normal, op_types, saved
 
 MASKS = np.array([[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 0, 1], [0, 0, 0, 0, 0, 0]])
 """No padding, on the left, scattered, and a row that is all padding."""
@@ -119,3 +119,26 @@ def test_native_ops_need_a_runtime(tmp_path, capsys, words):
     model = saved(tmp_path / "m.onnx", "(float[2] x) => (y) { y = Relu(x) }")
     printed = command(capsys, "optimize", model, "-o", tmp_path / "out.onnx", "--native-ops", *words)
     assert printed.status == 2 and "one backend that runs it" in printed.err
+
+
+def by_hand(masking):
+    return parse_model(
+        f"""(float[N,2,3,4] x, bool[N,1,3,3] seen, bool[N,1,3,3] also) => (y)
+        <float zero = {{0}}, float low = {{-10000}}, float less = {{-1}}> {{
+        minus = Div(less, zero) t = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, t) {masking}
+        p = Softmax(m) y = MatMul(p, x) }}""",
+        opset=23,
+    )
+
+
+def test_a_row_that_minus_infinity_closes_stays_nan_at_any_batch():
+    result = pw.optimize(model := by_hand("m = Where(seen, s, minus)"))
+    assert result.verification and "Attention" in op_types(result.model)
+    seen = np.tile(np.tri(3, k=-1, dtype=bool), (2, 1, 1, 1))
+    assert_same_results(model, result.model, {"x": normal(2, 2, 3, 4), "seen": seen, "also": seen})
+
+
+def test_two_masks_never_fail_the_run():
+    assert pw.optimize(
+        by_hand("a = Where(seen, zero, low) b = Where(also, zero, low) h = Add(s, a) m = Add(h, b)")
+    ).verification

@@ -39,7 +39,7 @@ def _read(file: BinaryIO) -> dict[str, ExportedProgram]:
             with warnings.catch_warnings(action="ignore"):
                 return load_programs(file)
         except Exception as error:
-            unknown = re.match(r"Deserializing (\w[\w.]*)\.\w+ in pytree is not registered", str(root_cause(error)))
+            unknown = re.match(r"Deserializing (\w[\w.]*)\.\w+ in pytree .*not registered", str(root_cause(error)))
             if not unknown or unknown[1] in imported or unknown[1].endswith("__main__"):
                 raise
             imported.add(unknown[1])

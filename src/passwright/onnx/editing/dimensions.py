@@ -22,6 +22,10 @@ from passwright.verification.edits import Comparison, Edit, EditTrial
 from passwright.verification.harness import Values
 
 _MOST_STACKED = 4
+_NO_ANSWER = (
+    "the model runs at the new size, but the original has no answer there, and a Reshape, a Resize or a pooling window "
+    "may have meant the old one; compare it with the source model"
+)
 
 
 class _Resizing(Edit):
@@ -42,7 +46,8 @@ class _Resizing(Edit):
         if (start := _resized(first, fixed, 1)) and all(isinstance(new, str) for new in changes.values()):
             yield Comparison(trial.run_before(start), trial.run_after(start))
         if any(axis for _, axis in changes):
-            trial.run_after(_resized(start, changes, 2))  # nothing says what is right here, but it must run
+            trial.run_after(_resized(start, changes, 2))
+            yield Comparison(None, {}, _NO_ANSWER)
             return
         batches = _batches(start, trial.feeds, [name for name, _ in changes])
         stacked = start | {name: np.concatenate([each[name] for each in batches]) for name, _ in changes}
@@ -98,7 +103,7 @@ def _set_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> b
             raise InputError(f"the shape {list(shape)} does not fit '{value.name}', which is {value.shape}")
     # A fixed size that changes is first made dynamic, so that inference shows where it goes.
     freed = {
-        (value, axis): new if isinstance(new, str) else f"from_{old}_to_{new}"
+        (value, axis): new if isinstance(new, str) else f"{new}, formerly {old}"
         for value, shape in zip(values, shapes.values())
         for axis, (old, new) in enumerate(zip(value.shape or (), shape))
         if isinstance(old, int) and 0 <= old != new

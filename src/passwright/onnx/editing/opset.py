@@ -12,11 +12,11 @@ from passwright.onnx.graph.walk import all_graphs, defined
 from passwright.onnx.io import reader, writer
 from passwright.onnx.rules.cleanup import LiftConstants
 from passwright.onnx.rules.control import inline_functions
-from passwright.passes.base import Pass
+from passwright.verification.edits import Edit
 
 
 @dataclass(frozen=True)
-class UpgradeOpset(Pass):
+class UpgradeOpset(Edit):
     """Convert the model to a newer opset, with ONNX's version converter."""
 
     in_place = False

@@ -127,12 +127,23 @@ class _Repairs:
             inside = [at for at in touching if starts[at] < high and starts[at + 1] > low]
             for factor in self._freed_factors(dim):
                 was = self._was(factor)
-                same = [at for at in (touching if was == 1 else inside) if target[at] == was]
-                # A size of 1 between two axes joins the later one, unless that holds the features.
-                between = [at for at in touching if starts[at] == low and at < len(old) - 1] or touching
-                chosen = (same or inside or between)[0]
+                if was > 1:
+                    chosen = next((at for at in inside if target[at] == was), inside[0])
+                elif ones := [at for at in touching if old[at] == 1]:
+                    chosen = ones[min(self._ones_before(factor, source, axis), len(ones) - 1)]
+                else:  # between two axes it joins the later one, unless that holds the features
+                    chosen = next((at for at in touching if starts[at] == low and at < len(old) - 1), touching[0])
                 target[chosen] = sizes.floordiv(target[chosen] * factor, was)
         return tuple(target)
+
+    def _ones_before(self, factor: Dim, source: Sequence[Dim], axis: int) -> int:
+        """Its place among neighbours that had a size of 1 too: in the source if it has any there, else in the input."""
+        if source[axis] != factor or not any(
+            self._was(source[at]) == 1 for at in {axis - 1, axis + 1} & {*range(len(source))}
+        ):
+            value, axis = self._facts.origins.get(factor, (None, 0))
+            source = self._op.dims(value) if value else ()
+        return len(list(itertools.takewhile(lambda dim: self._was(dim) == 1, reversed(source[:axis]))))
 
     def _freed_factors(self, dim: Dim) -> list[Dim]:
         if not isinstance(dim, Size) or len(dim.terms) > 1:
@@ -157,10 +168,13 @@ class _Repairs:
             self._set(node, 2, SizeBuilder(node, self._op).vector(ends))
 
     def _resize(self, node: ir.Node) -> None:
+        """A whole multiple of the old size is taken for a scale. Any other size is taken to be meant."""
         source, target = self._op.dims(node.inputs[0]), self._facts.elements(optional_input(node, 3))
         dims = [source[axis] for axis in attribute(node, "axes") or range(len(source))]
         wanted = [
-            sizes.floordiv(dim * size, self._was(dim)) if self._is_freed(dim) and isinstance(size, int) else size
+            dim * (size // self._was(dim))
+            if self._is_freed(dim) and isinstance(size, int) and size % self._was(dim) == 0
+            else size
             for dim, size in zip(dims, target)
         ]
         self._set(node, 3, SizeBuilder(node, self._op).vector(wanted))

@@ -37,9 +37,10 @@ def fuse_attention(node: ir.Node, op: Builder) -> Replacement:
     else:
         op.Attention(*operands, *rest, **options)
     result, *presents = op.built[-1].outputs
-    return with_caches(
-        node, found, unpacked(result, heads[0], op.dims(found.value)[3], op) if is_packed else result, presents
-    )
+    result = unpacked(result, heads[0], op.dims(found.value)[3], op) if is_packed else result
+    if found.closed_rows == "nan":  # the op gives zeros there, and -inf * 0 brings the NaN back
+        result = op.Add(result, op.Mul(op.ReduceMax(found.bias, axes=[-1]), 0))
+    return with_caches(node, found, result, presents)
 
 
 fuse_attention.needs_elements = True

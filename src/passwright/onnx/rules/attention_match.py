@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -47,8 +47,8 @@ class Attention(NamedTuple):
     """Of rank 4, and with all its rows and columns."""
     caches: tuple[ir.Node, ir.Node] | None
     """The Concats that append the key and the value to their past. Those above are then only the new parts."""
-    zeroes_closed_rows: bool
-    """Whether a row of -inf gives zeros, and not NaN."""
+    closed_rows: Literal["zeros", "nan"] | None
+    """What a row of the bias that is all -inf gives. None if there can be no such row."""
 
 
 def match_attention(node: ir.Node, op: Builder) -> Attention:
@@ -76,15 +76,15 @@ def match_attention(node: ir.Node, op: Builder) -> Attention:
     if {op.dims(each)[1] for each in (key, value)} != {heads} or op.dims(node.outputs[0])[1:3] != (heads, rows):
         raise Unknown("the query, the key, the value and the mask may differ in their heads or their rows")
     static([heads, size, op.dims(value)[3]])
-    zeroes = is_guarded and bias is not None and not _is_finite(bias, op)
+    closed: Any = None if bias is None or _is_finite(bias, op) else "zeros" if is_guarded else "nan"
     bias = bias and _in_full(bias, [rows, op.dims(key)[2]], node, op)
     once = [_each_head_once(each, op) for each in (key, value)]
     key, value = once if op.dims(once[0])[1] == op.dims(once[1])[1] else (key, value)
     query, key, value = _with_one_batch([query, key, value], bias, node, op)
     first, second = (made_by(each, "Concat") for each in (key, value))
     if first and second and first is not second and _is_cache(first, node) and _is_cache(second, node):
-        return Attention(query, inputs(first)[1], inputs(second)[1], scale, bias, (first, second), zeroes)
-    return Attention(query, key, value, scale, bias, None, zeroes)
+        return Attention(query, inputs(first)[1], inputs(second)[1], scale, bias, (first, second), closed)
+    return Attention(query, key, value, scale, bias, None, closed)
 
 
 def _with_one_batch(operands: list[ir.Value], bias: ir.Value | None, node: ir.Node, op: Builder) -> list[ir.Value]:
