@@ -13,8 +13,6 @@ from pathlib import Path
 import numpy as np
 from runtimes import bare_onnxruntime, rounds_of
 
-import passwright as pw
-
 OURS = ["-m", "passwright", "optimize", "--no-verify", "{0}", "-o", "{1}"]
 TOOLS = {
     "onnxslim": ["-c", "import onnxslim; onnxslim.slim({0!r}, {1!r})"],
@@ -29,13 +27,21 @@ TOOLS = {
 SECONDS = 12
 
 
+def agree(original, other, feed):
+    try:
+        pairs = zip(*(bare_onnxruntime(path, feed, default=True)() for path in (original, other)), strict=True)
+        return all(np.allclose(got, want, rtol=1e-3, atol=1e-3) for want, got in pairs)
+    except Exception:
+        return False
+
+
 def ratios(model, folder):
     feeds = sorted(model.parent.glob(f"{model.stem}.?.npz"))
     files = {"original": model}
     for number, (name, words) in enumerate(TOOLS.items()):
         paths = str(model), str(out := folder / f"{number}.onnx"), str(feeds[0])
         subprocess.run([sys.executable, *(word.format(*paths) for word in words)], capture_output=True, check=False)
-        if out.exists() and pw.verify(model, out, inputs=feeds, tolerance=pw.Tolerance(1e-3, 1e-3)):
+        if out.exists() and all(agree(model, out, dict(np.load(each))) for each in feeds):
             files[name] = out
     feed = dict(np.load(feeds[0]))
     times = rounds_of({name: bare_onnxruntime(path, feed, default=True) for name, path in files.items()}, SECONDS)
