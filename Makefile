@@ -9,7 +9,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(BACKEND),--backend "$(BACKEND)") $(if $(MODEL),"$(MODEL)")
 
 test: .venv/ready
-	.venv/bin/python -m pytest -q -n 2
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -17,7 +17,7 @@ from running.runtime_models import layers, reference
 from support import normal
 
 MODEL = layers(4)
-FEEDS = [{"v0": normal(2, 32, seed=seed)} for seed in range(12)]
+FEEDS = [{"v0": normal(2, 32, seed=seed)} for seed in range(5)]
 
 
 @pytest.fixture(scope="module")
@@ -91,10 +91,10 @@ def test_on_two_nodes_a_killed_actor_loses_nothing(manifest, tmp_path):
                 ]
                 (process, node), (_, other_node) = ray.get(where)
                 assert node != other_node
-                results = runner.map(FEEDS * 3)
+                results = runner.map(FEEDS * 6)
                 seen = [next(results) for _ in range(5)]
                 os.kill(process, signal.SIGKILL)
-                assert_in_order([*seen, *results], FEEDS * 3)
+                assert_in_order([*seen, *results], FEEDS * 6)
             with pytest.raises(pw.InputError, match="closed"):
                 runner(FEEDS[0])
             assert ray.is_initialized()

@@ -144,7 +144,7 @@ class FaultFinder:
         except Failure:  # a backend that takes PyTorch's own nodes may have ones that ONNX can't say
             return False
         verifier = Verifier(OnnxHarness(piece), list(map(self._handover.arrays, feeds)))
-        return len(verifier.feeds) == len(feeds) and all(
+        return verifier.baseline.ordinary == len(feeds) and all(
             verifier.within_noise(found, number) for number, found in enumerate(failure.found) if found
         )
 

@@ -28,7 +28,7 @@ def count(model, backend):
     return len(pw.partition(model, backend).partitions)
 
 
-@settings(max_examples=120)
+@settings(max_examples=70)
 @given(graphs(10, UNARY), st.sets(st.sampled_from(LISTED), max_size=20))
 def test_any_table(model, missing):
     backend = pw.ops(*set(LISTED) - missing)

@@ -61,7 +61,7 @@ MODELS = pytest.mark.parametrize(
 
 
 @MODELS
-def test_standard_attention_is_right_for_any_padding(kind, implementation, count):
+def test_standard_and_native_attention_are_right_for_any_padding(kind, implementation, count):
     model, feed = exported(kind, implementation)
     result = pw.optimize(model, opset=23)
     made = op_types(result.model)
@@ -69,10 +69,6 @@ def test_standard_attention_is_right_for_any_padding(kind, implementation, count
     assert result.verification
     assert_same_results(model, result.model, feed)
 
-
-@MODELS
-def test_native_attention_is_right_for_any_padding(kind, implementation, count):
-    model, feed = exported(kind, implementation)
     rules = [rule for rules in OnnxRuntime().native_fusions().values() for rule in rules]
     result = pw.optimize(pw.optimize(model, verify=False).model, passes=rules, inputs=feed)
     assert op_types(result.model).count("MultiHeadAttention") == count
