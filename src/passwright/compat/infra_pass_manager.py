@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import networkx as nx
 from torch.fx import GraphModule
 from torch.nn import Module
 
@@ -74,6 +73,8 @@ def _topological_sort_passes(passes: list[AnyPass], constraints: list[Constraint
     try:
         return solve(passes, constraints)
     except RuntimeError as error:
+        import networkx as nx
+
         graph = nx.DiGraph(must_precede(passes, constraints))
         cyclic = [at for part in nx.strongly_connected_components(graph) if len(part) > 1 for at in part]
         stuck = sorted(set(cyclic).union(*(nx.descendants(graph, at) for at in cyclic)))

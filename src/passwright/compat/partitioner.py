@@ -159,10 +159,7 @@ def _joined_with_users(predecessors: Edges, lanes: Sequence[int]) -> list[int]:
 
     The place of a partition is the number of its last node.
     """
-    parts, successors = DisjointSets(), [list[int]() for _ in lanes]
-    for node, before in enumerate(predecessors):
-        for other in before:
-            successors[other].append(node)
+    parts, successors = DisjointSets(), schedule.reverse(predecessors)
     leaving = {node: set(users) for node, users in enumerate(successors)}
     last = list(range(len(lanes)))
 

@@ -88,12 +88,15 @@ class Assignment:
     minimize: str | None = None
     options: list[list[int]] = field(default_factory=list)
     """For each unit, all the lanes that take it."""
-    held: set[int] = field(default_factory=set)
-    """The units that no aim may send to the fallback."""
+    require_all: bool = False
     pinned: set[int] = field(default_factory=set)
     """Their partitions stay, however small."""
     passed_over: dict[int, Objection] = field(default_factory=dict)
     """Why the first backend does not have each node that only later ones take."""
+
+    def is_held(self, unit: int) -> bool:
+        """Whether no aim may send it to the fallback."""
+        return self.require_all or unit in self.pinned
 
     def candidates(self, options: aims.Options) -> Iterator[Candidate]:
         """The plan by priority, one with few partitions, and each backend alone with the fallback."""
@@ -104,7 +107,8 @@ class Assignment:
             yield self.scheduled(placed) if self.undersized(few.slots) else Candidate(placed, few)
             for only in used:
                 others = (
-                    next(iter(lanes), FALLBACK) if unit in self.held else FALLBACK for unit, lanes in enumerate(options)
+                    next(iter(lanes), FALLBACK) if self.is_held(unit) else FALLBACK
+                    for unit, lanes in enumerate(options)
                 )
                 yield self.scheduled([only if only in lanes else other for lanes, other in zip(options, others)])
 
@@ -173,7 +177,6 @@ def assign(view: GraphView, target: Target) -> Assignment:
                 f"'{view.ops[node].name}' can't be pinned to {target.backends[pins[0]].name}: {found.reason}"
             )
         if pins:
-            assignment.held.add(unit)
             assignment.pinned.add(unit)
         elif not lanes:
             assignment.objections.update(_explained(view, target, members, refusals))

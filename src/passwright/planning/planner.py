@@ -24,8 +24,7 @@ class CoverageError(InputError):
 def make_plan(view: GraphView, target: Target, *, require_all: bool = False) -> Plan:
     assignment = assign(view, target.bind(view))
     units = assignment.units
-    if require_all:
-        assignment.held.update(range(len(units.members)))
+    assignment.require_all = require_all
     costs = target.costs
     lanes, first = fastest(view, assignment, costs) if costs else assignment.chosen(assignment.options, target.minimize)
 

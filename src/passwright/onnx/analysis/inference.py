@@ -60,7 +60,7 @@ def _attention(node: ir.Node, facts: Facts) -> Sequence[Fact]:
     """The result, and the key and the value with their past before them."""
     dtype, (query, key, value) = facts.dtype(node.inputs[0]), map(facts.dims, node.inputs[:3])
     heads = attribute(node, "q_num_heads") or attribute(node, "num_heads")
-    if len(query) != len(value) or optional_input(node, 8 if node.op_type == "MultiHeadAttention" else 99):
+    if len(query) != len(value) or (node.op_type == "MultiHeadAttention" and optional_input(node, 8)):
         raise Unknown  # packed operands, or a cache that is written in place
     width = value[3] if len(query) == 4 else sizes.floordiv(value[2] * heads, attribute(node, "kv_num_heads", heads))
     results = [Fact(dtype, (*query[:-1], width))]

@@ -195,13 +195,8 @@ def _each_head_once(x: ir.Value, op: Builder) -> ir.Value:
     return x
 
 
-def _is_cache(concat: ir.Node | None, node: ir.Node) -> bool:
-    return (
-        concat is not None
-        and len(concat.inputs) == 2
-        and attribute(concat, "axis") in (2, -2)
-        and concat.graph is node.graph
-    )
+def _is_cache(concat: ir.Node, node: ir.Node) -> bool:
+    return len(concat.inputs) == 2 and attribute(concat, "axis") in (2, -2) and concat.graph is node.graph
 
 
 def is_split_into_heads(x: ir.Value, op: Builder) -> bool:
