@@ -1,5 +1,6 @@
 """The jobs that try a piece on a backend, in the child process."""
 
+import functools
 import statistics
 import time
 from collections.abc import Sequence
@@ -10,11 +11,10 @@ import numpy as np
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
+from passwright.base.stopwatch import timed_rounds
 from passwright.verification.feeds import write_npz
 from passwright.verification.harness import Values
 from passwright.verification.tolerance import Difference, Tolerance, differences
-
-_FEWEST_ROUNDS = 7
 
 
 def compare(
@@ -44,27 +44,12 @@ def run_whole(backend: Backend, piece: Piece, feeds: Sequence[Values]) -> tuple[
     return [_named(compiled(feed), piece) for feed in feeds], dict(refusals)
 
 
-def race(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float) -> float:
+def time_ratio(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float) -> float:
     """The second piece's time over the first's: the median, as they take turns."""
-    compiled, ratios = [backend.compile(piece) for piece in pieces], list[float]()
-
-    clock = (
-        time.process_time
-        if backend.on_host and time.get_clock_info("process_time").resolution < 1e-6
-        else time.perf_counter
-    )
-
-    def timed(at: int) -> float:
-        start = clock()
-        compiled[at](feed)
-        return clock() - start
-
-    timed(0), timed(1)  # the first call allocates
-    end = time.perf_counter() + seconds
-    while len(ratios) < _FEWEST_ROUNDS or time.perf_counter() < end:
-        took = {at: timed(at) for at in ((0, 1), (1, 0))[len(ratios) % 2]}
-        ratios.append(took[1] / took[0] if took[0] else 1)
-    return statistics.median(ratios)
+    by_cpu = backend.on_host and time.get_clock_info("process_time").resolution < 1e-6
+    calls = [functools.partial(backend.compile(piece), feed) for piece in pieces]
+    rounds = timed_rounds(calls, seconds, time.process_time if by_cpu else time.perf_counter)
+    return statistics.median(second / first if first else 1 for first, second in rounds)
 
 
 def precompile(backend: Backend, piece: Piece, path: Path) -> None:

@@ -14,6 +14,7 @@ from passwright.api.runner import Runner
 from passwright.backends.targets import runtime_of
 from passwright.base.errors import LOG, InputError
 from passwright.base.files import atomic_write
+from passwright.base.stopwatch import race
 from passwright.base.wording import counted
 from passwright.cli import options, terminal
 from passwright.planning import explain
@@ -92,7 +93,7 @@ def bench_command(**given: Any) -> None:
         compiled, feed = engine.prepared(given["inputs"])
         alone = _alone(engine, feed)
         show("timing")
-        plan, *others = timing.race([functools.partial(s, feed) for s in (compiled, *alone.values())], given["runs"])
+        plan, *others = race([functools.partial(s, feed) for s in (compiled, *alone.values())], given["runs"])
         steps = timing.step_times(compiled, feed, given["runs"])
         if given["save_plan"]:
             runner.plan.save(given["save_plan"])

@@ -54,7 +54,7 @@ def faster_fusions(
             best = best or files.enter_context(on_disk(model, threads=1))
             piece = files.enter_context(on_disk(result.model, threads=1))
             try:
-                ratio = backend.call_in_child(trials.race, (best, piece), feed, _SECONDS)
+                ratio = backend.call_in_child(trials.time_ratio, (best, piece), feed, _SECONDS)
             except Failure as failure:
                 notes.append(f"left out the fusion of {kind}, on which {backend.name} fails: {failure.detail}")
                 continue

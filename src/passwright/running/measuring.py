@@ -11,13 +11,13 @@ from passwright.backends import cache
 from passwright.backends.base import Backend
 from passwright.backends.targets import has_runtime, runtime_of
 from passwright.base.progress import report_progress
+from passwright.base.stopwatch import race
 from passwright.planning.assign import Target
 from passwright.planning.costs import Costs
 from passwright.planning.placement import Stage
 from passwright.planning.support import Support, ops
 from passwright.running.checking import Checker
 from passwright.running.compiled_plan import CompiledPlan, Step
-from passwright.running.timing import race
 from passwright.verification.harness import Values
 
 _RUNS = 16

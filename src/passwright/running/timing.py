@@ -1,23 +1,19 @@
 """Timing plans against each other, and keeping partitions only where they win."""
 
 import functools
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from passwright.backends import cache
 from passwright.backends.targets import runtime_of
+from passwright.base.stopwatch import SECONDS, race
 from passwright.planning.assign import Target
 from passwright.running.checking import Checker, Exclusions
 from passwright.running.compiled_plan import CompiledPlan, Step
 from passwright.verification.harness import Values
 
-_SECONDS = 3.0
-"""What one comparison may take, unless that would mean too few rounds."""
-_FEWEST_ROUNDS, _MOST_ROUNDS = 9, 101
 _SLOWER = "the plan was measured to be faster without it"
 
 
@@ -28,30 +24,12 @@ class StepTime(NamedTuple):
     """What a partition would take there. None for the fallback's own steps."""
 
 
-def race(
-    contenders: Sequence[Callable[[], object]], rounds: int | None = None, seconds: float = _SECONDS
-) -> list[float]:
-    """The median seconds of each. They take turns, so that a busy machine slows all alike."""
-    for contender in contenders:  # the first call compiles
-        contender()
-    times: list[list[float]] = [[] for _ in contenders]
-    deadline = time.perf_counter() + seconds
-    for done in range(rounds or _MOST_ROUNDS):
-        if rounds is None and done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
-            break
-        for at in range(len(contenders))[:: -1 if done % 2 else 1]:
-            start = time.perf_counter()
-            contenders[at]()
-            times[at].append(time.perf_counter() - start)
-    return [statistics.median(each) for each in times]
-
-
 def step_times(compiled: CompiledPlan, feed: Values, rounds: int | None = None) -> list[StepTime]:
     times = []
 
     def measure(step: Step, inputs: Values) -> None:
         ways = [functools.partial(step, inputs), functools.partial(step.on_fallback, inputs)]
-        own, *other = race(ways if step.stage.backend else ways[:1], rounds, _SECONDS / len(compiled.steps))
+        own, *other = race(ways if step.stage.backend else ways[:1], rounds, SECONDS / len(compiled.steps))
         times.append(StepTime(step, own, next(iter(other), None)))
 
     compiled(feed, measure)
