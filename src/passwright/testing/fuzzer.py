@@ -78,6 +78,8 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
     generated = Verifier(OnnxHarness(model), thorough=True)
     if not generated.feeds:
         return False
+    if rule.needs_elements:
+        generated.baseline.drop_empty_inputs()
     # As `optimize` does, rewrite once it is known which dimensions of one name may differ.
     result = _rewritten(
         rule, frontend_of(model).with_unequal_dimensions(copy_model(model), generated.baseline.unequal_dimensions)
@@ -95,7 +97,7 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
     shown_equal = False
     for verifier in (generated, special):
         verdict = verifier.judge(result)
-        if verdict.outcome == "different" and not (rule.needs_elements and verifier.is_on_empty_input(verdict)):
+        if verdict.outcome == "different":
             return f"{verdict.reason}, on the inputs {verifier.feeds[verdict.feed_number] if verifier.feeds else None}"
         shown_equal |= bool(verdict)
     return shown_equal
