@@ -83,6 +83,8 @@ class Faulty(pw.Backend):
                 os.abort()
             time.sleep({"hangs": 60, "slow": 0.02}.get(fault, 0))
             results = []
+            if fault == "rounded":
+                feed = {name: np.nextafter(each, 0, dtype=each.dtype) for name, each in feed.items()}
             for at, result in enumerate(evaluator.run(None, feed)):
                 results.append(buffers.setdefault((at, result.shape), result.copy()))
                 results[-1][...] = result + 1 if fault == "miscomputed" else result

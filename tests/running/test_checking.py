@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import passwright as pw
-from running.runtime_models import Faulty, X, assert_right, chain, model
+from running.runtime_models import Faulty, X, assert_right, chain, model, reference
+from support import normal
 
 OPS = ("Relu", "Neg", "Tanh", "Abs", "Sin", "Neg", "Tanh", "Cos")
 CHAIN = chain(*OPS)
@@ -37,6 +38,17 @@ def test_a_fault_that_needs_two_nodes():
     (fault,) = runner.faults
     assert [node.op_type for node in pw.load(f"{fault.reproducer}/model.onnx").graph] == ["Abs", "Sin"]
     assert len(runner.plan.fallback) == 1
+
+
+@pytest.mark.parametrize("rows", ["N", "M"], ids=["one name for two sizes", "a name each"])
+def test_rounding_that_the_model_amplifies_is_no_fault(rows):
+    nodes = "m = MatMul(a, b) s = Mul(m, gain) y = Sin(s) z = Relu(c)"
+    inputs = f"float[N,64] a, float[64,64] b, float[{rows},4] c"
+    proto = model(f"g({inputs}) => (float[N,64] y, float[{rows},4] z) <float gain = {{1000}}> {{ {nodes} }}")
+    feed = {"a": normal(3, 64), "b": normal(64, 64, seed=1), "c": X}
+    runner = pw.Runner(proto, Faulty("rounded"))
+    assert np.abs(runner(feed)["y"] - reference(proto, feed)["y"]).max() > 1e-3
+    assert not runner.faults and not runner.plan.fallback
 
 
 def test_a_node_taken_from_one_backend_goes_to_the_next():
