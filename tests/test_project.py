@@ -8,12 +8,14 @@ import sys
 from pathlib import Path
 
 import click
+import pytest
 
 import passwright
 from passwright import cli
 from support import PUBLIC_MODULES
 
 HEAVY = {"jinja2", "networkx", "numpy", "onnx", "onnx_ir", "onnxruntime", "openvino", "rich", "torch"}
+TRAP = Path(__file__).parent / "onnx/rules/traps/add_tiny_eps.onnxtxt"
 
 
 def loaded_by(code):
@@ -35,8 +37,16 @@ def test_private_names_of_torch_are_in_one_module():
 
 
 def test_onnx_work_never_loads_torch():
-    trap = Path(__file__).parent / "onnx/rules/traps" / "add_tiny_eps.onnxtxt"
-    assert "torch" not in loaded_by(f"import passwright; passwright.optimize({str(trap)!r}, backend='nnapi')")
+    assert "torch" not in loaded_by(f"import passwright; passwright.optimize({str(TRAP)!r}, backend='nnapi')")
+
+
+@pytest.mark.parametrize(
+    ("backend", "module", "extra"), [("qnn", "onnxruntime_qnn", "qnn"), ("inductor", "torch", "torch")]
+)
+def test_a_missing_extra_is_named(backend, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(passwright.InputError, match=f"'{backend}' needs the '{extra}' extra"):
+        passwright.partition(TRAP, backend)
 
 
 def public_surface():

@@ -1,6 +1,6 @@
 """Registers the two IRs. Each is imported only when one of its models turns up."""
 
-from passwright.base.errors import InputError
+from passwright.base.errors import missing_extra
 from passwright.passes.dialect import DIALECTS, Dialect, Registration
 
 
@@ -22,5 +22,5 @@ def _fx() -> Dialect:
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        raise InputError("PyTorch programs need the 'torch' extra: install passwright[torch]") from error
+        raise missing_extra("a PyTorch program", "torch") from error
     return DIALECT

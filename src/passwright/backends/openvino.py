@@ -9,7 +9,7 @@ from typing import Any
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
-from passwright.base.errors import InputError
+from passwright.base.errors import InputError, missing_extra
 from passwright.planning.support import Verdict
 from passwright.planning.view import Op
 from passwright.verification.harness import Compiled
@@ -32,7 +32,7 @@ class OpenVino(Backend):
         try:
             self.version = metadata.version("openvino")
         except metadata.PackageNotFoundError:
-            raise InputError("OpenVINO needs the 'openvino' extra: install passwright[openvino]") from None
+            raise missing_extra("the backend 'openvino'", "openvino") from None
         self.device, self.precision = device.upper(), precision.lower()
         if self.precision not in _PRECISIONS:
             raise InputError(f"OpenVINO's precision must be one of {', '.join(_PRECISIONS)}, not '{precision}'")

@@ -5,7 +5,7 @@ from typing import Any
 
 from passwright.backends.onnxruntime import OnnxRuntime
 from passwright.backends.piece import Piece
-from passwright.base.errors import InputError
+from passwright.base.errors import missing_extra
 from passwright.passes.rules import Rule
 from passwright.planning.support import Verdict
 from passwright.planning.table import Constraints
@@ -28,7 +28,7 @@ class Qnn(OnnxRuntime):
         try:
             import onnxruntime_qnn as plugin
         except ImportError:
-            raise InputError("the backend 'qnn' needs an extra: pip install 'passwright[qnn]'") from None
+            raise missing_extra("the backend 'qnn'", "qnn") from None
         if "backend_type" not in options:
             options = {"backend_path": plugin.get_qnn_htp_path()} | options
         super().__init__(plugin.EP_NAME, library=plugin.get_library_path(), **options)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from passwright.backends.base import Backend
 from passwright.backends.names import runtime_named, runtime_names
 from passwright.backends.onnxruntime import OnnxRuntime
-from passwright.base.errors import InputError
+from passwright.base.errors import InputError, missing_extra
 from passwright.base.wording import suggestion
 from passwright.planning.support import Combination, Negation, Support, as_support
 from passwright.planning.table_reader import table, table_names
@@ -49,7 +49,7 @@ def _xnnpack() -> Support:
     try:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     except ImportError:
-        raise InputError("the backend 'xnnpack' needs an extra: pip install 'passwright[executorch]'") from None
+        raise missing_extra("the backend 'xnnpack'", "executorch") from None
     return _backend(XnnpackPartitioner())
 
 

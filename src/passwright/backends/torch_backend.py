@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from passwright.backends.base import Backend
-from passwright.base.errors import InputError
+from passwright.base.errors import InputError, missing_extra
 from passwright.planning.support import Support
 from passwright.planning.view import GraphView
 
@@ -47,7 +47,7 @@ class Inductor(TorchBackend):
         try:
             import torch
         except ImportError:
-            raise InputError("the backend 'inductor' needs an extra: pip install 'passwright[torch]'") from None
+            raise missing_extra("the backend 'inductor'", "torch") from None
         self.options, self.version = options, str(torch.__version__)
 
     def compile_module(self, module: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from passwright.base.child_process import Failure
-from passwright.base.errors import InputError, first_line, root_cause
+from passwright.base.errors import first_line, missing_extra, root_cause
 from passwright.fx.analysis.view import FxView
 from passwright.fx.graph.nodes import candidates_for, names_of, value_of
 from passwright.fx.graph.torch_internals import OpOverload, decomposition_table, is_composite, onnx_registry, pytree
@@ -51,7 +51,7 @@ class Exportable(EffectFree):
 
     def __init__(self, view: GraphView) -> None:
         if importlib.util.find_spec("onnxscript") is None:
-            raise InputError("running PyTorch programs on a runtime needs the 'torch' extra: install passwright[torch]")
+            raise missing_extra("running a PyTorch program on a runtime", "torch")
         super().__init__(view)
 
     def check(self, op: Op) -> Verdict:

@@ -15,6 +15,10 @@ class InputError(PasswrightError, ValueError):
     """A model, table, pipeline, file or option can't be used. The message names the cause."""
 
 
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(f"{what} needs the '{extra}' extra: pip install 'passwright[{extra}]'")
+
+
 def root_cause(error: BaseException) -> BaseException:
     while error.__cause__ is not None:
         error = error.__cause__

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from passwright.base.errors import InputError, first_line
+from passwright.base.errors import InputError, first_line, missing_extra
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -27,7 +27,7 @@ def ray_module() -> Any:
     try:
         import ray
     except ImportError:
-        raise InputError("running on Ray needs an extra: pip install 'passwright[ray]'") from None
+        raise missing_extra("running on Ray", "ray") from None
     return ray
 
 
