@@ -61,6 +61,18 @@ def test_dimensions_of_one_name_may_differ():
     assert_same_results(model, pw.optimize(model).model, {"a": normal(7), "b": normal(3)})
 
 
+@pytest.mark.parametrize("allowed", ["Tile", "Mul"])
+def test_a_rewrite_is_not_checked_at_sizes_that_its_model_cannot_give_it(allowed):
+    model = parse_model(
+        """(float[N,1] x, float[1,M] t) => (y) {
+        column = Sin(x) grid = Add(x, t) shape = Shape(grid) wide = Expand(column, shape) y = Concat<axis=1>(wide, grid) }"""
+    )
+    result = pw.optimize(model, backend=pw.ops(allowed, "Add", "Concat", "ConstantOfShape", "Shape", "Sin"))
+    assert not result.skipped
+    assert "Expand" not in op_types(result.model)
+    assert_same_results(model, result.model, {"x": normal(3, 1), "t": normal(1, 4)})
+
+
 @needs(onnx="1.19")  # for quoted names in the text
 def test_a_dimension_that_is_a_sum_needs_no_inputs():
     model = parse_model(

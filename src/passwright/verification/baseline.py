@@ -64,7 +64,7 @@ class Baseline:
             self.doubt = self.doubt or self._reason_for_doubt(given)
             if self.feeds and given is None:
                 self._take_edges(generator, thorough)
-            if self.feeds and not harness.checks_dimension_names():
+            if self.feeds and not harness.dimension_names_hold():
                 self._test_dimension_names()
         del self._run
         if self._draws_shifted and harness.keeps_random_state():

@@ -115,8 +115,8 @@ class Harness(ABC):
         """Whether some size depends on the values of the inputs, so that large ones might exhaust memory."""
         return False
 
-    def checks_dimension_names(self) -> bool:
-        """Whether the runtime refuses inputs whose dimensions of one name differ."""
+    def dimension_names_hold(self) -> bool:
+        """Whether the inputs' dimensions of one name are sure to be equal, as where the runtime refuses others."""
         return True
 
     def keeps_random_state(self) -> bool:

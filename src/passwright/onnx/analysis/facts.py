@@ -20,6 +20,8 @@ TRACKED = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 UNEQUAL_DIMENSIONS = "passwright.unequal_dimensions"
 """The key, in `Model.meta`, of the names that inputs share for dimensions which were seen to differ."""
+INFERRED_DIMENSIONS = "passwright.inferred_dimensions"
+"""In the `Model.meta` of a part of a model, whose inputs share a name only for sizes that the whole makes equal."""
 
 _LONGEST_SIZE = 160
 _ANONYMOUS = frozenset((None, "", "?", "-1", "*", "None", "none", "null", "unk", "unknown", "dynamic"))

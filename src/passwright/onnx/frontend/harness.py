@@ -15,6 +15,7 @@ import onnx_ir as ir
 from passwright.base.errors import InputError
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.constraints import SizeSolver
+from passwright.onnx.analysis.facts import INFERRED_DIMENSIONS
 from passwright.onnx.analysis.inputs import KEEP_VALUES, input_specs, sizes_follow_values, thresholds_in
 from passwright.onnx.analysis.view import PARTITION_DOMAIN, OnnxView
 from passwright.onnx.frontend.narrow_floats import (
@@ -81,8 +82,8 @@ class OnnxHarness(Harness):
     def sizes_follow_values(self) -> bool:
         return sizes_follow_values(self.model.graph)
 
-    def checks_dimension_names(self) -> bool:
-        return False
+    def dimension_names_hold(self) -> bool:
+        return INFERRED_DIMENSIONS in self.model.meta
 
     def keeps_random_state(self) -> bool:
         return bool(random_nodes(self.model))

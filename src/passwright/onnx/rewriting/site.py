@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from passwright.onnx.analysis.facts import Facts
+from passwright.onnx.analysis.facts import INFERRED_DIMENSIONS, Facts
 from passwright.onnx.analysis.sizes import Size
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.fingerprint import attribute_key
@@ -75,6 +75,7 @@ class OnnxSite(NamedTuple):
             graph.outputs[at] = graph[-1].outputs[0]
         model = as_model(graph, facts.model)
         model.opset_imports.update(facts.opsets)
+        model.meta[INFERRED_DIMENSIONS] = True
         return model
 
     def _region(self, depth: int) -> list[ir.Node]:
