@@ -117,6 +117,24 @@ def test_a_backend_that_is_measured_to_be_slow_gets_nothing():
     assert "slow" not in [each.backend for each in runner.plan.partitions]
 
 
+def test_a_node_is_timed_with_what_prepares_its_weights():
+    timed = []
+
+    class Recording(OnnxRuntime):
+        version = None
+
+        def compile(self, piece):
+            timed.append(tuple(piece.inputs))
+            return super().compile(piece)
+
+    model = parse_model(
+        """(float[4,2] x) => (y) <float[2,2] w = {1, 2, 3, 4}> {
+        negated = Neg(w) a = Tanh(x) turned = Transpose(negated) b = MatMul(a, turned) y = MatMul(b, turned) }"""
+    )
+    pw.Runner(model, Recording(optimize=False), minimize="latency", check=False)({"x": normal(4, 2)})
+    assert ("a",) in timed and ("a", "turned") not in timed
+
+
 def test_bench_prints_the_prediction_beside_the_measurement(tmp_path, capsys):
     np.savez(tmp_path / "feed.npz", x=normal(4))
     model = saved(tmp_path / "m.onnx", "(float[4] x) => (y) { y = Tanh(x) }")

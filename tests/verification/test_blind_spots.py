@@ -64,8 +64,8 @@ def test_dimensions_of_one_name_may_differ():
 @pytest.mark.parametrize("allowed", ["Tile", "Mul"])
 def test_a_rewrite_is_not_checked_at_sizes_that_its_model_cannot_give_it(allowed):
     model = parse_model(
-        """(float[N,1] x, float[1,M] t) => (y) {
-        column = Sin(x) grid = Add(x, t) shape = Shape(grid) wide = Expand(column, shape) y = Concat<axis=1>(wide, grid) }"""
+        """(float[N,1] x, float[1,M] t) => (y) { column = Sin(x) grid = Add(x, t)
+        shape = Shape(grid) wide = Expand(column, shape) y = Concat<axis=1>(wide, grid) }"""
     )
     result = pw.optimize(model, backend=pw.ops(allowed, "Add", "Concat", "ConstantOfShape", "Shape", "Sin"))
     assert not result.skipped

@@ -14,8 +14,10 @@ from passwright.base.progress import report_progress
 from passwright.base.stopwatch import race
 from passwright.planning.assign import Target
 from passwright.planning.costs import Costs
+from passwright.planning.groups import Units
 from passwright.planning.placement import Stage
 from passwright.planning.support import Support, ops
+from passwright.planning.view import OUTSIDE, GraphView
 from passwright.running.checking import Checker
 from passwright.running.compiled_plan import CompiledPlan, Step
 from passwright.verification.harness import Values
@@ -94,8 +96,33 @@ def _shared_out(checker: Checker, compiled: CompiledPlan, runtime: Backend | Non
 def _runs(compiled: CompiledPlan, work: Sequence[int]) -> Iterator[Stage]:
     """Each stage in parts. Half of the cuts follow the work and half the nodes, as the estimate of work may be off."""
     units, total = compiled.plan.placement.assignment.units, sum(work) or 1
+    fixed = _on_weights_alone(compiled.handover.view, units)
     for backend, members in compiled.plan.placement.stages:
-        inside = [units.members[unit] for unit in sorted({units.of[node] for node in members})]
+        inside = _inseparable(units, {units.of[node] for node in members}, fixed)
         done = itertools.accumulate(sum(work[node] / total + 1 / len(work) for node in each) for each in inside)
         for _, run in itertools.groupby(zip(done, inside), lambda pair: int(pair[0] * _RUNS / 2)):
             yield Stage(backend, sorted(node for _, each in run for node in each))
+
+
+def _on_weights_alone(view: GraphView, units: Units) -> set[int]:
+    readers = (node for flow in view.flows() if flow.producer == OUTSIDE for node in flow.consumers)
+    fixed = set(range(len(units.members))) - {units.of[node] for node in readers if node != OUTSIDE}
+    for unit, before in enumerate(units.predecessors):
+        if not fixed.issuperset(before):
+            fixed.discard(unit)
+    return fixed
+
+
+def _inseparable(units: Units, stage: set[int], fixed: set[int]) -> list[list[int]]:
+    """The nodes of each unit, in order, with the fixed units that it is the first to read.
+
+    A runtime folds those and packs the result. Across a cut it would be an input, which takes several times as long.
+    """
+    first_reader: dict[int, int] = {}
+    nodes: dict[int, list[int]] = {}
+    for unit in sorted(stage, reverse=True):
+        place = first_reader.get(unit, unit)
+        nodes.setdefault(place, []).extend(units.members[unit])
+        for other in fixed.intersection(units.predecessors[unit]):
+            first_reader[other] = min(place, first_reader.get(other, place))
+    return [nodes[place] for place in sorted(nodes)]
