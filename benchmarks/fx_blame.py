@@ -2,7 +2,8 @@
 
 usage: python benchmarks/fx_blame.py [--faults 100] [--layers 4]
 
-Every fault that is planted counts. Verification gets no inputs beyond the program's own example.
+Every fault that is planted counts. None is planted where it provably changes nothing, as in joining a value to itself.
+Verification gets no inputs beyond the program's own example.
 """
 
 import argparse
@@ -34,11 +35,16 @@ def wrong_at_other_batch(node: Node, op: Builder) -> Node:
     return op.div(op.mul(result, op.sym_size.int(result, 0)), 2)
 
 
-FAULTS: dict[str, tuple[str, Callable[[Node, Builder], Node]]] = {
+def swapped_operands(node: Node, op: Builder) -> Node | None:
+    parts = node.args[0]
+    return None if parts == parts[::-1] else op.cat(parts[::-1], *node.args[1:])
+
+
+FAULTS: dict[str, tuple[str, Callable[[Node, Builder], Node | None]]] = {
     "saturates at 50": ("linear", lambda n, op: op.clamp(op(n.target, *n.args), max=50)),
     "wrong at zero": ("silu", lambda n, op: op.masked_fill(op.silu(n.args[0]), op.eq(n.args[0], 0), 1)),
     "flushes small values": ("relu", lambda n, op: op.threshold(n.args[0], 0.01, 0)),
-    "swapped operands": ("cat", lambda n, op: op.cat(n.args[0][::-1], *n.args[1:])),
+    "swapped operands": ("cat", swapped_operands),
     "wrong axis": ("softmax", lambda n, op: op.softmax(n.args[0], -2)),
     "dropped epsilon": ("rsqrt", lambda n, op: op.rsqrt(n.args[0].args[0])),
     "lost broadcast": ("mul", lambda n, op: op.mul(n.args[0], op.amax(n.args[1]))),
@@ -77,7 +83,7 @@ def exported(name: str, layers: int) -> ExportedProgram:
     return torch.export.export(model, (), inputs, dynamic_shapes={each: {0: Dim.DYNAMIC} for each in inputs})
 
 
-def planted(root: str, wrong: Callable[[Node, Builder], Node], victim: str) -> Any:
+def planted(root: str, wrong: Callable[[Node, Builder], Node | None], victim: str) -> Any:
     def fault(node: Node, op: Builder) -> Node | None:
         if node.name != victim or node.meta.get("planted"):
             return None

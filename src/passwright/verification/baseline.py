@@ -90,12 +90,25 @@ class Baseline:
         except CannotGenerate as error:
             self.doubt, self._can_generate = None if self.feeds else str(error), False
         if self.feeds and given is None and self._can_generate:
-            sizes = [generator.dimensions(feed) for feed in self.feeds]
-            if stuck := [dim for dim in sizes[0] if len({each[dim] for each in sizes}) == 1]:
-                self.untested.append(f"a second size of {listed(stuck, 4)}")
+            self._take_second_sizes(generator)
             self._adopt(generator.overriding(self.feeds[0]))
             for feed in generator.flipping(self.feeds[0]):
                 self._adopt([feed])
+
+    def _take_second_sizes(self, generator: Generator) -> None:
+        """The rounds may all end at a dimension's least size: for a dynamic one in torch, that is 2."""
+        first = generator.dimensions(self.feeds[0])
+
+        def at_one_size() -> list[str]:
+            return [dim for dim in first if all(generator.dimensions(feed)[dim] == first[dim] for feed in self.feeds)]
+
+        if stuck := at_one_size():
+            guesses = generator.at_sizes(first | {dim: first[dim] + 1 for dim in stuck})
+            larger = (feed for feed in guesses if generator.dimensions(feed) != first)
+            with contextlib.suppress(CannotGenerate):  # too large
+                self._adopt(itertools.islice(larger, _GUESSES_AT_AN_EDGE))
+        if stuck := at_one_size():
+            self.untested.append(f"a second size of {listed(stuck, 4)}")
 
     def _reason_for_doubt(self, given: list[Values] | None) -> str | None:
         if all_empty(self.expected) and not all_empty(self.feeds):

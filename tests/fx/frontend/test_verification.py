@@ -96,11 +96,12 @@ def test_generated_sizes_keep_to_ranges_and_relations():
     assert all(20 <= short <= 23 and long == 2 * short for long, short in sizes)
 
 
-def test_a_fault_at_another_batch_size_is_found():
+@pytest.mark.parametrize("batch", [2, 3])
+def test_a_fault_at_another_batch_size_is_found(batch):
     def program(function):
-        return export(function, X, dynamic_shapes=(({0: Dim.DYNAMIC},),))
+        return export(function, X[:batch].clone(), dynamic_shapes=(({0: Dim.DYNAMIC},),))
 
-    assert pw.verify(program(lambda x: x.mean(0)), program(lambda x: x.sum(0) / 3)).outcome == "different"
+    assert pw.verify(program(lambda x: x.mean(0)), program(lambda x: x.sum(0) / batch)).outcome == "different"
 
 
 def test_generated_indices_stay_inside_their_table_and_vary():
