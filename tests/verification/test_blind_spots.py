@@ -34,6 +34,21 @@ def test_a_dropped_bound_is_seen_where_random_inputs_never_reach_it(op_type, pos
     assert caught.value.culprits[0].step == "dropped"
 
 
+def test_a_rewrite_that_is_wrong_twice_at_one_node_is_named_once():
+    @rule("Sub")
+    def swapped(node, op):
+        swaps = node.metadata_props.get("swaps", "")
+        if len(swaps) == 2:
+            return None
+        result = op.copy(node, *node.inputs[::-1])
+        result.producer().metadata_props["swaps"] = swaps + "x"
+        return result
+
+    model = parse_model("(float[6] x) => (y) { a = Sin(x) b = Cos(x) [gap] y = Sub(a, b) }")
+    result = pw.optimize(model, passes=[swapped], on_mismatch="skip")
+    assert [(each.step, each.node) for each in result.skipped] == [("swapped", "gap")]
+
+
 def test_the_verdict_names_a_bound_that_nothing_reached():
     model = parse_model("(float[6] x) => (y) <float high = {9}> { a = Tanh(x) y = Min(a, high) }")
     verdict = pw.verify(model, model)

@@ -85,7 +85,7 @@ class Job:
                     result, verdict, None if self.on_mismatch == "skip" else _CULPRITS_SOUGHT
                 )
                 self._checks.forget([each.culprit for each in found])
-            findings += found
+            findings = _each_once([*findings, *found])
             at_fault = [each for each in findings if not each.excused]
             if not found or (at_fault and self.on_mismatch == "fail"):
                 cause = "it is the written file that is wrong" if output else "that is not so when the passes run again"
@@ -136,6 +136,14 @@ class Job:
         except InputError as error:  # the culprit matters more than the folder
             return [f"no reproducer was written: {error}"]
         return []
+
+
+def _each_once(findings: Sequence[Finding]) -> list[Finding]:
+    """A rule may be found wrong at one node in several forms, as other rules change what is around it."""
+    first: dict[object, Finding] = {}
+    for each in findings:
+        first.setdefault((id(each.owner), each.culprit.node, each.excused), each)
+    return list(first.values())
 
 
 def _refusing_empty(result: Result) -> list[str]:
