@@ -72,6 +72,12 @@ def test_a_partition_that_only_prepares_a_mask_goes_ahead_of_the_real_one(table)
     assert [[node.op_type for node in each.nodes] for each in result.plan.partitions] == [["ReduceSum", "Gemm"]]
 
 
+def test_dimensions_keep_their_names_where_they_were_seen_to_differ(table):
+    model = parse_model("(float[batch,?] x, float[batch,1] v) => (y) { y = Add(x, v) }")
+    (refused,) = pw.compile(model, table('ops = "*"\nstatic_shapes = true')).plan.fallback
+    assert "set batch of x, axis 1 of x, batch of v with" in refused.reason
+
+
 def test_a_refusal_names_the_dynamic_dimensions_and_the_flag(table):
     model = parse_model(
         "(float[batch,4] x, float[other] v) => (y, z) { r = Concat<axis = 0>(x, x) y = Relu(r) z = Neg(v) }"

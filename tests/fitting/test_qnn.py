@@ -45,13 +45,14 @@ def error_alone(model, feed, tmp_path):
 
 
 @pytest.mark.parametrize("precompiled", [False, True])
-def test_norms_that_overflow_come_out_right_in_one_partition(precompiled, tmp_path):
+def test_norms_that_overflow_come_out_right_in_one_partition(precompiled, tmp_path, caplog):
     model, feed = decoder_block(3000), {"h0": normal(4, 32)}
     assert error_alone(model, feed, tmp_path) > 0.1
     result, error, partitions, on_cpu = compiled(model, feed, tmp_path, precompiled=precompiled)
     assert (partitions, on_cpu, result.accuracy.measured_on) == (1, [], "qnn")
     assert error < 0.005
     assert (op_types(result.model) == ["EPContext"]) == precompiled
+    assert "invalid" not in caplog.text
 
 
 def test_erf_is_approximated_unasked(tmp_path):

@@ -80,7 +80,7 @@ class OnnxOp(Op):
         values = filter(None, (*self.node.inputs, *self.node.outputs))
         mentioned = {atom for value in values for dim in self.facts[value].dims or () for atom in symbols(dim)}
         return [
-            f"{dim.text if dim.text.isidentifier() else axis} of {value.name}"
+            f"{_declared_name(value, axis)} of {value.name}"
             for dim, (value, axis) in self.facts.origins.items()
             if isinstance(dim, Size) and value.is_graph_input() and dim.atom in mentioned
         ]
@@ -123,6 +123,11 @@ class OnnxOp(Op):
 
     def barred(self) -> str | None:
         return "it is a partition already" if self.node.domain.startswith(PARTITION_DOMAIN) else None
+
+
+def _declared_name(value: Value, axis: int) -> str:
+    name = "" if value.shape is None else str(value.shape[axis])
+    return name if name.isidentifier() and name != "None" else f"axis {axis}"
 
 
 @functools.cache

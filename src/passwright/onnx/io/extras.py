@@ -4,6 +4,7 @@ Each is set aside before a model is deserialised, travels with the model, and is
 """
 
 import copy
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,9 @@ TRAINING = "passwright.training_info"
 """The key, in `Model.meta`, of a model's training information."""
 
 _TYPE = "passwright.type"
+
+# onnxruntime keeps compiled code in this string attribute. onnx_ir carries it whole, but calls the model invalid.
+logging.getLogger("onnx_ir.serde").addFilter(lambda record: record.args != ("ep_cache_context",))
 
 
 def nested_protos(graph: Any) -> Iterator[Any]:
