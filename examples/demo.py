@@ -32,4 +32,6 @@ if model is None:
 
 command = ["compile", model, "-b", arguments.backend, *options, "-o", "build/demo.onnx", "--report", "build/demo.html"]
 print("$ passwright", shlex.join(command), flush=True)
-sys.exit(subprocess.run([sys.executable, "-m", "passwright", *command]).returncode)
+if status := subprocess.run([sys.executable, "-m", "passwright", *command]).returncode:
+    sys.exit(status)
+print("\nOpen build/demo.html to see the plan. docs/guide.md explains each step.")

@@ -57,7 +57,7 @@ def test_the_guide_takes_a_published_model_to_the_npu(tmp_path):
     assert fetched.returncode == 0, fetched.stderr
     printed = subprocess.check_output([sys.executable, "-m", *shlex.split(compiling)], cwd=tmp_path, text=True)
     assert "1 partition on qnn" in printed
-    subprocess.run([sys.executable, "-c", f"import numpy as np\n{running}"], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", running], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("file", generated_docs.PAGES)
