@@ -100,7 +100,8 @@ class Baseline:
         first = generator.dimensions(self.feeds[0])
 
         def at_one_size() -> list[str]:
-            return [dim for dim in first if all(generator.dimensions(feed)[dim] == first[dim] for feed in self.feeds)]
+            sizes = [generator.dimensions(feed) for feed in self.feeds]
+            return [dim for dim in first if all(each[dim] == first[dim] for each in sizes)]
 
         if stuck := at_one_size():
             guesses = generator.at_sizes(first | {dim: first[dim] + 1 for dim in stuck})
