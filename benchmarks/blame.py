@@ -12,10 +12,12 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import passwright as pw
+from passwright.onnx.frontend.reference_run import ReferenceRun
 from passwright.onnx.rewriting.patterns import rule
 
 
@@ -125,7 +127,9 @@ def main(wanted, paths):
             continue  # this kind of fault does not fit this node
         if all(step.name != "fault" for step in faulty.trace):
             continue
-        found, seconds = timed(lambda m=models[path], p=pipeline: pw.optimize(m, passes=p, on_mismatch="skip"))
+        with mock.patch.object(ReferenceRun, "__init__", autospec=True, side_effect=ReferenceRun.__init__) as loads:
+            found, seconds = timed(lambda m=models[path], p=pipeline: pw.optimize(m, passes=p, on_mismatch="skip"))
+        runs = sum(len(call.args[1].graph) > len(faulty.model.graph) / 2 for call in loads.call_args_list)
         blamed = [(each.step, each.node) for each in getattr(found, "skipped", None) or getattr(found, "culprits", ())]
         outcome = (
             "exact"
@@ -137,7 +141,7 @@ def main(wanted, paths):
         outcomes[outcome] += 1
         kinds[kind] += 1
         if outcome == "exact":
-            extra_runs.append(found.verifier.runs - math.log2(len(faulty.trace)))
+            extra_runs.append(runs - math.log2(len(faulty.trace)))
             costs[path].append(seconds / clean[path])
         else:
             print(f"{outcome}: {kind} at {victim} in {path.stem}; blamed {blamed}", flush=True)

@@ -29,14 +29,14 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             baseline = pw.load(optimised_by_onnxruntime(model, Path(folder, "basic.onnx")))
             plain = len(pw.optimize(model, verify=False).model.graph)
-            for table in ("nnapi", "coreml"):
+            for table in sorted(Path(__file__).with_name("tables").glob("*.toml")):
                 result = pw.optimize(model, backend=table, inputs=sorted(model.parent.glob(f"{model.stem}.?.npz")))
                 if not result.verification:
-                    sys.exit(f"{model.stem} on {table}: {result.verification}")
+                    sys.exit(f"{model.stem} on {table.stem}: {result.verification}")
                 theirs, ours = pw.partition(baseline, table), pw.partition(result.model, table)
                 gains.append(len(theirs.partitions) / len(ours.partitions))
                 print(
-                    f"| {model.stem} | {table} | {len(theirs.partitions)} | {len(ours.partitions)} "
+                    f"| {model.stem} | {table.stem} | {len(theirs.partitions)} | {len(ours.partitions)} "
                     f"| {ours.coverage:.1%} | {ours.boundary_bytes / 1e6:.2f} | {len(result.model.graph) - plain} |",
                     flush=True,
                 )

@@ -32,7 +32,16 @@ def chain(partitions):
 def measure(page, partitions, folder):
     model, report = folder / "model.onnx", folder / "report.html"
     onnx.save(chain(partitions), model)
-    execute(["partition", str(model), "--backend", "nnapi", "--report", str(report)])
+    execute(
+        [
+            "partition",
+            str(model),
+            "--backend",
+            str(Path(__file__).with_name("tables") / "nnapi-ops.toml"),
+            "--report",
+            str(report),
+        ]
+    )
     start = time.perf_counter()
     page.goto(report.as_uri())
     opening = time.perf_counter() - start

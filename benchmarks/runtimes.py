@@ -16,9 +16,10 @@ from pathlib import Path
 import numpy as np
 
 import passwright as pw
-from passwright.backends import openvino
+from passwright.backends.runtimes import openvino
 from passwright.verification.tolerance import largest_error
 
+NNAPI, COREML = (Path(__file__).with_name("tables") / f"{name}-ops.toml" for name in ("nnapi", "coreml"))
 PIECES = 15
 
 
@@ -60,7 +61,7 @@ def called(model: object, backend: object, feed: dict, **options: object) -> fun
 
 
 def pieces(call: functools.partial) -> int:
-    return len(call.func.plan.placement.stages)
+    return len(call.func.plan.placement.segments)
 
 
 def whole(path: Path, feed: dict, seconds: float) -> list[str]:
@@ -92,9 +93,9 @@ def cut_up(path: Path, feed: dict, seconds: float) -> list[str]:
     runs = np.array_split(np.array([node.name for node in nodes], object), PIECES)
     contenders = {
         "one": called(path, "onnxruntime", feed),
-        "nnapi": called(path, "nnapi", feed),
-        "coreml": called(path, "coreml", feed),
-        "compiled": called(pw.optimize(path, backend="nnapi", verify=False).model, "nnapi", feed),
+        "nnapi": called(path, NNAPI, feed),
+        "coreml": called(path, COREML, feed),
+        "compiled": called(pw.optimize(path, backend=NNAPI, verify=False).model, NNAPI, feed),
         "equal": called(path, {f"run{at}": pw.names(*run) for at, run in enumerate(runs)}, feed),
     }
     times = rounds_of({"whole": bare_onnxruntime(path, feed), **contenders}, seconds)

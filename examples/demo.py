@@ -25,10 +25,10 @@ if model is None:
     from huggingface_hub import hf_hub_download
 
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    if arguments.backend.startswith("qnn"):  # an NPU needs fixed shapes, and float16 needs real inputs
-        sample = {"input_ids": TOKENS, "attention_mask": np.sign(TOKENS), "token_type_ids": np.zeros_like(TOKENS)}
-        np.savez("build/sample.npz", **sample)
-        options = ["--inputs", "build/sample.npz", *(f"--fix-shape={name}=1,16" for name in sample)]
+    # An NPU needs fixed shapes, and its number formats need real inputs.
+    sample = {"input_ids": TOKENS, "attention_mask": np.sign(TOKENS), "token_type_ids": np.zeros_like(TOKENS)}
+    np.savez("build/sample.npz", **sample)
+    options = ["--inputs", "build/sample.npz", *(f"--fix-shape={name}=1,16" for name in sample)]
 
 command = ["compile", model, "-b", arguments.backend, *options, "-o", "build/demo.onnx", "--report", "build/demo.html"]
 print("$ passwright", shlex.join(command), flush=True)

@@ -12,7 +12,7 @@ from passwright.onnx.rules import TOPICS
 from passwright.passes.catalog import rules_in
 from support import PUBLIC_MODULES
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs" / "generated"
 
 
 def rules_page():
@@ -53,7 +53,7 @@ def documented_members(kind):
 
 def api_page():
     lines = ["# API reference", "", "This page is generated from the docstrings by `python tests/generated_docs.py`."]
-    lines += ["The [drop-in modules](migrating.md) have the interfaces of those that they replace."]
+    lines += ["The [drop-in modules](../migrating.md) have the interfaces of those that they replace."]
     for module in map(importlib.import_module, (name for name in PUBLIC_MODULES if "compat" not in name)):
         lines += ["", f"## `{module.__name__}`", "", inspect.getdoc(module)]
         for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):

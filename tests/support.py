@@ -2,6 +2,7 @@
 
 import json
 from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import onnx
 from passwright.cli import execute
 from passwright.testing import parse_model
 
+NNAPI_OPS, COREML_OPS = (Path(__file__).with_name("tables") / f"{name}.toml" for name in ("nnapi", "coreml"))
 DROP_INS = ("fuser_utils", "infra_pass_manager", "onnx_passes", "operator_support", "partitioner", "pass_manager")
 PUBLIC_MODULES = [
     *(

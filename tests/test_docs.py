@@ -17,7 +17,7 @@ import generated_docs
 from support import command, normal, saved
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODEL = """(float[N,4] x) => (float[N,4] y)
     <float[4,4] w = {1, 0, 2, 0, 0, -1, 0, 1, 0.5, 0, 1, 0, 0, 1, 0, -2}, float[4] b = {0.1, 0.2, 0.3, 0.4}> {
     ["/encoder/Gemm"] g = Gemm(x, w, b) ["/encoder/Relu"] r = Relu(g) ["/encoder/Erf"] e = Erf(r)
@@ -62,4 +62,4 @@ def test_the_guide_takes_a_published_model_to_the_npu(tmp_path):
 
 @pytest.mark.parametrize("file", generated_docs.PAGES)
 def test_generated_pages_are_up_to_date(file):
-    assert (ROOT / "docs" / file).read_text() == generated_docs.PAGES[file]()
+    assert (generated_docs.DOCS / file).read_text() == generated_docs.PAGES[file]()

@@ -22,7 +22,7 @@ def test_it_uses_public_names_only():
         assert module in PUBLIC_MODULES and name in importlib.import_module(module).__all__
 
 
-def test_all_four_entry_points_are_found(tmp_path):
+def test_all_five_entry_points_are_found(tmp_path):
     install = [
         "install",
         "-q",
@@ -50,3 +50,8 @@ def test_all_four_entry_points_are_found(tmp_path):
     ran = passwright("run out.onnx -b acme --inputs feed.npz -o out.npz")
     assert [each["backend"] for each in ran["partitions"]] == ["acme"] and not ran["fallback"]
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["y"], run(model, {"x": normal(2, 3)})[0], atol=1e-6)
+
+    lite = passwright("compile in.onnx -b acme_lite --inputs feed.npz -o lite.onnx")
+    assert (len(lite["partitions"]), {each["op"] for each in lite["fallback"]}) == (1, {"Cast"})
+    assert lite["accuracy"]["measured_on"] == "acme_lite"
+    assert 1e-4 < lite["accuracy"]["error"] < 0.02

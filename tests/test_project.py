@@ -2,9 +2,11 @@
 
 import importlib
 import inspect
+import logging
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -15,7 +17,7 @@ from passwright import cli
 from support import PUBLIC_MODULES
 
 HEAVY = {"jinja2", "networkx", "numpy", "onnx", "onnx_ir", "onnxruntime", "openvino", "rich", "torch"}
-TRAP = Path(__file__).parent / "onnx/rules/traps/add_tiny_eps.onnxtxt"
+TRAP = Path(__file__).parent / "onnx/rules/traps/arithmetic/add_tiny_eps.onnxtxt"
 
 
 def loaded_by(code):
@@ -25,6 +27,17 @@ def loaded_by(code):
 
 def test_importing_passwright_loads_nothing_heavy():
     assert not loaded_by("import passwright")
+
+
+def test_no_folder_holds_more_than_16_files():
+    tops = (Path(__file__).parents[1] / name for name in ("benchmarks", "docs", "examples", "src", "tests"))
+    files = (file for top in tops for file in top.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    assert max(Counter(file.parent for file in files).values()) <= 16
+
+
+def test_no_logging_filter_outlasts_a_job():
+    passwright.optimize(TRAP)
+    assert not logging.getLogger("onnx_ir.serde").filters
 
 
 def test_private_names_of_torch_are_in_one_module():
@@ -73,7 +86,7 @@ def public_surface():
 
 
 def test_the_public_surface_is_the_listed_one():
-    """A released line of surface.txt may gain an optional argument, but never goes. Run this file to rewrite it."""
+    """A released line of surface.txt goes only with a step in CHANGELOG.md. Run this file to rewrite it."""
     assert list(public_surface()) == Path(__file__).with_name("surface.txt").read_text().splitlines()
 
 
@@ -83,7 +96,7 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "zipfile", "-e", next(tmp_path.glob("*.whl")), tmp_path], check=True)
     words = [
         "compile",
-        root / "tests/onnx/rules/traps/pad_second_user.onnxtxt",
+        root / "tests/onnx/rules/traps/layers/pad_second_user.onnxtxt",
         "-b",
         "coreml",
         "-o",

@@ -9,15 +9,15 @@ from passwright.base.display import Displayable
 from passwright.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from passwright.api.compiling import Compilation, compile
-    from passwright.api.diagnosing import diagnose
+    from passwright.api.jobs import Compilation, Optimized, compile, diagnose, optimize
     from passwright.api.models import fuse, load, load_plan, partition, save
-    from passwright.api.optimizing import Optimized, optimize
     from passwright.api.runner import Runner
     from passwright.api.splitting import split
     from passwright.api.verifying import verify
     from passwright.backends.base import Backend
+    from passwright.backends.device import Device
     from passwright.base.errors import InputError, PasswrightError
+    from passwright.onnx.precision.formats import Format, Limits
     from passwright.passes.base import Pass, make_pass
     from passwright.passes.context import Context
     from passwright.passes.errors import OrderError, PassError, Unknown, UnstableError
@@ -26,26 +26,27 @@ if TYPE_CHECKING:
     from passwright.planning.plan import Partition, Plan
     from passwright.planning.planner import CoverageError
     from passwright.planning.support import Support, Verdict, dtypes, modules, names, ops, predicate
-    from passwright.planning.table_reader import table
+    from passwright.planning.tables.reader import table
     from passwright.planning.view import Op
     from passwright.running.faults import Fault
     from passwright.verification.budget import Accuracy
     from passwright.verification.diagnosis import Diagnosis
+    from passwright.verification.observers import Observer, Ranges
     from passwright.verification.tolerance import Tolerance
     from passwright.verification.verdict import Culprit, InconclusiveError, MismatchError, Verification
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            "api.compiling": "Compilation compile",
-            "api.diagnosing": "diagnose",
+            "api.jobs": "Compilation Optimized compile diagnose optimize",
             "api.models": "fuse load load_plan partition save",
             "api.verifying": "verify",
-            "api.optimizing": "Optimized optimize",
             "api.runner": "Runner",
             "api.splitting": "split",
             "backends.base": "Backend",
+            "backends.device": "Device",
             "base.errors": "InputError PasswrightError",
+            "onnx.precision.formats": "Format Limits",
             "passes.base": "Pass make_pass",
             "passes.context": "Context",
             "passes.errors": "OrderError PassError Unknown UnstableError",
@@ -54,11 +55,12 @@ else:
             "planning.plan": "Partition Plan",
             "planning.planner": "CoverageError",
             "planning.support": "Support Verdict dtypes modules names ops predicate",
-            "planning.table_reader": "table",
+            "planning.tables.reader": "table",
             "planning.view": "Op",
             "running.faults": "Fault",
             "verification.budget": "Accuracy",
             "verification.diagnosis": "Diagnosis",
+            "verification.observers": "Observer Ranges",
             "verification.tolerance": "Tolerance",
             "verification.verdict": "Culprit InconclusiveError MismatchError Verification",
         },
@@ -66,12 +68,12 @@ else:
     )
 
 __all__ = [
-    "Accuracy", "Backend", "Compilation", "Context", "CoverageError", "Culprit", "Diagnosis", "Fault",
-    "InconclusiveError", "InputError", "MismatchError", "Op", "Optimized", "OrderError", "Partition", "Pass",
-    "PassError", "PasswrightError", "Pipeline", "Plan", "Repeat", "RepeatWhile", "Result", "Rule", "Runner", "Support",
-    "Tolerance", "Unknown", "UnstableError", "UntilStable", "Verdict", "Verification", "compile", "diagnose", "dtypes",
-    "fuse", "load", "load_plan", "make_pass", "modules", "names", "ops", "optimize", "partition", "predicate", "save",
-    "split", "table", "verify",
+    "Accuracy", "Backend", "Compilation", "Context", "CoverageError", "Culprit", "Device", "Diagnosis", "Fault",
+    "Format", "InconclusiveError", "InputError", "Limits", "MismatchError", "Observer", "Op", "Optimized", "OrderError",
+    "Partition", "Pass", "PassError", "PasswrightError", "Pipeline", "Plan", "Ranges", "Repeat", "RepeatWhile",
+    "Result", "Rule", "Runner", "Support", "Tolerance", "Unknown", "UnstableError", "UntilStable", "Verdict",
+    "Verification", "compile", "diagnose", "dtypes", "fuse", "load", "load_plan", "make_pass", "modules", "names",
+    "ops", "optimize", "partition", "predicate", "save", "split", "table", "verify",
 ]  # fmt: skip
 
 # onnxruntime reads this when it is first imported, by us or by anyone else.

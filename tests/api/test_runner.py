@@ -16,7 +16,7 @@ import passwright as pw
 from passwright.backends import OnnxRuntime, OpenVino
 from passwright.onnx.rewriting.patterns import rule
 from running.runtime_models import Faulty, X, assert_right, chain, model, reference
-from support import needs
+from support import NNAPI_OPS, needs
 
 DET = model("g(float[N,2,2] x) => (float[N] y) { a = Relu(x) [det] d = Det(a) y = Neg(d) }")
 BIG = model("g(int64[2] x) => (int64[2] y, float[2] f) { [add] y = Add(x, x) c = Cast<to=1>(y) f = Relu(c) }")
@@ -125,7 +125,7 @@ def test_a_default_can_be_overridden():
 
 def test_a_fused_model_is_planned_anew():
     proto = chain("Relu", "Erf", "Neg")
-    runner = pw.Runner(pw.fuse(proto, pw.partition(proto, "nnapi")), "nnapi", check=False)
+    runner = pw.Runner(pw.fuse(proto, pw.partition(proto, NNAPI_OPS)), NNAPI_OPS, check=False)
     assert_right(runner, proto, {"v0": X})
     assert len(runner.plan.partitions) == 2
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnx
-from support import assert_same_results, command, normal, op_types, saved, weighty_model
+from support import COREML_OPS, NNAPI_OPS, assert_same_results, command, normal, op_types, saved, weighty_model
 
 MODEL = """(float[N,4] x) => (y) <float e = {1e-9}, float[4] w = {1, 2, 3, 4}> {
     i = Identity(x) [scale] m = Mul(i, w) [relu] r = Relu(m) [guard] s = Add(r, e) [log] l = Log(s)
@@ -37,7 +37,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_compile(capsys):
-    printed = command(capsys, "compile", "m.onnx", "--backend", "nnapi", "-o", "out.onnx")
+    printed = command(capsys, "compile", "m.onnx", "--backend", NNAPI_OPS, "-o", "out.onnx")
     assert printed.status == 0
     for said in ("2 partitions on nnapi", "Erf is not listed: erf", "verification: equal", "wrote out.onnx"):
         assert said in printed.out
@@ -62,7 +62,9 @@ def test_skip_and_diff(capsys):
 
 def test_partition_leaves_the_graph_as_given_and_a_saved_plan_applies(capsys, folder):
     words = "partition", "m.onnx", "--json"
-    document = command(capsys, *words, "-b", "nnapi", "--exclude", "last", "--save-plan", "p.json", "-o", "a.onnx").json
+    document = command(
+        capsys, *words, "-b", NNAPI_OPS, "--exclude", "last", "--save-plan", "p.json", "-o", "a.onnx"
+    ).json
     assert [partition["nodes"] for partition in document["partitions"]] == [
         ["i", "scale", "relu", "guard", "log"],
         ["tanh"],
@@ -70,7 +72,7 @@ def test_partition_leaves_the_graph_as_given_and_a_saved_plan_applies(capsys, fo
     assert document["ranking"] == [{"ops": ["Erf"], "partitions": 1, "nodes": 1}]
     assert command(capsys, *words, "--plan", "p.json", "-o", "b.onnx").json["fallback"] == document["fallback"]
     assert (folder / "a.onnx").read_bytes() == (folder / "b.onnx").read_bytes()
-    both = command(capsys, *words, "-b", "nnapi", "-b", "coreml").json
+    both = command(capsys, *words, "-b", NNAPI_OPS, "-b", COREML_OPS).json
     assert (both["coverage"], both["lower_bound"], len(both["partitions"])) == (1, 5, 5)
 
 
@@ -140,7 +142,7 @@ def test_a_bad_model(capsys, folder, name, cause):
     (folder / "old.onnx").write_text("kept")
     if BAD_MODELS[cause] is not None:
         (folder / "bad.onnx").write_bytes(BAD_MODELS[cause])
-    assert_refused(command(capsys, name, "bad.onnx", "-b", "nnapi", "-o", "old.onnx"), cause, folder)
+    assert_refused(command(capsys, name, "bad.onnx", "-b", NNAPI_OPS, "-o", "old.onnx"), cause, folder)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +183,7 @@ def test_names_from_the_model_stay_text(capsys):
     model = onnx.load("m.onnx")
     model.graph.node[5].name = "\x1b[2J[bold]x\nwrote evil"
     onnx.save(model, "m.onnx")
-    printed = command(capsys, "partition", "m.onnx", "-b", "nnapi")
+    printed = command(capsys, "partition", "m.onnx", "-b", NNAPI_OPS)
     assert "\\x1b[2J[bold]x\\nwrote evil" in printed.out
 
 
@@ -194,7 +196,7 @@ def test_python_m_is_the_command_and_gives_the_same_bytes_in_every_process(folde
             "compile",
             "m.onnx",
             "-b",
-            "coreml",
+            COREML_OPS,
             "-o",
             f"{seed}.onnx",
             "--no-verify",

@@ -12,6 +12,8 @@ from passwright.cli import execute
 from running.runtime_models import X, chain, reference
 
 MODEL = chain("Relu", "Erf", "Neg")
+for dim, size in zip(MODEL.graph.input[0].type.tensor_type.shape.dim, X.shape):
+    dim.dim_value = size  # NNAPI takes only fixed shapes
 RUN = ["run", "möd el.onnx", "--inputs", "feed.npz", "-o", "out.npz"]
 
 

@@ -78,6 +78,12 @@ def test_dimensions_keep_their_names_where_they_were_seen_to_differ(table):
     assert "set batch of x, axis 1 of x, batch of v with" in refused.reason
 
 
+def test_a_placeholder_is_no_name_for_a_dimension(table):
+    model = parse_model("(float[dynamic,dynamic] x) => (y) { y = Relu(x) }")
+    (refused,) = pw.partition(model, table('ops = "*"\nstatic_shapes = true')).fallback
+    assert "set axis 0 of x, axis 1 of x with" in refused.reason
+
+
 def test_a_refusal_names_the_dynamic_dimensions_and_the_flag(table):
     model = parse_model(
         "(float[batch,4] x, float[other] v) => (y, z) { r = Concat<axis = 0>(x, x) y = Relu(r) z = Neg(v) }"
@@ -106,8 +112,29 @@ def test_an_integer_backend_takes_an_op_only_with_its_own_q_and_dq(table):
     assert_same_results(model, result.model, {"x": normal(2, 4)})
 
 
-@pytest.mark.parametrize(("name", "left"), [("nnapi-limits", "rank 5, above 4"), ("coreml-limits", "int64")])
-def test_the_tables_with_limits_refuse_what_those_without_take(name, left):
+@pytest.mark.parametrize(("name", "left"), [("nnapi", "rank 5, above 4"), ("coreml", "int64")])
+def test_the_built_in_tables_refuse_a_listed_op_beyond_their_limits(name, left):
     model = parse_model("(float[1,2,2,2,2] x, int64[2] n) => (y, z) { y = Relu(x) z = Add(n, n) }")
-    assert not pw.partition(model, name.removesuffix("-limits")).fallback
     assert left in pw.partition(model, name).fallback[0].reason
+
+
+@pytest.mark.parametrize(
+    ("node", "reason"),
+    [
+        ("y = MatMul(m, w)", None),
+        ("y = MatMul(b, b)", None),
+        ("y = MatMul(m, m)", "input 1 is not a constant"),
+        ("y = MatMul(b, w)", "differ in their batch dimensions"),
+        ("y = Gemm<transB = 1>(m, m)", None),
+        ("y = Gemm(m, m)", "transB is 0"),
+        ("y, z = Split<axis = 0>(b, even)", None),
+        ("y, z = Split<axis = 0>(b, odd)", "differ in shape"),
+        ("y = Pad(m, more)", None),
+        ("y = Pad(m, less)", "pads are negative"),
+    ],
+)
+def test_nnapi_takes_what_its_provider_does(node, reason):
+    model = parse_model(f"""(float[2,2] m, float[4,2,2] b) => (y) <float[2,2] w = {{1,2,3,4}}, int64[2] even = {{2,2}},
+        int64[2] odd = {{1,3}}, int64[4] more = {{1,0,0,0}}, int64[4] less = {{-1,0,0,0}}> {{ {node} }}""")
+    refused = [each.reason for each in pw.partition(model, "nnapi").fallback]
+    assert reason in refused[0] if reason else not refused

@@ -8,7 +8,7 @@ import onnx
 import passwright as pw
 from fitting.fitting_models import decoder_block, distance, with_weights
 from passwright.testing import parse_model
-from support import command, normal, op_types, run
+from support import command, normal, run
 
 qnn = pytest.importorskip("onnxruntime_qnn")
 QNN = "qnn:soc_model=87"
@@ -51,7 +51,7 @@ def test_norms_that_overflow_come_out_right_in_one_partition(precompiled, tmp_pa
     result, error, partitions, on_cpu = compiled(model, feed, tmp_path, precompiled=precompiled)
     assert (partitions, on_cpu, result.accuracy.measured_on) == (1, [], "qnn")
     assert error < 0.005
-    assert (op_types(result.model) == ["EPContext"]) == precompiled
+    assert ([node.op_type for node in result.model.graph] == ["EPContext"]) == precompiled
     assert "invalid" not in caplog.text
 
 
@@ -117,3 +117,22 @@ def test_any_plug_in_provider_is_found_by_its_library():
     )
     plan = pw.partition(parse_model("(float[4] x) => (y) { r = Relu(x) y = Erf(r) }"), backend)
     assert [each.op for each in plan.fallback] == ["Erf"]
+
+
+WAVE = "(float[1,8] x) => (y) { [relu] a = Relu(x) [sin] s = Sin(a) [tanh] y = Tanh(s) }"
+
+
+@pytest.mark.parametrize("precompiled", [False, True])
+def test_a_chip_with_a_rule_is_still_a_device(precompiled, tmp_path):
+    model, feed = parse_model(WAVE), {"x": normal(1, 8)}
+    device = pw.backends.Qnn(soc_model=87) & ~pw.ops("Sin", "Cos")
+    result = pw.compile(model, device, inputs=feed, precompiled=precompiled, output=tmp_path / "out.onnx")
+    outputs, partitions, on_cpu = on_npu(tmp_path / "out.onnx", feed)
+    assert (partitions, "Sin" in on_cpu, result.accuracy.measured_on) == (2, True, "qnn")
+    assert "excluded because Sin is listed" in [each.reason for each in result.plan.fallback]
+    assert distance(run(model, feed), outputs) < 0.005
+
+
+def test_an_excluded_node_is_off_the_npu(tmp_path):
+    _, error, partitions, on_cpu = compiled(parse_model(WAVE), {"x": normal(1, 8)}, tmp_path, exclude="sin")
+    assert (partitions, "Sin" in on_cpu, error < 0.005) == (2, True, True)

@@ -199,3 +199,10 @@ def test_a_damaged_plan_is_refused(tmp_path, damage, message):
     path.write_text(json.dumps(document))
     with pytest.raises(pw.InputError, match=message):
         pw.load_plan(path, model)
+
+
+def test_a_later_backend_is_asked_only_about_what_the_earlier_refuse():
+    asked = []
+    later = pw.predicate(lambda node: asked.append(node.op_type) or True).named("later")
+    plan = pw.partition(parse_model("(float[2] x) => (y) { r = Relu(x) y = Erf(r) }"), [pw.ops("Relu"), later])
+    assert (len(plan.partitions), asked) == (2, ["Erf"])

@@ -106,7 +106,9 @@ def test_the_tables_that_onnxruntime_ships():
 
 
 def test_built_in_tables():
-    assert refusals("nnapi").keys() == {"gelu"}
+    nnapi = refusals("nnapi")
+    assert (nnapi["gelu"], nnapi["whole"]) == ("com.microsoft:Gelu is not listed", "Neg: input 0 is int64, not float32")
+    assert (nnapi["plain"], nnapi["grouped"]) == ("Conv: input 0 has rank 3, not 4", "Conv: input 1 is not a constant")
     assert refusals("CoreML").keys() == {"gelu", "whole"}
     with pytest.raises(pw.InputError, match="did you mean 'nnapi'"):
         refusals("nnpai")

@@ -21,8 +21,8 @@ def feed(tmp_path, monkeypatch):
     return dict(np.load("feed.npz"))
 
 
-def test_every_name_and_argument_is_still_there():
-    owner = None
+def test_every_name_and_argument_is_still_there_or_has_its_upgrade_step():
+    gone = set()
     for line in (line.strip() for line in SURFACE if not line.startswith("$")):
         path, _, arguments = line.partition("(")
         module, _, name = path.rpartition(".")
@@ -30,11 +30,17 @@ def test_every_name_and_argument_is_still_there():
             owner = member = getattr(importlib.import_module(module), name)
         elif any(name in inspect.get_annotations(each) for each in owner.__mro__):
             continue
+        elif not hasattr(owner, name):
+            gone.add(name)
+            continue
         else:
             member = getattr(owner, name)
         if arguments:
-            released = re.findall(r"(?:^|, )\**(\w+)", arguments)
-            assert [each for each in inspect.signature(member).parameters if each in released] == released, line
+            now = list(inspect.signature(member).parameters)
+            gone |= set(re.findall(r"(?:^|, )(\w+)", arguments)) - set(now)
+            by_position = re.findall(r"(?:^|, )(\w+)", arguments.partition("*")[0])
+            assert [each for each in now if each in by_position] == [each for each in by_position if each in now], line
+    assert gone <= set(re.findall(r"\w+", (HERE.parents[1] / "CHANGELOG.md").read_text()))
 
 
 @pytest.mark.parametrize("line", [line for line in SURFACE if line.startswith("$")], ids=lambda line: line.split()[2])

@@ -87,7 +87,7 @@ def test_on_two_nodes_a_killed_actor_loses_nothing(manifest, tmp_path):
                 assert_streams(runner)
                 where = [
                     each.__ray_call__.remote(lambda _: (os.getpid(), ray.get_runtime_context().get_node_id()))
-                    for each in runner.engine.actors
+                    for each in runner._engine.actors
                 ]
                 (process, node), (_, other_node) = ray.get(where)
                 assert node != other_node

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import passwright as pw
+from passwright.onnx.frontend.reference_run import ReferenceRun
 from passwright.onnx.rewriting.patterns import rule
 from passwright.testing import parse_model
 from support import assert_same_results, normal, op_types
@@ -60,11 +61,20 @@ def test_wrong_rewrites_are_found_among_right_ones(layers):
     assert_same_results(model, result.model, {"h0": normal(2, 4)})
 
 
-def test_a_clean_run_costs_one_comparison_and_a_search_about_log2_of_the_steps():
-    clean = pw.optimize(deep_model(), passes=[rounds_otherwise, sub_as_add()])
-    assert clean.verifier.runs == 2
-    blamed = pw.optimize(deep_model(), passes=[rounds_otherwise, sub_as_add(13)], on_mismatch="skip")
-    assert blamed.verifier.runs <= math.log2(2 * LAYERS) + 9
+def test_a_clean_run_costs_one_comparison_and_a_search_about_log2_of_the_steps(monkeypatch):
+    loaded, load = [], ReferenceRun.__init__
+    monkeypatch.setattr(
+        ReferenceRun, "__init__", lambda *given, **more: load(*given, **more) or loaded.append(given[1])
+    )
+
+    def whole_models():
+        return sum(len(model.graph) > LAYERS for model in loaded)
+
+    pw.optimize(deep_model(), passes=[rounds_otherwise, sub_as_add()])
+    assert whole_models() == 2
+    loaded.clear()
+    pw.optimize(deep_model(), passes=[rounds_otherwise, sub_as_add(13)], on_mismatch="skip")
+    assert whole_models() <= math.log2(2 * LAYERS) + 9
 
 
 def test_an_opaque_pass_is_blamed_whole_with_the_first_value_that_differs():
@@ -108,7 +118,7 @@ def test_a_sensitive_model_is_not_broken_but_a_wrong_rewrite_in_it_is(tail):
     model, inputs = deep_model(tail), {"h0": normal(64, 4)}
     verdict = pw.optimize(model, passes=[rounds_otherwise], inputs=inputs).verification
     assert (verdict.outcome, verdict.sensitive) == ("equal", True)
-    assert verdict.max_error > 0.01
+    assert verdict.largest_difference > 0.01
     (culprit,) = mismatch(model, [rounds_otherwise, sub_as_add(9)], inputs=inputs).culprits
     assert (culprit.step, culprit.node) == ("sub_as_add", "/layer.9/ff/Sub")
 

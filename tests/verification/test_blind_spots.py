@@ -7,7 +7,7 @@ import onnx
 import passwright as pw
 from passwright.onnx import rule
 from passwright.testing import parse_model
-from support import assert_same_results, command, needs, normal, op_types, saved, weighty_model
+from support import NNAPI_OPS, assert_same_results, command, needs, normal, op_types, saved, weighty_model
 
 
 def dropping(op_type, position=0):
@@ -114,7 +114,7 @@ def test_a_crash_of_the_runtime_leaves_this_process_able_to_verify():
     assert pw.optimize(weighty_model()).verification
 
 
-@pytest.mark.parametrize("verb", [["optimize"], ["compile", "-b", "nnapi"]])
+@pytest.mark.parametrize("verb", [["optimize"], ["compile", "-b", NNAPI_OPS]])
 def test_strict_writes_nothing_unless_verified(verb, tmp_path, capsys):
     model = saved(
         tmp_path / "in.onnx", "(float[2] x) => (y) { a = Abs(x) n = Neg(a) e = Exp(a) m = Sub(n, e) y = Log(m) }"

@@ -104,14 +104,14 @@ def test_a_random_op_that_never_draws_is_no_twin_of_one_that_does():
     model = parse_model("""(float[8] x) => (y) <bool yes = {1}> { unused = RandomUniformLike(x)
         y = If(yes) <then_branch = t () => (float[8] p) { r = RandomNormalLike(x) p = Identity(r) },
                      else_branch = e () => (float[8] q) { q = RandomUniformLike(x) }> }""")
-    assert pw.optimize(model).verification.max_error == 0
+    assert pw.optimize(model).verification.largest_difference == 0
 
 
 def test_random_ops_in_functions_draw_the_same_once_inlined():
     model = parse_model("""<ir_version: 9, opset_import: ["" : 18, "local" : 1]>
         g (float[8] x) => (float[8] y) { a = local.Noise(x) b = local.Noise(x) y = Sub(a, b) }
         <domain: "local", opset_import: ["" : 18]> Noise (v) => (w) { r = RandomUniformLike(v) w = Add(v, r) }""")
-    assert pw.optimize(model).verification.max_error == 0
+    assert pw.optimize(model).verification.largest_difference == 0
 
 
 MODEL = "(float[N,2] x, int32[1] i) => (y) { y = Gather(x, i) }"

@@ -3,17 +3,18 @@
 import dataclasses
 from typing import Any
 
-from passwright.api.verifying import verifier_for
+from passwright.backends.device import Device
 from passwright.base.errors import InputError
 from passwright.planning.assign import Target
 from passwright.planning.view import GraphView
 from passwright.running.checking import Checker, Settings
 from passwright.running.engine import Engine, harness_for
 from passwright.running.measuring import fallback_seconds, measured_costs
-from passwright.verification.harness import Values
+from passwright.verification.executable import Values
+from passwright.verification.verifier import Verifier
 
 
-def with_costs(target: Target, view: GraphView, inputs: object) -> Target:
+def with_costs(target: Target[Device], view: GraphView, inputs: object) -> Target[Device]:
     """The target, with the costs of the view's nodes on the first of the given or generated inputs."""
     checker, feed = _prepared(view, Settings(target), inputs)
     return dataclasses.replace(target, costs=measured_costs(checker, [feed]))
@@ -27,9 +28,9 @@ def node_seconds(view: GraphView, inputs: object) -> dict[Any, float]:
 
 def _prepared(view: GraphView, settings: Settings, inputs: object) -> tuple[Checker, Values]:
     harness = harness_for(view.model)
-    if not (verifier := verifier_for(harness, inputs)).feeds:
+    if not (verifier := Verifier(harness, inputs)).samples:
         raise InputError(f"the model can't be timed: {verifier.baseline.doubt}")
-    checker = Engine(harness, settings).checker(verifier.feeds[0])
+    checker = Engine(harness, settings).checker(verifier.samples[0].feed)
     if [op.type for op in checker.handover.view.ops] != [op.type for op in view.ops]:
         raise InputError("a model that is fused, writes in place or takes bfloat16 can't be timed node by node")
-    return checker, checker.handover.harness.arguments(verifier.feeds[0])
+    return checker, checker.handover.harness.arguments(verifier.samples[0].feed)

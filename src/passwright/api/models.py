@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
-from passwright.backends.targets import backends_from
+from passwright.api.options import PartitionOptions
+from passwright.backends.device import Device
+from passwright.backends.targets import devices_from
+from passwright.base.declarations import takes
 from passwright.base.errors import LOG
 from passwright.base.files import StrPath
-from passwright.base.wording import as_names, printable
+from passwright.base.wording import printable
 from passwright.frontend.interface import frontend_of
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
 from passwright.planning.plan_files import read_plan
 from passwright.planning.planner import make_plan
+from passwright.planning.view import GraphView
 
 
 def load(path: StrPath) -> Any:
@@ -28,36 +31,27 @@ def save(model: Any, path: StrPath) -> None:
     frontend.save(frontend.open(model, private=False), path)
 
 
-def partition(
-    model: Any,
-    backend: object,
-    *,
-    pin: Mapping[str, str] | None = None,
-    exclude: str | Sequence[str] = (),
-    together: Sequence[Sequence[str]] = (),
-    min_size: int = 1,
-    require_all: bool = False,
-    minimize: Literal["partitions", "latency"] | None = None,
-    inputs: object = None,
-) -> Plan:
+@takes(PartitionOptions)
+def partition(options: PartitionOptions) -> Plan:
     """Plan which nodes run on which backend, in the fewest partitions. The model stays as it is.
 
-    `backend` is a support rule, a table's name or file, or a list or dict of them by priority. `pin` maps
-    patterns of node names or source modules to backends, and `exclude` keeps such nodes on the fallback.
-    Each group in `together` stays in one partition: op types along a path, or node names.
     Each node goes to the first backend that takes it, unless the plan is to `minimize` something. For "latency"
-    the backends are timed, on `inputs` or on generated ones.
+    the backends are timed, on `inputs` or on generated ones. A dict of backends gives each a name.
     """
-    target = Target(backends_from(backend), pin or {}, as_names(exclude), together, min_size, minimize)
-    frontend = frontend_of(model)
-    view = frontend.view(frontend.open(model, private=False))
+    target, frontend = options.target(devices_from(options.backend)), frontend_of(options.model)
+    view = frontend.view(frontend.open(options.model, private=False))
+    return make_plan(view, priced(target, view, options.inputs), require_all=options.require_all)
+
+
+def priced(target: Target[Device], view: GraphView, inputs: object) -> Target[Device]:
+    """The target, with the measured costs of the nodes if it minimises latency. The view's cautions are logged."""
     for caution in view.cautions():
         LOG.warning(printable(caution))
-    if minimize == "latency":
-        from passwright.api.measuring import with_costs
+    if target.minimize != "latency":
+        return target
+    from passwright.api.measuring import with_costs
 
-        target = with_costs(target, view, inputs)
-    return make_plan(view, target, require_all=require_all)
+    return with_costs(target, view, inputs)
 
 
 def fuse(model: Any, plan: Plan) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from passwright.backends.targets import backends_from, runtime_of
+from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
 from passwright.base.wording import as_names
 from passwright.planning.assign import Target
@@ -48,30 +48,27 @@ class Runner:
         minimize: Literal["partitions", "latency"] | None = None,
         ray: bool | str = False,
     ) -> None:
-        target = Target(backends_from(backend), pin or {}, as_names(exclude), together, min_size, minimize)
-        for each in target.backends:
-            runtime_of(each)  # a rule that names two is refused now, and not on the first call
+        target = Target(devices_from(backend), pin or {}, as_names(exclude), together, min_size, minimize)
         if threads is not None and threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
         if tune and (pin or require_all):
             raise InputError("tuning moves nodes to the fallback, so it can't go with pinning or requiring them")
         settings = Settings(target, require_all, threads, check, recheck, tune, tolerance)
-        self.engine: Engine | LocalStages | RayStages
-        """What does the work."""
+        self._engine: Engine | LocalStages | RayStages
         if (manifest := manifest_path(model)) is None:
             if ray:
                 raise InputError("Ray runs the stages of a split model; make some with split, and give their manifest")
-            self.engine = Engine(harness_for(model), settings)
+            self._engine = Engine(harness_for(model), settings)
         elif pin or exclude or together:
             raise InputError("nodes can be pinned, excluded or kept together only in a model that is not split")
         elif ray:
-            self.engine = RayStages(manifest, settings, ray if isinstance(ray, str) else None)
+            self._engine = RayStages(manifest, settings, ray if isinstance(ray, str) else None)
         else:
-            self.engine = LocalStages(manifest, settings, resident=resident)
+            self._engine = LocalStages(manifest, settings, resident=resident)
 
     def __call__(self, inputs: object) -> dict[str, Any]:
         """From an `.npz` file, a mapping by name or a tuple by position, to arrays by output name."""
-        return self.engine(inputs)
+        return self._engine(inputs)
 
     def map(self, feeds: Iterable[object], *, in_flight: int | None = None) -> Iterator[dict[str, Any]]:
         """The results for many feeds, in order. The stages of a split model work on several at once.
@@ -83,13 +80,13 @@ class Runner:
             raise InputError("map takes many feeds; call the runner itself with one")
         if in_flight is not None and in_flight < 1:
             raise InputError(f"in_flight must be 1 or more, not {in_flight}")
-        if isinstance(self.engine, Engine):
-            return Stream(feeds, self.engine.submit, 1)
-        return Stream(feeds, self.engine.submit, in_flight or 2 * len(self.engine.links))
+        if isinstance(self._engine, Engine):
+            return Stream(feeds, self._engine.submit, 1)
+        return Stream(feeds, self._engine.submit, in_flight or 2 * len(self._engine.links))
 
     def close(self) -> None:
         """End its threads, its actors and any private cluster."""
-        self.engine.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -99,14 +96,19 @@ class Runner:
 
     def check(self, *inputs: object) -> None:
         """Check the partitions on these feeds too, and plan again if one fails. Later calls check nothing."""
-        self.engine.check(inputs)
+        self._engine.check(inputs)
 
     @property
     def plan(self) -> Plan:
         """The plan as it stands after checking and tuning."""
-        return self.engine.plan
+        return self._engine.plan
 
     @property
     def faults(self) -> list[Fault]:
         """The nodes that a runtime accepted and then got wrong."""
-        return self.engine.faults
+        return self._engine.faults
+
+
+def engine_of(runner: Runner) -> Engine | LocalStages | RayStages:
+    """What does the runner's work, for `bench` to time its parts."""
+    return runner._engine  # noqa: SLF001

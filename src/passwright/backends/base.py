@@ -13,6 +13,7 @@ from passwright.planning.view import GraphView, Op
 from passwright.verification.harness import Compiled
 
 if TYPE_CHECKING:
+    from passwright.onnx.precision.formats import Format
     from passwright.verification.tolerance import Tolerance
 
 
@@ -31,8 +32,12 @@ class Backend(Support):
     If not, the runner takes turns and copies the results."""
     timeout = 600.0
     """The seconds after which a trial counts as hung."""
-    precision: str | None = None
-    """"float16" for a device that takes float32 tensors, but computes in float16."""
+    precision: Format | str | None = None
+    """The format that it rounds to by itself, such as "float16" for an NPU that is given float32 tensors."""
+    formats: Sequence[Format | str] | None = None
+    """The formats that a node may be converted to, if it refuses the node as it is. By default, all that are known."""
+    skips_roundings = False
+    """Whether it computes float16 nodes in float32. Their error is then measured on the reference, which rounds."""
     on_host = False
     """Whether it computes on this CPU, so that a race can go by CPU time, which other programs disturb less."""
     compiles_to_answer = False
@@ -65,9 +70,15 @@ class Backend(Support):
         """ONNX rules that may make the backend's own ops, by kind. `native_ops` uses the kinds that are faster."""
         return {}
 
-    def offers(self, method: str) -> bool:
-        """Whether it implements one of the optional methods."""
-        return getattr(type(self), method) is not getattr(Backend, method)
+    @property
+    def places_nodes(self) -> bool:
+        """Whether it takes whole models, and runs what it refuses on the CPU. True if it has `compile_whole`."""
+        return type(self).compile_whole is not Backend.compile_whole
+
+    @property
+    def can_precompile(self) -> bool:
+        """Whether it can write its compiled code into a model. True if it has `precompile`."""
+        return type(self).precompile is not Backend.precompile
 
     def for_model(self, view: GraphView) -> Support:
         """The backend, limited to what can be handed to it and to what its `refusals` leave."""
@@ -75,7 +86,7 @@ class Backend(Support):
             from passwright.backends.torch_export import Exportable
 
             return self & Exportable(view)
-        if not self.offers("refusals"):
+        if type(self).refusals is Backend.refusals:
             return self
         from passwright.backends.runtime_support import RuntimeSupport
 

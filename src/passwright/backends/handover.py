@@ -8,10 +8,11 @@ import numpy as np
 
 from passwright.backends import trials
 from passwright.backends.base import Backend
-from passwright.backends.onnxruntime import OnnxRuntime
 from passwright.backends.piece import on_disk
+from passwright.backends.runtimes.onnxruntime import OnnxRuntime
 from passwright.onnx.frontend.seeding import seeded
-from passwright.verification.harness import Compiled, Harness, Members, Values
+from passwright.verification.executable import Values
+from passwright.verification.harness import Compiled, Harness, Members
 from passwright.verification.tolerance import Difference, Tolerance
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from passwright.backends.base import Backend
-from passwright.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
-from passwright.backends.openvino import OpenVino
-from passwright.backends.qnn import Qnn
+from passwright.backends.runtimes.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
+from passwright.backends.runtimes.openvino import OpenVino
+from passwright.backends.runtimes.qnn import Qnn
 from passwright.backends.torch_backend import Inductor
 from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError, first_line

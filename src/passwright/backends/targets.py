@@ -1,20 +1,19 @@
-"""Resolving the user's backend arguments to support rules and runtimes."""
+"""Resolving the user's backend arguments to devices."""
 
 import os
 from collections.abc import Mapping
 
-from passwright.backends.base import Backend
+from passwright.backends.device import Device
 from passwright.backends.names import runtime_named, runtime_names
-from passwright.backends.onnxruntime import OnnxRuntime
 from passwright.base.errors import InputError, missing_extra
 from passwright.base.wording import suggestion
-from passwright.planning.support import Combination, Negation, Support, as_support
-from passwright.planning.table_reader import table, table_names
+from passwright.planning.support import Support, as_support
+from passwright.planning.tables.reader import table, table_names
 
 _XNNPACK = "xnnpack"
 
 
-def backends_from(given: object) -> list[Support]:
+def devices_from(given: object) -> list[Device]:
     """One backend or several by priority: runtimes, tables, `TABLE@RUNTIME`, rules or ExecuTorch partitioners."""
     if isinstance(given, Mapping):
         backends = [_backend(each).named(name) for name, each in given.items()]
@@ -23,26 +22,10 @@ def backends_from(given: object) -> list[Support]:
     if not backends:
         raise InputError("no backend was given")
     names = [backend.name for backend in backends]
-    return [each.named(f"{each.name}{at}") if names.count(each.name) > 1 else each for at, each in enumerate(backends)]
-
-
-def runtime_of(backend: Support) -> Backend:
-    """The runtime that runs its partitions. A bare table or rule is rehearsed on onnxruntime."""
-    runtimes = _runtimes_in(backend)
-    if len({each.cache_identity() for each in runtimes}) > 1:
-        raise InputError(f"'{backend.name}' combines several runtimes; give them as a list, in order of priority")
-    return runtimes[0] if runtimes else OnnxRuntime()
-
-
-def has_runtime(backend: Support) -> bool:
-    """False for a bare table or rule."""
-    return bool(_runtimes_in(backend))
-
-
-def _runtimes_in(rule: Support) -> list[Backend]:
-    if isinstance(rule, Combination) and not isinstance(rule, Negation):
-        return [runtime for part in rule.parts for runtime in _runtimes_in(part)]
-    return [rule] if isinstance(rule, Backend) else []
+    for at, name in enumerate(names):
+        if names.count(name) > 1:
+            backends[at] = backends[at].named(f"{name}{at}")
+    return [each if isinstance(each, Device) else Device(each) for each in backends]
 
 
 def _xnnpack() -> Support:
@@ -55,7 +38,7 @@ def _xnnpack() -> Support:
 
 def _backend(given: object) -> Support:
     if hasattr(given, "ops_to_not_decompose"):
-        from passwright.backends.executorch import ExecuTorchSupport
+        from passwright.backends.runtimes.executorch import ExecuTorchSupport
 
         return ExecuTorchSupport(given)
     if not isinstance(given, str):

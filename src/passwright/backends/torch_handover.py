@@ -22,7 +22,8 @@ from passwright.fx.io.arrays import laid_out_like, to_numpy
 from passwright.onnx.frontend.pipelines import default
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import copy_model
-from passwright.verification.harness import Compiled, Harness, Members, Values
+from passwright.verification.executable import Values
+from passwright.verification.harness import Compiled, Harness, Members
 from passwright.verification.tolerance import Difference, Tolerance, differences
 
 _EXPORTS: weakref.WeakKeyDictionary[GraphModule, dict[tuple[int, ...], ir.Model]] = weakref.WeakKeyDictionary()

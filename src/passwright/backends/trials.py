@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
 from passwright.base.stopwatch import timed_rounds
-from passwright.verification.feeds import write_npz
-from passwright.verification.harness import Values
+from passwright.verification.executable import Values
+from passwright.verification.harness import Compiled
+from passwright.verification.inputs.feeds import write_npz
 from passwright.verification.tolerance import Difference, Tolerance, differences
+
+_loaded: dict[Piece, Compiled] = {}
 
 
 def compare(
@@ -32,16 +33,18 @@ def record(backend: Backend, piece: Piece, feeds: Sequence[Values], paths: Seque
         write_npz(path, _named(compiled(feed), piece))
 
 
-def run(backend: Backend, piece: Piece, feeds: Sequence[Values]) -> list[Values]:
-    """The outputs for each feed."""
-    compiled = backend.compile(piece)
-    return [{name: np.array(each) for name, each in _named(compiled(feed), piece).items()} for feed in feeds]
+def load(backend: Backend, piece: Piece, is_whole: bool) -> dict[str, str]:
+    """Compile a piece, and keep it for `run`. For a whole model, return the nodes that the runtime left to the CPU."""
+    _loaded[piece], refusals = backend.compile_whole(piece) if is_whole else (backend.compile(piece), {})
+    return dict(refusals)
 
 
-def run_whole(backend: Backend, piece: Piece, feeds: Sequence[Values]) -> tuple[list[Values], dict[str, str]]:
-    """The outputs of a whole model for each feed, and the nodes that the runtime left to the CPU."""
-    compiled, refusals = backend.compile_whole(piece)
-    return [_named(compiled(feed), piece) for feed in feeds], dict(refusals)
+def run(backend: Backend, piece: Piece, feed: Values) -> Values:
+    return _named(_loaded[piece](feed), piece)
+
+
+def unload(backend: Backend, piece: Piece) -> None:
+    _loaded.pop(piece, None)
 
 
 def time_ratio(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float) -> float:

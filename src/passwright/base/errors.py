@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 LOG = logging.getLogger("passwright")
 
@@ -32,11 +32,16 @@ def first_line(error: BaseException, limit: int = 300) -> str:
 
 
 @contextlib.contextmanager
-def logger_silenced(name: str) -> Iterator[None]:
-    """Turn off the logger of a library that logs an error before it raises it, when we report that error."""
+def logger_filtered(name: str, keep: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    """During the block, drop those records of a library's logger that `keep` refuses."""
     logger = logging.getLogger(name)
-    was_disabled, logger.disabled = logger.disabled, True
+    logger.addFilter(keep)
     try:
         yield
     finally:
-        logger.disabled = was_disabled
+        logger.removeFilter(keep)
+
+
+def logger_silenced(name: str) -> contextlib.AbstractContextManager[None]:
+    """Turn off the logger of a library that logs an error before it raises it, when we report that error."""
+    return logger_filtered(name, lambda _: False)

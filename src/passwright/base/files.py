@@ -4,16 +4,18 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from passwright.base.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-Check = Callable[[Path], None]
-"""Is given a complete file under a scratch name, and raises to keep it from taking its own."""
+
+def as_paths(paths: StrPath | Iterable[StrPath]) -> tuple[str, ...]:
+    """One path or several, as text."""
+    return tuple(map(str, [paths] if isinstance(paths, str | os.PathLike) else paths))
 
 
 def open_binary(path: StrPath) -> BinaryIO:
@@ -67,27 +69,56 @@ def scratch_name(path: Path) -> Path:
     return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp{path.suffix[:16]}")
 
 
-@contextlib.contextmanager
-def atomic_write(path: StrPath, check: Check | None = None) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` only once it is complete, on disk, and has passed the check."""
-    check_writable(path)
-    target = Path(path)
-    scratch = scratch_name(target)
-    try:
-        with scratch.open("xb") as file:
+class Draft:
+    """A file under a scratch name, which can be checked before `publish` renames it to its target.
+
+    Use it in a `with` block. At the end of the block, a draft that was not published is deleted.
+    """
+
+    def __init__(self, target: StrPath) -> None:
+        check_writable(target)
+        self.target = Path(target)
+        self.path = scratch_name(self.target)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """Create the scratch file. Its contents are on disk once the block ends."""
+        with writing_to(self.target), self.path.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if check is not None:
-            check(scratch)
-        if target.exists():
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
+
+    def publish(self) -> None:
+        """Replace the target in one step, keeping its permissions."""
+        with writing_to(self.target):
+            if self.target.exists():
+                shutil.copymode(self.target, self.path)
+            self.path.replace(self.target)
+
+
+@contextlib.contextmanager
+def writing_to(path: StrPath) -> Iterator[None]:
+    """Report an error of the operating system in the block as a failure to write this path."""
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+
+
+@contextlib.contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` only once it is complete and on disk."""
+    with Draft(path) as draft:
+        with draft.opened() as file:
+            yield file
+        draft.publish()
 
 
 @contextlib.contextmanager
@@ -95,11 +126,10 @@ def atomic_folder(path: StrPath) -> Iterator[Path]:
     """Yield a folder that becomes `path`, which must be absent or empty, only once it is complete."""
     scratch = scratch_name(Path(path).absolute())
     try:
-        scratch.mkdir()
-        yield scratch
-        scratch.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+        with writing_to(path):
+            scratch.mkdir()
+            yield scratch
+            scratch.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -5,8 +5,10 @@ from typing import Any
 import click
 
 import passwright
+from passwright.api.options import DiagnoseOptions
 from passwright.base.wording import counted, listed
 from passwright.cli import options, terminal
+from passwright.cli.flags import flags_of, keywords
 from passwright.verification.diagnosis import Diagnosis
 
 _LISTED = 8
@@ -14,22 +16,15 @@ _LISTED = 8
 
 @click.command("diagnose")
 @options.model_argument
-@options.backend_option(required=False)
-@options.precision_option
-@click.option("--passes", default="default", metavar="TEXT", help="The exact passes to run first.")
-@options.fix_shape_option
-@options.inputs_option
-@options.shape_option("--shape", "shapes", "Generate this input in this shape. Repeatable.")
-@click.option("--ranked", type=click.IntRange(1), default=20, metavar="N", help="How many nodes to rank.")
+@flags_of(DiagnoseOptions)
+@options.tolerance_options
 @options.json_option
 @options.report_option
-def diagnose_command(
-    model: str, backend: tuple[str, ...], inputs: tuple[str, ...], as_json: bool, report: str | None, **given: Any
-) -> None:
+def diagnose_command(model: str, as_json: bool, report: str | None, **given: Any) -> None:
     """Rank the nodes by the error that each adds on a backend, and list each overflow with its cause."""
     options.check_outputs(model, None, report)
     with terminal.progress():
-        found = passwright.diagnose(model, backend or None, inputs=list(inputs) or None, **given)
+        found = passwright.diagnose(model, tolerance=options.tolerance(given), **keywords(DiagnoseOptions, given))
     if report is not None:
         from passwright.report.page import write_diagnosis
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import click
 
+from passwright.api.options import Options
 from passwright.cli import options, terminal
+from passwright.cli.flags import flags_of
 from passwright.passes.catalog import Catalog
 from passwright.passes.pipeline import Pipeline
 from passwright.passes.rules import Rule
@@ -13,9 +15,9 @@ from passwright.passes.rules import Rule
 
 @click.command("passes")
 @click.option("--ir", type=click.Choice(["onnx", "fx"], case_sensitive=False), default="onnx", help="For which IR.")
-@options.plugin_option
+@flags_of(Options, "plugins")
 @options.json_option
-def passes_command(ir: str, plugins: tuple[str, ...], as_json: bool) -> None:
+def passes_command(ir: str, plugins: list[str], as_json: bool) -> None:
     """List the passes, rules and pipelines that --passes can name."""
     with terminal.progress():
         entries = [describe(name, entry) for name, entry in Catalog(ir, plugins).entries().items()]

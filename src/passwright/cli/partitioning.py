@@ -1,68 +1,56 @@
 """`passwright partition`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
 import passwright
-from passwright.api.verifying import verifier_for
-from passwright.backends.targets import backends_from
+from passwright.api.options import Demands, Options, PartitionOptions
 from passwright.cli import options, terminal
+from passwright.cli.flags import flags_of, keywords
 from passwright.frontend.interface import frontend_of
 from passwright.report.summary import Summary
-from passwright.verification.verdict import Verification, refuse_unless_acceptable
+from passwright.verification.verdict import refuse_unless_acceptable
 
 
 @click.command("partition")
 @options.model_argument
-@options.backend_option(required=False)
+@flags_of(PartitionOptions)
 @click.option("--output", "-o", metavar="OUT", help="Fuse the partitions, and write the model here.")
-@options.planning_options
+@options.save_plan_option
 @click.option("--plan", metavar="FILE.json", help="Apply a saved plan, in place of --backend.")
 @click.option("--all", "list_all", is_flag=True, help="List every partition and every refused node.")
-@options.inputs_option
-@options.no_verify_option
+@flags_of(Options, "verify")
 @options.json_option
 @options.report_option
 def partition_command(**given: Any) -> None:
     """Plan and explain which nodes of a model, as it is, run on which backend."""
     if bool(given["backend"]) == bool(given["plan"]):
         raise click.UsageError("Give either --backend or --plan.")
-    demands = {key: given[key] for key in options.PLANNING}
-    if given["plan"] and any(value != 1 if key == "min_size" else value for key, value in demands.items()):
+    if given["plan"] and any(keywords(Demands, given).values()):
         raise click.UsageError("A saved plan is applied as it is, so it takes no planning options.")
     options.check_outputs(given["model"], given["output"], given["report"], given["save_plan"])
-    backends = backends_from(given["backend"]) if given["backend"] else None
-    verdicts: list[Verification] = []
+    verification = None
     with terminal.progress() as show:
         show(f"reading {given['model']}")
         frontend = frontend_of(given["model"])
         model = frontend.open(given["model"], private=True)
         show("partitioning")
-        plan = (
-            passwright.partition(model, backends, inputs=list(given["inputs"]) or None, **demands)
-            if backends
-            else passwright.load_plan(given["plan"], model)
-        )
+        if given["plan"]:
+            plan = passwright.load_plan(given["plan"], model)
+        else:
+            plan = passwright.partition(model, **keywords(PartitionOptions, given))
         if given["output"]:
-            fused = passwright.fuse(model, plan)
-            verifier = (
-                None
-                if given["no_verify"]
-                else verifier_for(frontend.harness(model, given["model"]), list(given["inputs"]) or None)
-            )
-
-            def judge(file: Path) -> None:
-                if verifier is not None:
-                    verdicts.append(verifier.judge(fused, [file]))
-                    refuse_unless_acceptable(verdicts[0])
-
             show(f"writing {given['output']}")
-            frontend.save(fused, given["output"], judge)
+            with frontend.draft(fused := passwright.fuse(model, plan), given["output"]) as draft:
+                if given["verify"]:
+                    from passwright.verification.verifier import Verifier
+
+                    verifier = Verifier(frontend.harness(model, given["model"]), given["inputs"] or None)
+                    refuse_unless_acceptable(verification := verifier.judge(fused, [draft.path]))
+                draft.publish()
         if given["save_plan"]:
             plan.save(given["save_plan"])
-    summary = Summary(given["model"], given["output"], frontend.count(model), plan=plan)
-    summary.verification = next(iter(verdicts), None)
+    summary = Summary(given["model"], given["output"], frontend.count(model), verification=verification, plan=plan)
     summary.notes = frontend.advice(model) if given["output"] else []
     terminal.finish(summary, as_json=given["as_json"], report=given["report"], list_all=given["list_all"])

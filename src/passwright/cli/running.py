@@ -10,13 +10,15 @@ from typing import Any
 import click
 import numpy as np
 
-from passwright.api.runner import Runner
-from passwright.backends.targets import runtime_of
+from passwright.api.options import Demands, Options
+from passwright.api.runner import Runner, engine_of
+from passwright.backends.device import Device
 from passwright.base.errors import LOG, InputError
 from passwright.base.files import atomic_write
 from passwright.base.stopwatch import race
 from passwright.base.wording import counted
 from passwright.cli import options, terminal
+from passwright.cli.flags import flags_of, keywords, together
 from passwright.planning import explain
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
@@ -25,19 +27,19 @@ from passwright.running import timing
 from passwright.running.compiled_plan import CompiledPlan
 from passwright.running.engine import Engine
 from passwright.stages.manifest import manifest_path
-from passwright.verification.feeds import write_npz
+from passwright.verification.inputs.feeds import write_npz
 
-_running_options = options.together(
+_running_options = together(
     options.model_argument,
-    options.backend_option(required=False),
+    flags_of(Options, "backend"),
     click.option("--inputs", required=True, metavar="FEED.npz", help="An array for each input, under its name."),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="How many threads each runtime may use."),
     click.option("--tune", is_flag=True, help="Keep a partition only where it is measured to win."),
     click.option("--no-check", is_flag=True, help="Trust the backends, and run them in this process at once."),
     click.option("--recheck", is_flag=True, help="Check and tune again, whatever the cache holds."),
-    click.option("--rtol", type=float, help="Relative tolerance of the check. By default it follows the dtype."),
-    click.option("--atol", type=float, help="Absolute tolerance. By default it follows each tensor's scale."),
-    options.planning_options,
+    options.tolerance_options,
+    flags_of(Demands),
+    options.save_plan_option,
     options.json_option,
 )
 
@@ -88,19 +90,24 @@ def bench_command(**given: Any) -> None:
     with _notes() as notes, terminal.progress() as show:
         show("checking")
         runner = _runner(given)
-        if not isinstance(engine := runner.engine, Engine):
+        if not isinstance(engine := engine_of(runner), Engine):
             raise InputError("bench times one model; give it a stage, or the model before it was split")
         compiled, feed = engine.prepared(given["inputs"])
         alone = _alone(engine, feed)
         show("timing")
         plan, *others = race([functools.partial(s, feed) for s in (compiled, *alone.values())], given["runs"])
-        steps = timing.step_times(compiled, feed, given["runs"])
+        segments = timing.segment_times(compiled, feed, given["runs"])
         if given["save_plan"]:
             runner.plan.save(given["save_plan"])
     if given["as_json"]:
         rows = [
-            {"backend": step.stage.backend, "nodes": len(step.stage.members), "seconds": own, "on_fallback": other}
-            for step, own, other in steps
+            {
+                "backend": each.segment.backend,
+                "nodes": len(each.segment.members),
+                "seconds": each.seconds,
+                "on_fallback": each.on_fallback,
+            }
+            for each in segments
         ]
         document = {"input": given["model"], "seconds": plan, "alone": dict(zip(alone, others)), "steps": rows}
         terminal.print_json(document | plan_json(runner.plan) | _findings(runner, notes))
@@ -109,7 +116,10 @@ def bench_command(**given: Any) -> None:
     terminal.say()
     terminal.print_table(
         ("step", "nodes", "ms", "ms on the fallback"),
-        [(step.stage.backend or "fallback", len(step.stage.members), _ms(a), _ms(b)) for step, a, b in steps],
+        [
+            (each.segment.backend or "fallback", len(each.segment.members), _ms(each.seconds), _ms(each.on_fallback))
+            for each in segments
+        ],
     )
     predicted = (
         [] if runner.plan.predicted_seconds is None else [("the plan, as predicted", runner.plan.predicted_seconds)]
@@ -134,10 +144,11 @@ def _runner(given: dict[str, Any]) -> Runner:
         given["model"],
         given["backend"] or "onnxruntime",
         check=not given["no_check"],
-        tolerance=options.tolerance(given["rtol"], given["atol"]),
+        tolerance=options.tolerance(given),
         resident=False,
         ray=given.get("ray", False),
-        **{key: given[key] for key in (*options.PLANNING, "threads", "recheck", "tune")},
+        **{key: given[key] for key in ("threads", "recheck", "tune")},
+        **keywords(Demands, given),
     )
 
 
@@ -145,11 +156,11 @@ def _alone(engine: Engine, feed: dict[str, Any]) -> dict[str, CompiledPlan]:
     """Each runtime with all that it gets right, and the fallback with everything."""
     checker = engine.checker(feed)
     handover = checker.handover
-    runtimes = [*map(runtime_of, checker.settings.target.backends), *filter(None, [handover.fallback])]
-    plans = {runtime.name: checker.compile([feed], Target([runtime])) for runtime in runtimes}
+    runtimes = [*(each.runtime for each in checker.settings.target.backends), *filter(None, [handover.fallback])]
+    plans = {runtime.name: checker.compile([feed], Target([Device(runtime)])) for runtime in runtimes}
     if handover.fallback is None:
         everything = {runtimes[0].name: dict.fromkeys(range(len(handover.view.ops)), "")}
-        plans["eager"] = checker.compile([feed], Target(runtimes[:1]), everything)
+        plans["eager"] = checker.compile([feed], Target([Device(runtimes[0])]), everything)
     return plans
 
 

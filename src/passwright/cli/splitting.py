@@ -5,9 +5,11 @@ from typing import Any
 
 import click
 
+from passwright.api.options import Options
 from passwright.api.splitting import split_and_verify
 from passwright.base.wording import byte_size
 from passwright.cli import options, terminal
+from passwright.cli.flags import flags_of
 from passwright.stages.manifest import read_manifest
 
 
@@ -22,8 +24,7 @@ from passwright.stages.manifest import read_manifest
     default="size",
     help="Make the stages equal in bytes, or in measured time.",
 )
-@options.inputs_option
-@options.no_verify_option
+@flags_of(Options, "inputs", "verify")
 @options.json_option
 def split_command(
     model: str, output: str | None, max_size: str | None, stages: int | None, as_json: bool, **given: Any
@@ -35,7 +36,7 @@ def split_command(
         show("splitting")
         folder = output or f"{Path(model).stem}.stages"
         path, verdict = split_and_verify(
-            model, folder, max_size, stages, not given["no_verify"], list(given["inputs"]) or None, given["balance"]
+            model, folder, max_size, stages, given["verify"], given["inputs"] or None, given["balance"]
         )
     manifest = read_manifest(path)
     if as_json:

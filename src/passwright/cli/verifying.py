@@ -5,40 +5,35 @@ from typing import Any
 import click
 
 import passwright
+from passwright.api.options import Options
 from passwright.cli import options, terminal
+from passwright.cli.flags import flags_of, keywords
 from passwright.verification.reproducer import read_reproducer
 from passwright.verification.verdict import EXIT_STATUS
+
+_VERIFYING = ("inputs", "shapes", "timeout", "custom_ops")
 
 
 @click.command("verify")
 @click.argument("original", metavar="A")
 @click.argument("other", metavar="B")
-@options.verification_options
-@options.custom_ops_option
+@flags_of(Options, *_VERIFYING)
+@options.tolerance_options
 @options.json_option
 def verify_command(original: str, other: str, as_json: bool, **given: Any) -> int:
     """Compare the results of two models, and name the first value where they part."""
-    tolerance = options.tolerance(given["rtol"], given["atol"])
     with terminal.progress() as show:
         show("verifying")
-        inputs = list(given["inputs"]) or None
-        verification = passwright.verify(
-            original,
-            other,
-            inputs=inputs,
-            shapes=given["shapes"],
-            tolerance=tolerance,
-            timeout=given["timeout"],
-            custom_ops=given["custom_ops"],
-        )
+        arguments = keywords(Options, given, *_VERIFYING)
+        verification = passwright.verify(original, other, tolerance=options.tolerance(given), **arguments)
     return _conclude(verification, as_json)
 
 
 @click.command("replay")
 @click.argument("folder")
-@options.plugin_option
+@flags_of(Options, "plugins")
 @options.json_option
-def replay_command(folder: str, plugins: tuple[str, ...], as_json: bool) -> int:
+def replay_command(folder: str, plugins: list[str], as_json: bool) -> int:
     """Run a reproducer's step on its graph again. Exits with 1 while the fault is still there."""
     saved = read_reproducer(folder)
     with terminal.progress():

@@ -106,8 +106,8 @@ def fuse_by_partitions(
         _check_members(gm, partition)
     program = program_of(gm)
     names = dict(zip(range(len(partitions)), fusing.unused_names(program, prefix)))
-    stages = [fusing.Stage(names.get(number), members) for number, members in _running_order(gm.graph, partitions)]
-    fusing.fuse_stages(gm.graph, stages, program, always_tuple=always_return_tuple)
+    groups = [fusing.NodeGroup(names.get(number), members) for number, members in _running_order(gm.graph, partitions)]
+    fusing.fuse_groups(gm.graph, groups, program, always_tuple=always_return_tuple)
     return gm
 
 

@@ -12,10 +12,10 @@ from passwright.base.wording import printable
 from passwright.compat.fuser_utils import fuse_by_partitions
 from passwright.fx.analysis.view import FxView
 from passwright.fx.graph.torch_internals import qualified_name
-from passwright.planning import schedule
 from passwright.planning.assign import Target, assign
-from passwright.planning.groups import DisjointSets
-from passwright.planning.schedule import FALLBACK, Edges
+from passwright.planning.scheduling import schedule
+from passwright.planning.scheduling.groups import DisjointSets
+from passwright.planning.scheduling.schedule import FALLBACK, Edges
 from passwright.planning.support import predicate
 
 __all__ = ["CapabilityBasedPartitioner", "Partition"]

@@ -17,16 +17,13 @@ import onnx_ir as ir
 
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
-from passwright.fitting.device import Device
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.inference import facts_about
-from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.walk import is_standard, op_name, reads
-from passwright.onnx.precision.float16 import LARGEST
 from passwright.onnx.rewriting.editor import Editor
-from passwright.verification.budget import relative_error
-from passwright.verification.harness import Run, Values
+from passwright.running.testbed import Testbed
+from passwright.verification.executable import Executable, Values
 
 _MOST_RUNS = 160
 _NEARBY = 3
@@ -52,23 +49,30 @@ _NO_ERROR = _LocalError(np.ones((), bool), np.zeros((), np.float32))
 class Attribution(contextlib.ExitStack):
     """Use it in a `with` block, for which it keeps a model loaded."""
 
-    def __init__(self, reference: OnnxHarness, on_device: ir.Model, device: Device, feed: Values) -> None:
-        """`reference` holds the model in float32, and `on_device` is what the device runs. They share their names."""
+    def __init__(self, wide: ir.Model, on_device: ir.Model, testbed: Testbed, feed: Values, largest: float) -> None:
+        """`wide` is the model in float32, and `on_device` is what the testbed runs. They share their names.
+
+        A number above `largest` overflows on the device.
+        """
         super().__init__()
-        self._reference, self._on_device, self._device, self._feed = reference, on_device, device, feed
-        self._nodes: list[ir.Node] = [op.node for op in reference.view.ops]
+        self._reference, self._on_device, self._testbed = testbed.original.rewritten(wide), on_device, testbed
+        self._feed, self._budget, self._largest = feed, testbed.budget, largest
+        self._nodes: list[ir.Node] = [op.node for op in self._reference.view.ops]
         self._values = {value.name: value for node in on_device.graph for value in node.outputs}
         self._facts = facts_about(on_device)
 
     def by_op_type(self) -> list[Share]:
-        """The worst first."""
+        """The share of the error that each op type causes, worst first."""
         kinds: dict[str, list[ir.Node]] = {}
         for node in self._erring:
             kinds.setdefault(op_name(node), []).append(node)
         return sorted((Share(self._effect(nodes), nodes) for nodes in kinds.values()), key=lambda share: -share.error)
 
     def by_node(self, wanted: int) -> list[Share]:
-        """The worst first. The worst group is halved until `wanted` nodes stand alone, and the rest stay in groups."""
+        """The shares of the `wanted` worst nodes, and of the others in groups, worst first.
+
+        They are found by halving the worst group again and again, which takes far fewer runs than there are nodes.
+        """
         pending = [(-share.error, number, share) for number, share in enumerate(self.by_op_type())]
         alone: list[Share] = []
         runs = len(pending)
@@ -84,10 +88,10 @@ class Attribution(contextlib.ExitStack):
         return sorted([*alone, *(share for _, _, share in pending)], key=lambda share: -share.error)
 
     def wrong_in_context(self, error: float, acceptable: float) -> list[ir.Node]:
-        """For a device that errs only where it can combine nodes: the first node at which it does, and those before it.
+        """Find the node that a device gets wrong only when it compiles that together with the nodes before it.
 
-        Empty if the nodes' own errors explain the device's `error`. Else the device runs beginnings of the model,
-        in a binary search, and the reference runs the rest.
+        Returns that node and its neighbours, or nothing if the nodes' own errors explain the device's `error`.
+        In a binary search, the device runs the first nodes of the model, and the reference runs the rest.
         """
         explained = self._effect(self._nodes)
         if explained >= error / 2 or error <= acceptable:
@@ -107,26 +111,27 @@ class Attribution(contextlib.ExitStack):
             seen = self._seen_on_device(live)
         except Failure:
             return 0.0
-        return relative_error([self._clean], [self._reference.values(self._feed, seen) | seen])
+        return self._budget.error(self._clean, self._reference.values(self._feed, seen) | seen)
 
     def _seen_on_device(self, values: Collection[ir.Value]) -> Values:
-        """Those of them that are float32, from one run on the device."""
+        """What the device computes for these values, in one run. Only float32 values are shown."""
         facts = self._reference.view.facts
         shown = [self._values[v.name] for v in values if v.name in self._values and facts[v].dtype == ir.DataType.FLOAT]
         if not shown:
             return {}
         model = Cutter(self._facts, folds_sizes=False).cut(list(self._on_device.graph), shown)
-        (outputs,) = self._device.run(model, [self._feed]).outputs
+        with self._testbed.load(model) as loaded:
+            outputs = loaded.executable(self._feed)
         return {name: np.asarray(array, np.float32) for name, array in outputs.items()}
 
     @functools.cached_property
     def _local_errors(self) -> dict[str | None, _LocalError]:
-        report_progress(f"comparing each value on {self._device.name} with the reference")
+        report_progress(f"comparing each value on {self._testbed.name} with the reference")
         seen = self._seen_on_device([value for node in self._nodes for value in node.outputs])
         computed, errors = self._reference.values(self._feed, seen), dict[str | None, _LocalError]()
         for name, got in seen.items():
             if isinstance(want := computed.get(name), np.ndarray) and want.shape == got.shape:
-                overflowed = np.isfinite(want) & (np.abs(want) > LARGEST) & (got != want)
+                overflowed = np.isfinite(want) & (np.abs(want) > self._largest) & (got != want)
                 with np.errstate(invalid="ignore"):
                     added = np.where(overflowed, got, np.where(np.isfinite(want), got - want, np.float32(0)))
                 if added.any():
@@ -143,7 +148,7 @@ class Attribution(contextlib.ExitStack):
             return run(self._feed)
 
     @functools.cached_property
-    def _run_with_errors(self) -> Run:
+    def _run_with_errors(self) -> Executable:
         """The model with two further inputs for each value that errs, through which its error comes in."""
         editor = Editor(model := copy_model(self._reference.model))
         for node, following in itertools.zip_longest(editor.nodes, editor.nodes[1:]):
@@ -169,7 +174,7 @@ class Attribution(contextlib.ExitStack):
             for part, array in (error if name in chosen else _NO_ERROR)._asdict().items()
         }
         try:
-            return relative_error([self._clean], [self._run_with_errors(self._feed | errors)])
+            return self._budget.error(self._clean, self._run_with_errors(self._feed | errors))
         except Failure:
             return math.inf  # the error changed a size or an index
 

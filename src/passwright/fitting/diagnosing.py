@@ -1,56 +1,51 @@
 """Diagnosing a model on a device, as it is there before any repair."""
 
-from collections.abc import Iterator
-
-import numpy as np
 import onnx_ir as ir
 
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.wording import counted
 from passwright.fitting.attribution import Share
-from passwright.fitting.variants import Choices, Prepared, Workshop
-from passwright.onnx.analysis.facts import Facts
-from passwright.onnx.frontend.harness import OnnxHarness
+from passwright.fitting.fitter import Fitter
+from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.walk import label, op_name
-from passwright.onnx.precision.float16 import LARGEST, finite_peak
-from passwright.verification.diagnosis import Diagnosis, ErrorSource, Overflow
+from passwright.onnx.precision.overflows import overflows_in
+from passwright.onnx.recipe import Recipe
+from passwright.verification.diagnosis import Diagnosis, ErrorSource
+from passwright.verification.observers import Ranges
 
-_VERBS = {"Add": "adds", "Exp": "takes the exponential of", "Mul": "multiplies", "Pow": "takes a power of"}
-_VERBS |= dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), "sums products of")
 _NEGLIGIBLE = 1e-6
 
 
-def diagnosis(workshop: Workshop, ranked: int, notes: list[str]) -> Diagnosis:
-    device = workshop.device
-    variant = workshop.measured(workshop.narrowed(Choices(), Prepared(workshop.model, [], None)))
+def diagnosis(fitter: Fitter, ranked: int) -> Diagnosis:
+    """Convert the model with no repairs and no scaling, and rank its nodes by their error on the testbed."""
+    testbed = fitter.testbed
+    plain = fitter.scaled(fitter.rewritten(Recipe(), {}))
+    candidate = fitter.measured(fitter.converted(plain, within_limits=False))
     try:
-        if variant.failure is not None:
-            raise Failure("refused", variant.failure)
-        with workshop.attribution(variant) as attribution:
-            ops, nodes = (
-                attribution.by_op_type(),
-                [each for each in attribution.by_node(ranked) if len(each.nodes) == 1],
-            )
-            in_context = attribution.wrong_in_context(variant.error, _NEGLIGIBLE) if device.is_real else []
+        if candidate.measured.failure is not None:
+            raise Failure("refused", candidate.measured.failure)
+        with fitter.attribution(candidate) as attribution:
+            ops = attribution.by_op_type()
+            nodes = [each for each in attribution.by_node(ranked) if len(each.nodes) == 1]
+            in_context = attribution.wrong_in_context(candidate.error, _NEGLIGIBLE) if testbed.is_real else []
     except Failure as failure:
-        raise InputError(f"{device.name} can't run the model: {failure.detail}") from failure
-    if variant.refusals:
-        notes = [
-            *notes,
-            f"{device.name} leaves {counted(len(variant.refusals), 'node')} to the CPU",
-        ]
-    overflows = (
-        _overflows(workshop.original.rewritten(workshop.model), workshop.ranges(workshop.model))
-        if workshop.is_half
-        else ()
-    )
+        raise InputError(f"{testbed.name} can't run the model: {failure.detail}") from failure
+    notes = []
+    if not testbed.samples.are_given:
+        notes.append("it was measured on generated inputs; pass real ones with --inputs")
+    if candidate.nodes_on_cpu:
+        notes.append(f"{testbed.name} leaves {counted(candidate.nodes_on_cpu, 'node')} to the CPU")
+    overflows = []
+    if halves := [each for each in fitter.rounded_to if each.narrow == ir.DataType.FLOAT16]:
+        model = plain.prepared.model
+        overflows = list(overflows_in(OnnxView(model), fitter.observed(model, halves)[Ranges()]))
     return Diagnosis(
-        device.name,
-        variant.error,
+        testbed.name,
+        candidate.error,
         list(map(_source, nodes[:ranked])),
         list(map(_source, ops)),
-        list(overflows),
+        overflows,
         list(map(label, in_context)),
         notes,
     )
@@ -58,32 +53,3 @@ def diagnosis(workshop: Workshop, ranked: int, notes: list[str]) -> Diagnosis:
 
 def _source(share: Share) -> ErrorSource:
     return ErrorSource(op_name(share.nodes[0]), tuple(map(label, share.nodes)), share.error)
-
-
-def _overflows(harness: OnnxHarness, ranges: dict[str, tuple[float, float]]) -> Iterator[Overflow]:
-    """Only where each begins: the nodes that read an overflowed value are left out."""
-    facts = harness.view.facts
-    for node in (op.node for op in harness.view.ops):
-        given = {
-            value: _peak(value, facts, ranges)
-            for value in node.inputs
-            if value and facts[value].dtype == ir.DataType.FLOAT
-        }
-        large = [value for value, peak in given.items() if peak > LARGEST]
-        if any(value.producer() is not None and facts.tensor(value) is None for value in large):
-            continue
-        if large:
-            kind = "input" if facts.tensor(large[0]) is None else "constant"
-            yield Overflow(label(node), op_name(node), given[large[0]], f"it reads the {kind} '{large[0].name}'")
-        elif (peak := max(_peak(value, facts, ranges) for value in node.outputs)) > LARGEST:
-            operands = " and ".join(f"'{value.name}' (up to {size:.3g})" for value, size in given.items()) or "integers"
-            yield Overflow(
-                label(node), op_name(node), peak, f"it {_VERBS.get(op_name(node), 'is computed from')} {operands}"
-            )
-
-
-def _peak(value: ir.Value, facts: Facts, ranges: dict[str, tuple[float, float]]) -> float:
-    if facts[value].dtype != ir.DataType.FLOAT:
-        return 0.0
-    tensor = facts.tensor(value)
-    return finite_peak(np.array(ranges.get(value.name or "", ())) if tensor is None else tensor.numpy())

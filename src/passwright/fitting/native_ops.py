@@ -1,7 +1,7 @@
 """Choosing among a backend's own fusions, by timing each kind on that backend."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -10,13 +10,15 @@ from passwright.backends.base import Backend
 from passwright.backends.piece import on_disk
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
+from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.lowering.search import simplify_again
 from passwright.onnx.rewriting.driver import apply_rules
 from passwright.passes.base import Pass
 from passwright.passes.context import Context
-from passwright.passes.pipeline import Result
+from passwright.passes.pipeline import Pipeline
 from passwright.passes.rules import Rule
-from passwright.verification.harness import Values
+from passwright.passes.runner import PassRunner
+from passwright.verification.executable import Values
 
 _SECONDS = 2
 _WINS_BELOW = 0.997
@@ -37,17 +39,17 @@ class NativeOps(Pass):
 
 
 def faster_fusions(
-    model: ir.Model, backend: Backend, feed: Values, fused: Callable[[Sequence[Rule]], Result]
+    model: ir.Model, backend: Backend, feed: Values, runner: PassRunner, exact_passes: Pipeline
 ) -> tuple[list[Rule], list[str]]:
-    """The rules of the kinds that win, each timed on top of those before it, and a note on each kind that applies.
+    """Time each kind of the backend's fusions on a copy of the model, on top of the kinds that were kept before it.
 
-    `fused` gives a copy of the model with some rules applied.
+    Returns the rules of the kinds that make it faster, and a note on each kind that applies.
     """
     chosen, notes = list[Rule](), list[str]()
     with contextlib.ExitStack() as files:
         best = None
         for kind, rules in backend.native_fusions().items():
-            result = fused([*chosen, *rules])
+            result = runner.run([NativeOps([*chosen, *rules])], copy_model(model), after=exact_passes)
             if {step.name for step in result.trace if step.changed}.isdisjoint(rule.name for rule in rules):
                 continue
             report_progress(f"timing the fusion of {kind}")

@@ -1,31 +1,47 @@
 """What the plan for a fitted model takes into account, beyond the backend's rules."""
 
+import dataclasses
 from collections.abc import Mapping
 
+from passwright.backends.device import Device
+from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
+from passwright.planning.planner import make_plan
 from passwright.planning.support import Support, Verdict
-from passwright.planning.view import Op
+from passwright.planning.view import GraphView, Op
 
 _NEGLIGIBLE_WORK = 0.001
 
 
-class AsPlaced(Support):
-    """A runtime's own placement of one model, as it was seen when the model ran there."""
+def plan_as_placed(view: GraphView, target: Target[Device], refusals: Mapping[str, str], require_all: bool) -> Plan:
+    """The plan that a runtime made by itself. `refusals` are the nodes that it left to the CPU when the model ran."""
+    (device,) = target.backends
+    return make_plan(view, target.with_backends([_AsPlaced(device, refusals)]), require_all=require_all)
 
-    def __init__(self, backend: Support, refusals: Mapping[str, str]) -> None:
-        self.name, self._backend, self._refusals = backend.name, backend, refusals
+
+def plan_without_preparation(view: GraphView, target: Target[Device], require_all: bool) -> Plan:
+    """A plan whose first partitions go to the fallback, if they only prepare masks and indices for the next."""
+    plan = make_plan(view, target, require_all=require_all)
+    if target.pin or not (ahead := _preparatory_nodes(plan)):
+        return plan
+    return make_plan(view, dataclasses.replace(target, exclude=[*target.exclude, *ahead]), require_all=require_all)
+
+
+class _AsPlaced(Support):
+    def __init__(self, device: Device, refusals: Mapping[str, str]) -> None:
+        self.name, self._refusals = device.name, refusals
+        self._rules = device.restriction & device
 
     def check(self, op: Op) -> Verdict:
         if (reason := self._refusals.get(op.node.outputs[0].name)) is None:
             return Verdict(True, f"{self.name} takes {op.type}")
-        said = self._backend.check(op)  # it may know more than that the node was left
+        said = self._rules.check(op)  # they may know more than that the node was left
         return Verdict(False, reason) if said else said
 
 
-def preparatory_nodes(plan: Plan) -> list[str]:
-    """The names of the nodes in the first partitions, if those only prepare masks and indices for the next."""
+def _preparatory_nodes(plan: Plan) -> list[str]:
     view = plan.placement.view
-    partitions = [stage.members for stage in plan.placement.stages if stage.backend]
+    partitions = [segment.members for segment in plan.placement.segments if segment.backend]
     work = [sum(map(view.work, members)) for members in partitions]
     count = next((at for at in range(len(work)) if sum(work[: at + 1]) > _NEGLIGIBLE_WORK * sum(work)), 0)
     return [view.ops[member].name for members in partitions[:count] for member in members]

@@ -1,136 +1,185 @@
-"""The search for a variant within the error budget: first other forms of the nodes that err, then float32 for them."""
+"""The search for a recipe within the error budget: measure, find the nodes that err, change the worst, and repeat."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from passwright.base.child_process import Failure
-from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
 from passwright.fitting.attribution import Share, with_those_before
-from passwright.fitting.variants import Choices, Prepared, Variant, Workshop
+from passwright.fitting.fitter import Candidate, Fitter
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.operators import selected_inputs
-from passwright.onnx.graph.walk import is_quantised, label, op_name
+from passwright.onnx.graph.walk import label, op_name
 from passwright.onnx.lowering import ranks
 from passwright.onnx.lowering.search import lowering_topics
+from passwright.onnx.recipe import NameNodes, Recipe
 from passwright.passes.catalog import rules_in
-from passwright.passes.rules import Rule
 
 _AIM = 0.65
 """The share of the budget that the samples may use, as other inputs may do worse."""
 _GAIN = 0.85
 """Another form is worth its further nodes only if it leaves less than this share of the error."""
-_MOST_FORMS, _MOST_ROUNDS, _MOST_PRUNED = 10, 8, 12
+_MOST_FORMS, _MOST_WIDENINGS, _MOST_NARROWED_AGAIN = 10, 8, 12
 _WORTH_A_FORM = 0.4
 _NAMED = 8
 
 
-class Search:
-    def __init__(self, workshop: Workshop, max_error: float, lowerings: Sequence[Rule] = ()) -> None:
-        """`lowerings` are those of plug-ins."""
-        self._workshop, self._device, self._max_error = workshop, workshop.device, max_error
-        topics = [topic for topic in lowering_topics(approximate=True) if topic is not ranks]
-        self._forms = [*lowerings, *rules_in(topics)]
-        self._aim, self._forms_left = max_error * _AIM, _MOST_FORMS
-        self._tried: set[tuple[str, str]] = set()
-        self.allowed = max_error
-        """The budget or, for a quantised model, the error that the device makes on the original if that is more."""
-        self.causes: list[str] = []
-        """The nodes that cause the most error in the variant that was last looked into."""
+class _Move(NamedTuple):
+    """A candidate to measure next."""
 
-    def best(self) -> Variant:
-        """It may still be over the budget."""
-        workshop = self._workshop
-        best = workshop.measured(workshop.narrowed(Choices(), workshop.prepare(Choices())))
-        if self._device.whole is not None and not workshop.is_half and is_quantised(workshop.model):
-            best = self._no_worse_than_the_original(best)
-            if best.failure is None:
-                return best
-        if best.failure is not None:
-            raise InputError(f"{self._device.name} can't run the model: {best.failure}")
+    candidate: Candidate
+    is_progress: Callable[[Candidate], bool]
+    """Whether to go on from it, once it is measured."""
+    wide: Sequence[str] = ()
+    """The nodes that were picked to stay in float32."""
+
+
+class Search:
+    def __init__(self, fitter: Fitter, *, approximate: bool, seconds: float) -> None:
+        self._fitter, self._testbed, self._max_error = fitter, fitter.testbed, fitter.testbed.budget.max_error
+        self._deadline = time.monotonic() + seconds
+        lowers = bool(fitter.target.backends) and bool(fitter.rounded_to or approximate)
+        self._start = Recipe(fitter.rounded_to, lowers, approximate)
+        topics = [topic for topic in lowering_topics(approximate=True) if topic is not ranks]
+        self._lowerings = [*fitter.runner.lowerings, *rules_in(topics)]
+        self._aim = self._max_error * _AIM
+        # On a device, a node in float32 costs a partition, which a mere margin is not worth.
+        self._widens_above = self._max_error if fitter.target.backends else self._aim
+        self._tried_forms: set[tuple[str, str]] = set()
+        self._tried_narrow: set[str] = set()
+        self._forms_left, self._widenings = _MOST_FORMS, 0
+        self.causes: list[str] = []
+        """The nodes that cause the most error, in words."""
+        self._timed_out = False
+
+    def best(self) -> Candidate:
+        """The best candidate that was found in time. It may still be over the budget."""
+        fitter = self._fitter
+        best = fitter.measured(fitter.converted(fitter.scaled(fitter.rewritten(self._start, {}))))
+        moves = self._moves(best, ())
+        while move := next(moves, None):
+            if move.is_progress(candidate := fitter.measured(move.candidate)):
+                best = min(best, candidate, key=self._rank)
+                moves = self._moves(candidate, move.wide)
+        if self._timed_out and not self.causes:
+            self.causes = ["nodes that were not found within the time limit; raise --time-limit"]
+        return best
+
+    def notes_on(self, best: Candidate) -> Iterator[str]:
+        """What the user should know about how it was found."""
+        for op_type in best.recipe.forms:
+            yield f"each {op_type} is written in another form, which errs less on {self._testbed.name}"
+        if best.is_as_given:
+            yield f"the model was left as it is, since {self._testbed.name} does worse on its optimised form"
+        if self._timed_out:
+            yield "the search ended at its time limit, with the best model so far"
+        if best.recipe.rounded_to and not self._testbed.samples.are_given:
+            yield "ranges come from generated inputs, and real ones may overflow float16; pass some with --inputs"
+
+    def _rank(self, candidate: Candidate) -> tuple[float, ...]:
+        """Lower is better. Within the budget, nodes that are off the device or in float32 count more than the error."""
+        if candidate.error > self._max_error:
+            return math.inf, candidate.error, candidate.measured.failure is not None
+        return candidate.error > self._widens_above, candidate.nodes_on_cpu, len(candidate.kept), candidate.error
+
+    def _moves(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
+        """The changes that may improve a candidate, cheapest first. They end at the deadline."""
         try:
-            while self._device.is_real and best.error > self._aim and (better := self._in_another_form(best)):
-                best = better
-            # On a device, a node in float32 costs a partition, which a mere margin is not worth.
-            limit = self._max_error if self._device.backends else self._aim
-            return self._with_wide_nodes(best, limit) if best.error > limit else best
+            for kind in (self._as_given, self._in_other_forms, self._wider, self._narrow_again):
+                moves = kind(current, wide)
+                while not self._is_late() and (move := next(moves, None)):
+                    yield move
         except Failure as failure:
             self.causes = [f"nodes that can't be told, as the model fails with its values shown ({failure.detail})"]
-            return best
 
-    def _no_worse_than_the_original(self, ours: Variant) -> Variant:
-        """Integer kernels round in their own ways, which no form changes. So what the device makes alone is allowed."""
-        model = copy_model(self._workshop.original.model)
-        alone = self._workshop.measured(Variant(Choices(), Prepared(model, []), model, [], [], []))
-        if alone.failure is not None:
-            return ours
-        self.allowed = max(self.allowed, alone.error)
-        is_as_good = ours.error <= self.allowed and len(ours.refusals or ()) <= len(alone.refusals or ())
-        kept_as_given = f"the model was left as it is, since {self._device.name} does worse on its optimised form"
-        return ours if is_as_good else dataclasses.replace(alone, notes=[kept_as_given])
+    def _is_late(self) -> bool:
+        self._timed_out = time.monotonic() > self._deadline
+        return self._timed_out
 
-    def _in_another_form(self, variant: Variant) -> Variant | None:
-        for op_type in self._suspect_op_types(variant) if self._forms_left else ():
-            forms = [rule.name for rule in self._forms if op_type in rule.roots]
-            count = sum(op_name(node) == op_type for node in variant.prepared.model.graph)
-            for form in (form for form in forms if (op_type, form) not in self._tried and self._forms_left):
-                self._tried.add((op_type, form))
-                report_progress(f"the error is {variant.error:.2g}; trying '{form}' on each {op_type}")
-                choices = Choices({**variant.choices.avoided, op_type: forms[: forms.index(form)]})
-                prepared = self._workshop.prepare(choices)
-                used = {step.name for step in prepared.trace}
-                if form in used and sum(op_name(node) == op_type for node in prepared.model.graph) < count:
+    def _as_given(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
+        """The user's own model, where it needs no repairs, and the runtime might do better on it than on ours."""
+        is_plain = not (current.is_as_given or self._start.rounded_to or current.recipe.converting())
+        if is_plain and self._testbed.places_nodes and (current.error > self._aim or current.nodes_on_cpu):
+            result = self._fitter.runner.run([NameNodes()], copy_model(self._testbed.original.model))
+            yield _Move(
+                Candidate(Recipe(), result, result, is_as_given=True),
+                lambda other: self._rank(other) < self._rank(current),
+            )
+
+    def _in_other_forms(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
+        """Each other way to write an op type that the device errs on."""
+
+        def is_progress(other: Candidate) -> bool:
+            return other.error < _GAIN * current.error and other.nodes_on_cpu <= current.nodes_on_cpu
+
+        is_wanted = self._testbed.is_real and current.recipe.lowers and current.error > self._aim and not wide
+        if not is_wanted or current.measured.failure is not None or not self._forms_left:
+            return
+        for op_type in self._suspect_op_types(current):
+            names = [rule.name for rule in self._lowerings if op_type in rule.roots]
+            for at, name in enumerate(names):
+                if (op_type, name) in self._tried_forms or not self._forms_left:
+                    continue
+                self._tried_forms.add((op_type, name))
+                report_progress(f"the error is {current.error:.2g}; trying '{name}' on each {op_type}")
+                other = self._fitter.rewritten(self._start, {**current.recipe.forms, op_type: names[:at]})
+                is_used = any(step.name == name for step in other.prepared.trace)
+                if is_used and _count(op_type, other) < _count(op_type, current):
                     self._forms_left -= 1
-                    other = self._workshop.measured(self._workshop.narrowed(choices, prepared))
-                    if other.error < _GAIN * variant.error and len(other.refusals or ()) <= len(variant.refusals or ()):
-                        return other
-        return None
+                    yield _Move(self._fitter.converted(self._fitter.scaled(other)), is_progress)
 
-    def _suspect_op_types(self, variant: Variant) -> Iterator[str]:
-        with self._workshop.attribution(variant) as attribution:
-            if nodes := attribution.wrong_in_context(variant.error, self._aim):
+    def _suspect_op_types(self, current: Candidate) -> list[str]:
+        with self._fitter.attribution(current) as attribution:
+            if nodes := attribution.wrong_in_context(current.error, self._aim):
                 self.causes = [f"'{label(nodes[0])}' ({op_name(nodes[0])}), which errs only after the nodes before it"]
             else:
                 shares = attribution.by_op_type()
-                least = _WORTH_A_FORM * min([variant.error, *(share.error for share in shares[:1])])
+                least = _WORTH_A_FORM * min([current.error, *(share.error for share in shares[:1])])
                 for node in (share.nodes[0] for share in shares if share.error >= least):
                     # An op that only moves elements has nothing to round, so it was compiled wrongly.
                     nodes += with_those_before(node) if selected_inputs(node) else [node]
-        yield from dict.fromkeys(map(op_name, nodes))
+        return list(dict.fromkeys(map(op_name, nodes)))
 
-    def _with_wide_nodes(self, first: Variant, limit: float) -> Variant:
-        """Keep more and more of the worst nodes in float32, until the budget holds."""
-        variant, added = first, list[str]()
-        most = max(_NAMED, len(first.prepared.model.graph) // 4) if self._device.backends else math.inf
-        for round_number in range(_MOST_ROUNDS if self._workshop.is_half else 0):
-            with self._workshop.attribution(variant) as attribution:
-                shares = [each for each in attribution.by_node(_NAMED << round_number // 2) if each.error]
-            if variant is first and shares and (not self.causes or shares[0].error > first.error / 4):
-                self.causes = [_described(share) for share in shares[:_NAMED]]
-            new = [name for name in _to_keep(shares, variant.error, self._aim) if name not in variant.choices.kept]
-            if not new or len(added := added + new) > most:
-                break
-            report_progress(f"the error is {variant.error:.2g}; trying {len(added)} nodes in float32")
-            if (variant := self._keeping(added, first)).failure is not None:
-                break
-            if variant.error <= limit:
-                return self._pruned(variant, added, max(variant.error, self._aim))
-        return variant if variant.error <= self._max_error < first.error else first
+    def _wider(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
+        """More of the worst nodes in float32. On a device that is at most a quarter of all nodes."""
+        is_wanted = (
+            current.recipe.rounded_to and current.error > self._widens_above and current.measured.failure is None
+        )
+        if not is_wanted or self._widenings == _MOST_WIDENINGS:
+            return
+        with self._fitter.attribution(current) as attribution:
+            shares = [each for each in attribution.by_node(_NAMED << self._widenings // 2) if each.error]
+        if not wide and shares and (not self.causes or shares[0].error > current.error / 4):
+            self.causes = [_described(share) for share in shares[:_NAMED]]
+        self._widenings += 1
+        added = [name for name in _to_keep(shares, current.error, self._aim) if name not in current.kept]
+        most = max(_NAMED, len(current.prepared.model.graph) // 4) if self._fitter.target.backends else math.inf
+        if added and len(wide) + len(added) <= most:
+            report_progress(f"the error is {current.error:.2g}; trying {len(wide) + len(added)} nodes in float32")
+            yield self._keeping([*wide, *added], current, lambda other: other.measured.failure is None)
 
-    def _keeping(self, names: Sequence[str], like: Variant) -> Variant:
-        choices = dataclasses.replace(like.choices, kept=_with_moves_between(set(names), like.prepared.model))
-        return self._workshop.measured(self._workshop.narrowed(choices, like.prepared))
+    def _narrow_again(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
+        """Once the budget holds, each wide node in its format after all, where trying takes no compilation."""
+        if self._testbed.is_real or current.error > self._widens_above or not 1 < len(wide) <= _MOST_NARROWED_AGAIN:
+            return
+        allowed = max(current.error, self._aim)
+        for name in reversed(wide):
+            if name not in self._tried_narrow:
+                self._tried_narrow.add(name)
+                others = [each for each in wide if each != name]
+                yield self._keeping(others, current, lambda other: other.error <= allowed)
 
-    def _pruned(self, variant: Variant, kept: list[str], limit: float) -> Variant:
-        """Try to do without each, where that takes no compilation."""
-        for name in reversed(list(kept)) if not self._device.is_real and 1 < len(kept) <= _MOST_PRUNED else ():
-            if (other := self._keeping([each for each in kept if each != name], variant)).error <= limit:
-                variant = other
-                kept.remove(name)
-        return variant
+    def _keeping(self, wide: Sequence[str], like: Candidate, is_progress: Callable[[Candidate], bool]) -> _Move:
+        candidate = self._fitter.converted(like, _with_moves_between(set(wide), like.prepared.model))
+        return _Move(candidate, is_progress, wide)
+
+
+def _count(op_type: str, candidate: Candidate) -> int:
+    return sum(op_name(node) == op_type for node in candidate.prepared.model.graph)
 
 
 def _described(share: Share) -> str:
@@ -140,24 +189,24 @@ def _described(share: Share) -> str:
 
 
 def _to_keep(shares: Sequence[Share], error: float, aim: float) -> list[str]:
-    """The fewest of the worst without which the rest should meet the aim. Independent errors add up as squares."""
+    """The fewest of the worst nodes without which the rest should meet the aim. Errors add up as squares."""
     if shares and math.isinf(shares[0].error):
         chosen = [share for share in shares if math.isinf(share.error)]
     else:
         squares = [share.error**2 for share in shares]
         allowed = min(aim**2, sum(squares) * (aim / error) ** 2) if math.isfinite(error) else aim**2
         chosen = [share for at, share in enumerate(shares) if not at or sum(squares[at:]) > allowed]
-    return [str(node.outputs[0].name) for share in chosen for node in share.nodes]
+    return [str(node.name) for share in chosen for node in share.nodes]
 
 
 def _with_moves_between(names: set[str], model: ir.Model) -> frozenset[str]:
-    """A Reshape or the like between two float32 nodes would round the value all the same."""
+    """Add each Reshape or the like that lies between two of these nodes, as it would round the value all the same."""
     after, before = set[ir.Node](), set[ir.Node]()
     for reached, order, neighbours in (
         (after, model.graph, ir.Node.predecessors),
         (before, reversed(model.graph), ir.Node.successors),
     ):
         for node in order:
-            if node.outputs[0].name in names or (selected_inputs(node) and not reached.isdisjoint(neighbours(node))):
+            if node.name in names or (selected_inputs(node) and not reached.isdisjoint(neighbours(node))):
                 reached.add(node)
-    return frozenset(str(node.outputs[0].name) for node in after & before)
+    return frozenset(str(node.name) for node in after & before)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from passwright.base.errors import InputError
-from passwright.base.files import Check, StrPath
+from passwright.base.files import StrPath
 from passwright.passes.dialect import dialect_of
 from passwright.passes.rules import RewritingDialect
 
@@ -31,14 +30,6 @@ class Frontend(RewritingDialect):
     @abstractmethod
     def harness(self, model: Any, file: StrPath | None = None) -> Harness:
         """`file` is where the model was read from, if it has not changed since."""
-
-    @abstractmethod
-    def save(self, model: Any, path: StrPath, check: Check | None = None) -> None:
-        """Write the model atomically."""
-
-    def with_unequal_dimensions(self, model: Any, names: Collection[str]) -> Any:
-        """Mark a private copy, so that passes don't take the dimensions that share one of these names for equal."""
-        return model
 
     def advice(self, model: Any) -> list[str]:
         """What the user could do for a better result."""

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from passwright.api.models import partition
-from passwright.backends.targets import backends_from
+from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
 from passwright.fx.analysis.view import FxOp, FxView
 from passwright.planning.plan import Plan
@@ -28,7 +28,7 @@ class RulePartitioner(Partitioner):  # type: ignore[misc]
         self, support: object, delegation_spec: DelegationSpec, *, keep_whole: Iterable[Any] = (), **options: Any
     ) -> None:
         super().__init__()
-        if len(backends := backends_from(support)) > 1:
+        if len(backends := devices_from(support)) > 1:
             raise InputError("a partitioner delegates to one backend; give ExecuTorch a list of partitioners")
         self._support, self._delegation_spec = backends[0], delegation_spec
         self._keep_whole, self._options = list(keep_whole), options

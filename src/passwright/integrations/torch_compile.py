@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from passwright.backends.targets import backends_from
+from passwright.backends.targets import devices_from
 from passwright.base.errors import LOG, InputError
 from passwright.base.wording import suggestion
 from passwright.fx.analysis.effects import Effects
@@ -19,7 +19,7 @@ from passwright.integrations.weight_changes import WeightWatch
 from passwright.planning.assign import Target
 from passwright.running.checking import Settings
 from passwright.running.engine import Engine
-from passwright.verification.harness import Values
+from passwright.verification.executable import Values
 
 _OPTIONS: dict[str, Any] = {
     "backend": "onnxruntime",
@@ -43,7 +43,7 @@ def compile_graph(
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples):
         LOG.warning("a graph needs gradients, so it runs in eager PyTorch; for inference use torch.no_grad()")
         return module.forward
-    target = Target(backends_from(given["backend"]), min_size=given["min_size"])
+    target = Target(devices_from(given["backend"]), min_size=given["min_size"])
     threads = given["threads"] or torch.get_num_threads()
     settings = Settings(target, threads=threads, tune=given["tune"], tolerance=given["tolerance"])
 

@@ -5,10 +5,12 @@ import os
 import pickle
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from passwright.base.errors import InputError
+from passwright.base.files import Draft, StrPath
 
 
 class Fingerprint(NamedTuple):
@@ -62,6 +64,19 @@ class Dialect:
     def refresh(self, model: Any) -> Any:
         """Bring what derives from the graph back in step after a pass, and return the model."""
         return model
+
+    def with_unequal_dimensions(self, model: Any, names: Collection[str]) -> Any:
+        """Mark a private copy, so that passes don't take the dimensions that share one of these names for equal."""
+        return model
+
+    def draft(self, model: Any, path: StrPath) -> AbstractContextManager[Draft]:
+        """Write the model under a scratch name, from which it can be checked and then published as `path`."""
+        raise NotImplementedError
+
+    def save(self, model: Any, path: StrPath) -> None:
+        """Write the model. Whatever was at `path` stays whole until the new file is."""
+        with self.draft(model, path) as draft:
+            draft.publish()
 
     def builtins(self) -> Iterable[tuple[str, object]]:
         """The passes, rules and pipeline factories that pipeline text may name."""

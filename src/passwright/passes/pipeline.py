@@ -39,6 +39,10 @@ class Result(Displayable):
     notes: list[str]
     """What the user should know about the result."""
 
+    def followed_by(self, later: Result) -> Result:
+        """This run and a later one on its model, as one."""
+        return Result(later.model, self.changed or later.changed, self.trace + later.trace, self.notes + later.notes)
+
 
 class Pipeline(Pass):
     """Runs passes, rules, functions and other pipelines once, in order."""
@@ -102,7 +106,7 @@ class Pipeline(Pass):
         for each in self.passes:
             yield from each.leaf_passes()
 
-    def _stages(self) -> Iterator[Pass]:
+    def _with_rules_grouped(self) -> Iterator[Pass]:
         for are_rules, group in itertools.groupby(self.passes, lambda each: isinstance(each, Rule)):
             if are_rules:
                 yield RuleSet(rule for rule in group if isinstance(rule, Rule))
@@ -110,8 +114,8 @@ class Pipeline(Pass):
                 yield from group
 
     def run_with(self, model: Any, context: Context) -> Any:
-        for stage in self._stages():
-            model = _run_stage(stage, model, context)
+        for member in self._with_rules_grouped():
+            model = _run_member(member, model, context)
         return model
 
     def _edit(self, name: str, change: Callable[[Pass], list[Pass]]) -> Self:
@@ -177,14 +181,14 @@ class UntilStable(Pipeline):
         seen = {state.structure: 0}
         for _ in range(self.limit):
             start, moves = state, len(movers)
-            for stage in self._stages():
+            for member in self._with_rules_grouped():
                 first_step, previous = len(context.trace), state
-                model = _run_stage(stage, model, context)
+                model = _run_member(member, model, context)
                 if not all(_is_known_idle(step) for step in context.trace[first_step:]):
                     state = context.dialect.fingerprint(model)
                 if state.structure != previous.structure:
                     made = [step.name for step in context.trace[first_step:] if step.atomic and step.changed]
-                    movers += made or [stage.name]
+                    movers += made or [member.name]
             if context.stopped or (len(movers) == moves and state == start):
                 return model
             if len(movers) > moves and state.structure in seen:
@@ -204,11 +208,20 @@ def parse_pipeline(text: str, catalog: Catalog) -> Pipeline:
     return Pipeline(passes)
 
 
+def pipeline_from(passes: object, catalog: Catalog) -> Pipeline:
+    """A new pipeline, from text, from one pass or from several."""
+    if isinstance(passes, str):
+        passes = parse_pipeline(passes, catalog)
+    if isinstance(passes, Pipeline) and is_plain(passes):
+        passes = passes.passes
+    return Pipeline(passes if isinstance(passes, Iterable) else [passes])
+
+
 def run_pipeline(pipeline: Pipeline, model: Any, context: Context) -> Result:
     """Run on the model itself."""
     pipeline.validate()
     context.passes = context.passes or list(pipeline.leaf_passes())
-    model = _run_stage(pipeline, model, context)
+    model = _run_member(pipeline, model, context)
     return Result(model, any(step.changed for step in context.trace), context.trace, context.notes)
 
 
@@ -231,13 +244,13 @@ def with_passes(pipeline: _P, passes: list[Pass]) -> _P:
     return other
 
 
-def _run_stage(stage: Pass, model: Any, context: Context) -> Any:
+def _run_member(member: Pass, model: Any, context: Context) -> Any:
     if context.stopped:
         return model
-    if not isinstance(stage, Pipeline):
-        return run_pass(stage, model, context)
-    context.path += (stage.name,)
-    model = stage.run_with(model, context)
+    if not isinstance(member, Pipeline):
+        return run_pass(member, model, context)
+    context.path += (member.name,)
+    model = member.run_with(model, context)
     context.path = context.path[:-1]
     return model
 

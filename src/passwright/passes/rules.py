@@ -26,6 +26,8 @@ class Rule(Pass):
     """Whether a plug-in offers it to the `lower` pass."""
     needs_elements = False
     """Whether it makes an op whose kernels refuse empty tensors. Where it fires, no empty input is verified."""
+    is_fusion = False
+    """Whether it makes one kernel of several ops. A built-in fusion that fails verification is just left out."""
 
     def apply(self, node: Any, op: Any) -> Any:
         """Return what replaces the node's outputs, or None to leave the node alone."""

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
-from passwright.planning import aims, schedule
 from passwright.planning.costs import Costs
-from passwright.planning.groups import Units, contract, find_groups
-from passwright.planning.schedule import FALLBACK, Schedule
+from passwright.planning.scheduling import aims, schedule
+from passwright.planning.scheduling.groups import Units, contract, find_groups
+from passwright.planning.scheduling.schedule import FALLBACK, Schedule
 from passwright.planning.support import Support, modules, names
 from passwright.planning.view import GraphView, Op
 
 AIMS = ("partitions", "latency")
+
+_S = TypeVar("_S", bound=Support, covariant=True)
+_Other = TypeVar("_Other", bound=Support)
 
 
 class Objection(NamedTuple):
@@ -30,10 +33,10 @@ class Objection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(Generic[_S]):
     """The backends to plan for, by priority, and the user's demands on the plan."""
 
-    backends: Sequence[Support]
+    backends: Sequence[_S]
     pin: Mapping[str, str] = field(default_factory=dict)
     exclude: Sequence[str] = ()
     together: Sequence[Sequence[str]] = ()
@@ -47,8 +50,13 @@ class Target:
         if self.minimize not in (None, *AIMS):
             raise InputError(f"a plan can minimize {' or '.join(map(repr, AIMS))}, not {self.minimize!r}")
 
-    def bind(self, view: GraphView) -> Target:
-        return dataclasses.replace(self, backends=[backend.for_model(view) for backend in self.backends])
+    def with_backends(self, backends: Sequence[_Other]) -> Target[_Other]:
+        """The same demands, on other backends."""
+        return Target(backends, self.pin, self.exclude, self.together, self.min_size, self.minimize, self.costs)
+
+    def bind(self, view: GraphView) -> Target[Support]:
+        """The target with backends that can answer for the nodes of this model."""
+        return self.with_backends([backend.for_model(view) for backend in self.backends])
 
     def lane_for(self, ops: Sequence[Op]) -> int:
         """The first backend that takes all of these, or FALLBACK. The target must be bound."""
@@ -86,13 +94,19 @@ class Assignment:
     objections: dict[int, Objection]
     min_size: int = 1
     minimize: str | None = None
-    options: list[list[int]] = field(default_factory=list)
-    """For each unit, all the lanes that take it."""
+    find_options: Callable[[], list[list[int]]] | None = None
+    """None for a plan from a file, whose backends are not at hand."""
     require_all: bool = False
     pinned: set[int] = field(default_factory=set)
     """Their partitions stay, however small."""
     passed_over: dict[int, Objection] = field(default_factory=dict)
     """Why the first backend does not have each node that only later ones take."""
+
+    @functools.cached_property
+    def options(self) -> list[list[int]]:
+        """For each unit, all the lanes that take it. Only this asks the backends behind the first that does."""
+        assert self.find_options is not None
+        return self.find_options()
 
     def is_held(self, unit: int) -> bool:
         """Whether no aim may send it to the fallback."""
@@ -112,10 +126,14 @@ class Assignment:
                 )
                 yield self.scheduled([only if only in lanes else other for lanes, other in zip(options, others)])
 
-    def chosen(self, options: aims.Options, minimize: str | None) -> Candidate:
-        """By priority, or for the fewest partitions and then for the fewest units on the fallback."""
+    def chosen(self, minimize: str | None, freed: Collection[int] = ()) -> Candidate:
+        """The plan by priority, or that with the fewest partitions and then the fewest units on the fallback.
+
+        The first backend is supposed to take the `freed` units too.
+        """
         if minimize != "partitions":
-            return next(self.candidates(options))
+            return self.scheduled([0 if unit in freed else lane for unit, lane in enumerate(self.lanes)])
+        options = [[0, *lanes] if unit in freed else lanes for unit, lanes in enumerate(self.options)]
         return min(
             self.candidates(options),
             key=lambda each: (len(each.schedule.partitions) or math.inf, each.lanes.count(FALLBACK)),
@@ -152,38 +170,49 @@ class Assignment:
         return {node for node in offers if self.units.of[node] in chosen}
 
 
-def assign(view: GraphView, target: Target) -> Assignment:
+def assign(view: GraphView, target: Target[Support]) -> Assignment:
     """Give each unit to the first backend that takes all of it. The target must be bound to the view."""
     chains = [chain for backend in target.backends for chain in backend.op_chains()]
     units = contract(view.predecessors, find_groups(view, [*chains, *target.together]))
     excluded = {node: pattern for pattern in target.exclude for node in _selected(view, pattern)}
     pinned = {node: _lane(target, name) for pattern, name in target.pin.items() for node in _selected(view, pattern)}
-    assignment = Assignment(units, [], {}, target.min_size, target.minimize)
+
+    def refusals(members: Sequence[int], lane: int) -> list[tuple[int, Objection]]:
+        backend = target.backends[lane]
+        answers = ((n, _objection_to(n, view, backend, excluded, pinned.get(n, lane) == lane)) for n in members)
+        return [(node, found) for node, found in answers if found]
+
+    def find_options() -> list[list[int]]:
+        options: list[list[int]] = []
+        for unit, (members, first) in enumerate(zip(units.members, assignment.lanes)):
+            if first == FALLBACK:
+                options.append([])
+            else:
+                later = () if unit in assignment.pinned else range(first + 1, len(target.backends))
+                options.append([first, *(lane for lane in later if not refusals(members, lane))])
+        return options
+
+    assignment = Assignment(units, [], {}, target.min_size, target.minimize, find_options)
     for unit, members in enumerate(units.members):
         pins = [pinned[node] for node in members if node in pinned] if pinned else []
-        refusals = {
-            lane: [
-                (node, found)
-                for node in members
-                if (found := _objection_to(node, view, target.backends[lane], excluded, pinned.get(node, lane) == lane))
-            ]
-            for lane in pins[:1] or range(len(target.backends))
-        }
-        assignment.options.append(lanes := [lane for lane, refused in refusals.items() if not refused])
-        assignment.lanes.append(next(iter(lanes), FALLBACK))
-        if pins and not lanes:
-            node, found = refusals[pins[0]][0]
+        taker, refused = FALLBACK, {}
+        for lane in pins[:1] or range(len(target.backends)):
+            if not (found := refusals(members, lane)):
+                taker = lane
+                break
+            refused[lane] = found
+        assignment.lanes.append(taker)
+        if pins and refused:
+            node, why = refused[pins[0]][0]
             raise InputError(
-                f"'{view.ops[node].name}' can't be pinned to {target.backends[pins[0]].name}: {found.reason}"
+                f"'{view.ops[node].name}' can't be pinned to {target.backends[pins[0]].name}: {why.reason}"
             )
         if pins:
             assignment.pinned.add(unit)
-        elif not lanes:
-            assignment.objections.update(_explained(view, target, members, refusals))
-        elif lanes[0]:
-            assignment.passed_over.update(
-                _explained(view, target, members, {lane: refusals[lane] for lane in range(lanes[0])})
-            )
+        elif taker == FALLBACK:
+            assignment.objections.update(_explained(view, target, members, refused))
+        elif refused:
+            assignment.passed_over.update(_explained(view, target, members, refused))
     return assignment
 
 
@@ -196,7 +225,7 @@ def _objection_to(
 
 
 def _explained(
-    view: GraphView, target: Target, members: Sequence[int], refusals: dict[int, list[tuple[int, Objection]]]
+    view: GraphView, target: Target[Support], members: Sequence[int], refusals: dict[int, list[tuple[int, Objection]]]
 ) -> Iterable[tuple[int, Objection]]:
     if len(members) == len(target.backends) == 1:
         return refusals[0]
@@ -221,7 +250,7 @@ def _selected(view: GraphView, pattern: str) -> list[int]:
     return nodes
 
 
-def _lane(target: Target, name: str) -> int:
+def _lane(target: Target[Support], name: str) -> int:
     known = [backend.name for backend in target.backends]
     if name not in known:
         raise InputError(f"cannot pin to '{name}': the backends are {', '.join(known)}")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from passwright.planning import transfer_cost
-from passwright.planning.schedule import FALLBACK
+from passwright.planning.scheduling import transfer_cost
+from passwright.planning.scheduling.schedule import FALLBACK
 from passwright.planning.speed import Speed
 from passwright.planning.view import Flow
 

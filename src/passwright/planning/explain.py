@@ -9,7 +9,7 @@ from passwright.planning.ranking import Gain
 
 
 def headline(plan: Placement) -> str:
-    count, backends = len(plan.partition_stages), dict.fromkeys(plan.backends)
+    count, backends = len(plan.partition_segments), dict.fromkeys(plan.backends)
     where = f" on {', '.join(backends)}" if backends else ""
     bound = f" (lower bound {plan.lower_bound})" if len(backends) > 1 else ""
     covered = len(plan.slots) - len(plan.objections)
@@ -34,11 +34,11 @@ def describe(plan: Placement, limit: int | None) -> str:
     refused = sorted(reasons.items(), key=lambda item: -len(item[1]))
     gains = plan.ranking
     for title, rows, count in (
-        ("Partitions", _partition_rows(plan), len(plan.partition_stages)),
+        ("Partitions", _partition_rows(plan), len(plan.partition_segments)),
         ("On the fallback", (f"{why}: {listed(nodes, limit and 2)}" for why, nodes in refused), len(refused)),
         (
             "Support next, on the first backend" if plan.assignment.minimize else "Support next",
-            (advice(gain, len(plan.partition_stages)) for gain in gains),
+            (advice(gain, len(plan.partition_segments)) for gain in gains),
             len(gains),
         ),
     ):
@@ -56,9 +56,9 @@ def advice(gain: Gain, current: int) -> str:
 
 def _partition_rows(plan: Placement) -> Iterator[str]:
     ops = plan.view.ops
-    for number, (backend, members) in enumerate(plan.stages[at] for at in plan.partition_stages):
+    for number, (backend, members) in enumerate(plan.segments[at] for at in plan.partition_segments):
         row = f"{number}: {counted(sum(len(plan.view.nodes(member)) for member in members), 'node')} on {backend}"
-        if number + 1 < len(plan.partition_stages) and (path := plan.path_between(number, number + 1)):
+        if number + 1 < len(plan.partition_segments) and (path := plan.path_between(number, number + 1)):
             between = [f"{ops[node].type} '{ops[node].name}'" for node in path[1:-1]]
             row += f", kept from the next by {listed(between, 3)}"
         yield row

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
-from passwright.planning import aims
 from passwright.planning.assign import Assignment, Candidate
 from passwright.planning.costs import Costs
-from passwright.planning.schedule import FALLBACK
+from passwright.planning.scheduling import aims
+from passwright.planning.scheduling.schedule import FALLBACK
 from passwright.planning.view import OUTSIDE, Flow, GraphView
 
 _CLEAR_GAIN = 0.95

@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from passwright.passes.context import Context
 from passwright.passes.rules import Rule
 from passwright.planning.assign import Target, assign
+from passwright.planning.support import Support
 from passwright.planning.view import GraphView
 
 _MOST_NODES = 400
@@ -31,15 +32,12 @@ class Trial(Protocol):
 _T = TypeVar("_T", bound=Trial)
 
 
-class LoweringSearch(ABC, Generic[_T]):
-    """A depth-first search, in which the first chain that ends well is taken."""
+class ChainSearch(ABC, Generic[_T]):
+    """Finds lowerings for one node, and for what those make in turn, depth first, until every new node is taken."""
 
     longest_chain: int
 
-    def __init__(self, view: GraphView, target: Target, context: Context) -> None:
-        """The target must be bound to the view."""
-        self.view, self.target, self.context = view, target, context
-        self._names = {op.node: op.name for op in view.ops}
+    def __init__(self) -> None:
         self._hopeless: set[Hashable] = set()
 
     @abstractmethod
@@ -55,13 +53,67 @@ class LoweringSearch(ABC, Generic[_T]):
     def signature(self, node: Any) -> tuple[Hashable, Hashable]:
         """The node's op, and a key that is equal for nodes whose searches must end alike."""
 
+    def may_stay(self, node: Any) -> bool:
+        """Whether a new node that is refused can run ahead on the fallback, where it cuts nothing."""
+        return False
+
+    def allows(self, rule: Rule, node: Any) -> bool:
+        """Whether the lowering may be tried on the node."""
+        return True
+
+    def decline(self, rule: Rule, node: Any, reason: str) -> None:
+        """Note why the lowering was not made, in case it is not made later either."""
+
+    def chain(self, node: Any, lane: int, within: tuple[Hashable, ...] = ()) -> _T | None:
+        """The first lowering of the node that the backend can have all of. `within` holds the ops being lowered."""
+        op, key = self.signature(node)
+        if len(within) >= self.longest_chain or op in within or (lane, within, key) in self._hopeless:
+            return None
+        for rule in self.lowerings_for(node):
+            if (trial := self.follow(rule, node, lane, (*within, op))) is not None:
+                return trial
+        self._hopeless.add((lane, within, key))  # models repeat their layers
+        return None
+
+    def follow(self, rule: Rule, node: Any, lane: int, within: tuple[Hashable, ...]) -> _T | None:
+        """Apply a lowering, and lower in turn each node of its result that is refused."""
+        if not self.allows(rule, node) or (trial := self.try_rule(rule, node)) is None:
+            return None
+        for count, new in enumerate(trial.new_nodes()):
+            if count < _MOST_NODES and self.takes(new, lane):
+                continue
+            inner = self.chain(new, lane, within) if count < _MOST_NODES else None
+            if inner is None and self.may_stay(new):
+                continue
+            if inner is None:
+                self.decline(rule, node, f"the backend refuses the {self.signature(new)[0]} that it makes")
+                trial.discard()
+                return None
+            trial.adopt(new, inner)
+        self.decline(rule, node, "no plan with fewer partitions needs it")
+        return trial
+
+
+class LoweringSearch(ChainSearch[_T]):
+    """Lowers the nodes of a model that a target's backends refuse."""
+
+    def __init__(self, view: GraphView, target: Target[Support], context: Context) -> None:
+        """The target must be bound to the view."""
+        super().__init__()
+        self.view, self.target, self.context = view, target, context
+        self._names = {op.node: op.name for op in view.ops}
+
     @abstractmethod
     def commit(self, trial: _T, node: Any, lane: int) -> bool:
         """Make for real the rewrites of a trial that was discarded. Return whether any was made."""
 
-    def may_stay(self, node: Any) -> bool:
-        """Whether a new node that is refused can run ahead on the fallback, where it cuts nothing."""
-        return False
+    def allows(self, rule: Rule, node: Any) -> bool:
+        name = self._names.get(node)
+        return rule.name not in self.context.skipped and not (name and self.context.forbids_call(rule.name, name))
+
+    def decline(self, rule: Rule, node: Any, reason: str) -> None:
+        if name := self._names.get(node):
+            self.context.decline(rule.name, name, reason)
 
     def lower_needed(self) -> bool:
         """Of the refused nodes that could be lowered, lower those that a smaller plan needs."""
@@ -104,39 +156,3 @@ class LoweringSearch(ABC, Generic[_T]):
     def _first_offer(self, node: Any) -> tuple[_T | None, int]:
         trials = ((self.chain(node, lane), lane) for lane in range(len(self.target.backends)))
         return next((pair for pair in trials if pair[0] is not None), (None, 0))
-
-    def chain(self, node: Any, lane: int, within: tuple[Hashable, ...] = ()) -> _T | None:
-        """The first lowering of the node that the backend can have all of. `within` holds the ops being lowered."""
-        op, key = self.signature(node)
-        if len(within) >= self.longest_chain or op in within or (lane, within, key) in self._hopeless:
-            return None
-        for rule in self.lowerings_for(node):
-            if (trial := self.follow(rule, node, lane, (*within, op))) is not None:
-                return trial
-        self._hopeless.add((lane, within, key))  # models repeat their layers
-        return None
-
-    def follow(self, rule: Rule, node: Any, lane: int, within: tuple[Hashable, ...]) -> _T | None:
-        """Apply a lowering, and lower in turn each node of its result that is refused."""
-        name = self._names.get(node)
-        if rule.name in self.context.skipped or (name and self.context.forbids_call(rule.name, name)):
-            return None
-        if (trial := self.try_rule(rule, node)) is None:
-            return None
-        for count, new in enumerate(trial.new_nodes()):
-            if count < _MOST_NODES and self.takes(new, lane):
-                continue
-            inner = self.chain(new, lane, within) if count < _MOST_NODES else None
-            if inner is None and self.may_stay(new):
-                continue
-            if inner is None:
-                if name:
-                    self.context.decline(
-                        rule.name, name, f"the backend refuses the {self.signature(new)[0]} that it makes"
-                    )
-                trial.discard()
-                return None
-            trial.adopt(new, inner)
-        if name:
-            self.context.decline(rule.name, name, "no plan with fewer partitions needs it")
-        return trial

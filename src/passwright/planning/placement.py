@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from passwright.base.errors import InputError
-from passwright.planning import schedule, transfer_cost
 from passwright.planning.assign import Assignment, Objection
 from passwright.planning.ranking import Gain, rank
+from passwright.planning.scheduling import schedule, transfer_cost
 from passwright.planning.view import GraphView
 
 
-class Stage(NamedTuple):
+class Segment(NamedTuple):
     """One step of the running order: a partition, or the fallback nodes between two."""
 
     backend: str | None
@@ -34,17 +34,17 @@ class Placement:
     predicted_seconds: float | None = None
 
     @functools.cached_property
-    def stages(self) -> list[Stage]:
+    def segments(self) -> list[Segment]:
         """In running order."""
         members: dict[int, list[int]] = {}
         for node, slot in enumerate(self.slots):
             members.setdefault(slot, []).append(node)
-        return [Stage(self.backends[s // 2] if s % 2 else None, members[s]) for s in sorted(members)]
+        return [Segment(self.backends[s // 2] if s % 2 else None, members[s]) for s in sorted(members)]
 
     @functools.cached_property
-    def partition_stages(self) -> list[int]:
-        """For each partition, its position among the stages."""
-        return [number for number, stage in enumerate(self.stages) if stage.backend]
+    def partition_segments(self) -> list[int]:
+        """For each partition, its position among the segments."""
+        return [number for number, segment in enumerate(self.segments) if segment.backend]
 
     @functools.cached_property
     def lower_bound(self) -> int:
@@ -58,27 +58,29 @@ class Placement:
 
     @functools.cached_property
     def ranking(self) -> list[Gain]:
-        return rank(self.assignment, len(self.partition_stages))
+        return rank(self.assignment, len(self.partition_segments))
 
     @functools.cached_property
     def much_fewer(self) -> tuple[int, int] | None:
         """Where minimising would more than halve a plan by priority: the partitions then, and the fallback nodes."""
         assignment = self.assignment
-        if assignment.minimize or len(set(self.backends)) < 2 or not assignment.options:
+        if assignment.minimize or len(set(self.backends)) < 2 or assignment.find_options is None:
             return None
-        lanes, fewest = assignment.chosen(assignment.options, "partitions")
+        lanes, fewest = assignment.chosen("partitions")
         left = sum(lanes[unit] == schedule.FALLBACK for unit in assignment.units.of)
         return (len(fewest.partitions), left) if 2 * len(fewest.partitions) < len(self.backends) else None
 
     def path_between(self, first: int, second: int) -> list[int]:
-        """A shortest path from one partition to a later one through a stage in between; empty if there is none."""
-        stages = [s.members for s in self.stages[self.partition_stages[first] : self.partition_stages[second] + 1]]
-        predecessors, start = self.view.predecessors, set(stages[0])
+        """A shortest path from one partition to a later one through a segment in between; empty if there is none."""
+        segments = [
+            s.members for s in self.segments[self.partition_segments[first] : self.partition_segments[second] + 1]
+        ]
+        predecessors, start = self.view.predecessors, set(segments[0])
         routes: dict[int, tuple[int, int]] = dict.fromkeys(start, (0, -1))
-        for node in itertools.chain.from_iterable(stages[1:-1]):
+        for node in itertools.chain.from_iterable(segments[1:-1]):
             if reached := [(routes[other][0] + 1, other) for other in predecessors[node] if other in routes]:
                 routes[node] = min(reached)
-        ends = [(routes[b][0], a, b) for a in stages[-1] for b in predecessors[a] if b in routes and b not in start]
+        ends = [(routes[b][0], a, b) for a in segments[-1] for b in predecessors[a] if b in routes and b not in start]
         if not ends:
             return []
         path = list(min(ends)[1:])

@@ -47,10 +47,10 @@ class Plan(Displayable):
         """In running order."""
         return [
             Partition(
-                stage.backend, tuple(node for member in stage.members for node in self.placement.view.nodes(member))
+                segment.backend, tuple(node for member in segment.members for node in self.placement.view.nodes(member))
             )
-            for stage in self.placement.stages
-            if stage.backend
+            for segment in self.placement.segments
+            if segment.backend
         ]
 
     @functools.cached_property

@@ -3,17 +3,17 @@
 from typing import Any
 
 from passwright.base.errors import InputError
+from passwright.base.file_formats import FileFormat
 from passwright.base.files import StrPath
-from passwright.base.formats import Format
 from passwright.planning.assign import Assignment, Objection
-from passwright.planning.groups import contract
 from passwright.planning.placement import Placement
 from passwright.planning.ranking import Gain
-from passwright.planning.schedule import FALLBACK
+from passwright.planning.scheduling.groups import contract
+from passwright.planning.scheduling.schedule import FALLBACK
 from passwright.planning.support import Support
 from passwright.planning.view import GraphView
 
-FORMAT = Format("passwright-plan", 1, "plan")
+FORMAT = FileFormat("passwright-plan", 1, "plan")
 
 
 def save_plan(plan: Placement, path: StrPath) -> None:
@@ -22,8 +22,8 @@ def save_plan(plan: Placement, path: StrPath) -> None:
         why = {"reason": found.reason, "missing": sorted(found.missing)} if found else {}
         return {"index": node, "name": plan.view.ops[node].name, **why}
 
-    stages = [{"backend": stage.backend, "nodes": list(map(entry, stage.members))} for stage in plan.stages]
-    document: dict[str, Any] = {"graph": plan.view.signature, "stages": stages}
+    segments = [{"backend": segment.backend, "nodes": list(map(entry, segment.members))} for segment in plan.segments]
+    document: dict[str, Any] = {"graph": plan.view.signature, "stages": segments}
     if len(set(plan.backends)) > 1 or plan.assignment.minimize:  # only the backends could tell these again
         document |= {"ranking": plan.ranking, "much_fewer": plan.much_fewer}
     FORMAT.write(path, document)
@@ -42,16 +42,16 @@ def read_plan(path: StrPath, view: GraphView) -> Placement:
         return plan
 
 
-def _rebuilt(stages: list[dict[str, Any]], view: GraphView) -> Placement:
+def _rebuilt(segments: list[dict[str, Any]], view: GraphView) -> Placement:
     placed: list[tuple[int, int]] = []
     backends: list[str] = []
     objections: dict[int, Objection] = {}
-    for stage in stages:
-        if stage["backend"] is not None:
-            backends.append(Support().named(stage["backend"]).name)
-        for entry in stage["nodes"]:
-            placed.append((entry["index"], 2 * len(backends) - (stage["backend"] is not None)))
-            if stage["backend"] is None:
+    for segment in segments:
+        if segment["backend"] is not None:
+            backends.append(Support().named(segment["backend"]).name)
+        for entry in segment["nodes"]:
+            placed.append((entry["index"], 2 * len(backends) - (segment["backend"] is not None)))
+            if segment["backend"] is None:
                 objections[int(entry["index"])] = Objection(str(entry["reason"]), frozenset(map(str, entry["missing"])))
     if [node for node, _ in sorted(placed)] != list(range(len(view.ops))):
         raise ValueError("it must place each node once")

@@ -2,12 +2,13 @@
 
 from passwright.base.errors import InputError
 from passwright.base.wording import counted, printable
-from passwright.planning import transfer_cost
 from passwright.planning.assign import Objection, Target, assign
 from passwright.planning.fastest import fastest
 from passwright.planning.placement import Placement
 from passwright.planning.plan import Plan
-from passwright.planning.schedule import FALLBACK
+from passwright.planning.scheduling import transfer_cost
+from passwright.planning.scheduling.schedule import FALLBACK
+from passwright.planning.support import Support
 from passwright.planning.view import OUTSIDE, Flow, GraphView
 
 
@@ -21,12 +22,12 @@ class CoverageError(InputError):
         self.plan = plan
 
 
-def make_plan(view: GraphView, target: Target, *, require_all: bool = False) -> Plan:
+def make_plan(view: GraphView, target: Target[Support], *, require_all: bool = False) -> Plan:
     assignment = assign(view, target.bind(view))
     units = assignment.units
     assignment.require_all = require_all
     costs = target.costs
-    lanes, first = fastest(view, assignment, costs) if costs else assignment.chosen(assignment.options, target.minimize)
+    lanes, first = fastest(view, assignment, costs) if costs else assignment.chosen(target.minimize)
 
     def unit_flows() -> list[Flow]:
         if isinstance(units.of, range):

@@ -5,7 +5,6 @@ from collections import Counter
 from typing import NamedTuple
 
 from passwright.planning.assign import Assignment
-from passwright.planning.schedule import FALLBACK
 
 _PAIRED = 12
 """Pairs are tried among this many of the most often refused ops, as each try plans the graph again."""
@@ -21,7 +20,10 @@ class Gain(NamedTuple):
 
 
 def rank(assignment: Assignment, current: int) -> list[Gain]:
-    """Single ops that lower the count, and pairs that do better together than the sum of their parts."""
+    """Rank unsupported ops by the partitions that supporting them would save.
+
+    A pair of ops is listed if it saves more than the two do by themselves.
+    """
     blocked: dict[frozenset[str], list[int]] = {}
     for node, found in (assignment.objections | assignment.passed_over).items():
         if found.missing:
@@ -30,12 +32,9 @@ def rank(assignment: Assignment, current: int) -> list[Gain]:
 
     def gain(*ops: str) -> Gain:
         freed = [node for missing, nodes in blocked.items() if missing.issubset(ops) for node in nodes]
-        options = list(taking)
-        for unit in {assignment.units.of[node] for node in freed}:
-            options[unit] = [0, *options[unit]]
-        return Gain(ops, len(assignment.chosen(options, assignment.minimize).schedule.partitions), len(freed))
+        plan = assignment.chosen(assignment.minimize, {assignment.units.of[node] for node in freed})
+        return Gain(ops, len(plan.schedule.partitions), len(freed))
 
-    taking = assignment.options or [[lane] * (lane != FALLBACK) for lane in assignment.lanes]
     if current <= 1 or assignment.minimize == "latency":  # that does not go by the count
         return []
     singles = {op: gain(op) for op in frequency}

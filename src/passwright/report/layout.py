@@ -1,16 +1,16 @@
-"""What a picture of a plan shows: its lanes, each stage's work and bytes, and the refusals."""
+"""What a picture of a plan shows: its lanes, each segment's work and bytes, and the refusals."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from passwright.planning import transfer_cost
 from passwright.planning.plan import Plan
-from passwright.planning.schedule import FALLBACK
+from passwright.planning.scheduling import transfer_cost
+from passwright.planning.scheduling.schedule import FALLBACK
 
 
 @dataclass
 class Block:
-    """One stage: a partition, or a gap that the fallback runs."""
+    """One segment: a partition, or a gap that the fallback runs."""
 
     lane: int
     members: list[int]
@@ -45,11 +45,13 @@ class Layout:
         self.lanes = [Lane(name, self.COLOURS[number % len(self.COLOURS)]) for name, number in numbers.items()]
         self.lanes.append(Lane("fallback", "amber"))
         self.work = [plan.placement.view.work(node) for node in range(len(plan.placement.slots))]
-        partitions = {stage: number for number, stage in enumerate(plan.placement.partition_stages)}
+        partitions = {segment: number for number, segment in enumerate(plan.placement.partition_segments)}
         self.blocks: list[Block] = []
-        for number, stage in enumerate(plan.placement.stages):
-            lane = numbers[stage.backend] if stage.backend else len(numbers)
-            block = Block(lane, stage.members, sum(self.work[node] for node in stage.members), partitions.get(number))
+        for number, segment in enumerate(plan.placement.segments):
+            lane = numbers[segment.backend] if segment.backend else len(numbers)
+            block = Block(
+                lane, segment.members, sum(self.work[node] for node in segment.members), partitions.get(number)
+            )
             self.blocks.append(block)
             self.lanes[lane].nodes += len(block.members)
             self.lanes[lane].work += block.work
@@ -76,10 +78,10 @@ class Layout:
 
     def _trace_paths(self, plan: Plan) -> None:
         latest: dict[int, int] = {}
-        for partition, at in enumerate(plan.placement.partition_stages):
+        for partition, at in enumerate(plan.placement.partition_segments):
             lane = self.blocks[at].lane
             if lane in latest:
-                earlier = self.blocks[plan.placement.partition_stages[latest[lane]]]
+                earlier = self.blocks[plan.placement.partition_segments[latest[lane]]]
                 earlier.successor, earlier.path = at, plan.placement.path_between(latest[lane], partition)
             latest[lane] = partition
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from passwright.passes.instrument import Step
 from passwright.planning import explain
 from passwright.planning.plan import Plan
-from passwright.verification.verdict import Culprit, Verification, finite
+from passwright.verification.verdict import Culprit, Verification
 
 if TYPE_CHECKING:
     from passwright.verification.budget import Accuracy
@@ -40,7 +40,6 @@ class Summary:
     culprits: list[Culprit] = field(default_factory=list)
     """The steps that changed the results. They were left out if a model was written."""
     reproducer: str | None = None
-    approximation_error: float | None = None
     accuracy: Accuracy | None = None
     plan: Plan | None = None
     why: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -59,8 +58,6 @@ class Summary:
             document["culprit"] = {"step": self.culprits[0].step, "node": self.culprits[0].node}
             document["culprits"] = [dataclasses.asdict(culprit) for culprit in self.culprits]
             document["reproducer"] = self.reproducer
-        if self.approximation_error is not None:
-            document["approximation_error"] = finite(self.approximation_error)
         if self.accuracy is not None:
             document["accuracy"] = self.accuracy.as_json()
         if self.plan is not None:
@@ -86,9 +83,11 @@ def pass_rows(timings: Sequence[tuple[Step, float]], trace: Sequence[Step]) -> l
 
 def plan_json(plan: Plan) -> dict[str, Any]:
     ops = plan.placement.view.ops
-    stages = [stage for stage in plan.placement.stages if stage.backend]
+    segments = [segment for segment in plan.placement.segments if segment.backend]
     return {
-        "partitions": [{"backend": stage.backend, "nodes": [ops[at].name for at in stage.members]} for stage in stages],
+        "partitions": [
+            {"backend": segment.backend, "nodes": [ops[at].name for at in segment.members]} for segment in segments
+        ],
         "lower_bound": plan.lower_bound,
         "coverage": plan.coverage,
         "predicted_seconds": plan.predicted_seconds,

@@ -12,16 +12,17 @@ from passwright.backends.piece import on_disk
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.onnx.frontend.harness import OnnxHarness
-from passwright.verification.feeds import read_npz
-from passwright.verification.harness import Members, Values
+from passwright.verification.executable import Values
+from passwright.verification.harness import Members
+from passwright.verification.inputs.feeds import read_npz
 from passwright.verification.tolerance import Difference, Tolerance
 from passwright.verification.verifier import Verifier
 
-Units = Sequence[Members]
+Groups = Sequence[Members]
 """Groups of nodes that can't be parted, in an order in which they can run."""
 
 
-class Finding(NamedTuple):
+class FailingNodes(NamedTuple):
     culprits: Members
     window: Members
     """A small run of nodes that shows the failure. It ends with the culprits."""
@@ -63,13 +64,13 @@ class FaultFinder:
         inputs = self._handover.harness.edges(members)[0]
         return [{name: known[name] for name in inputs} for known in self._known]
 
-    def find(self, units: Units, runtime: Backend, tolerance: Tolerance) -> list[Finding]:
+    def find(self, units: Groups, runtime: Backend, tolerance: Tolerance) -> list[FailingNodes]:
         """The culprits in a partition; none if it can be trusted."""
 
         attempts = itertools.count()
 
-        def narrow(units: Units, failure: Failure) -> list[Finding]:
-            found: list[Finding] = []
+        def narrow(units: Groups, failure: Failure) -> list[FailingNodes]:
+            found: list[FailingNodes] = []
             spent = next(attempts) * 2 > self._handover.most_trials
             for half in () if spent else _halves(units):
                 # A cut can bring a failure of its own, as when a rank is no longer known. That is of another kind.
@@ -77,9 +78,9 @@ class FaultFinder:
                     found += narrow(half, inner)
             if found or self._is_rounding(_flat(units), failure, tolerance):
                 return found
-            return [Finding(_flat(units), _flat(units), failure) if spent else smallest(units, failure)]
+            return [FailingNodes(_flat(units), _flat(units), failure) if spent else smallest(units, failure)]
 
-        def smallest(units: Units, failure: Failure) -> Finding:
+        def smallest(units: Groups, failure: Failure) -> FailingNodes:
             """Where neither half fails alone, nodes on both sides of the middle are needed."""
             failures = {(0, len(units)): failure}
 
@@ -91,9 +92,9 @@ class FaultFinder:
 
             end = bisect.bisect(range(len(units)), False, lo=1, key=lambda end: fails(0, end))
             start = bisect.bisect(range(end), False, lo=1, key=lambda start: not fails(start, end)) - 1
-            return Finding(units[end - 1], _flat(units[start:end]), failures[start, end])
+            return FailingNodes(units[end - 1], _flat(units[start:end]), failures[start, end])
 
-        def attempt(units: Units) -> Failure | None:
+        def attempt(units: Groups) -> Failure | None:
             try:
                 self._try(units, runtime, tolerance)
             except Failure as failure:
@@ -103,7 +104,7 @@ class FaultFinder:
         failure = attempt(units)
         return [] if failure is None else narrow(units, failure)
 
-    def _try(self, units: Units, runtime: Backend, tolerance: Tolerance) -> None:
+    def _try(self, units: Groups, runtime: Backend, tolerance: Tolerance) -> None:
         members, handover = _flat(units), self._handover
         expected = self.advance(members)
         if expected is None and len(units) > 1:
@@ -144,14 +145,14 @@ class FaultFinder:
         except Failure:  # a backend that takes PyTorch's own nodes may have ones that ONNX can't say
             return False
         verifier = Verifier(OnnxHarness(piece), list(map(self._handover.arrays, feeds)))
-        return verifier.baseline.ordinary == len(feeds) and all(
+        return len(verifier.samples.ordinary) == len(feeds) and all(
             verifier.within_noise(found, number) for number, found in enumerate(failure.found) if found
         )
 
 
-def _halves(units: Units) -> list[Units]:
+def _halves(units: Groups) -> list[Groups]:
     return [units[: len(units) // 2], units[len(units) // 2 :]] if len(units) > 1 else []
 
 
-def _flat(units: Units) -> list[int]:
+def _flat(units: Groups) -> list[int]:
     return sorted(itertools.chain(*units))

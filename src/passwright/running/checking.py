@@ -1,28 +1,33 @@
-"""Planning, checking each stage, and planning again without the nodes that fail."""
+"""Planning, checking each segment, and planning again without the nodes that fail."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import numpy as np
+
+from passwright.backends import cache
 from passwright.backends.base import Backend
+from passwright.backends.device import Device
 from passwright.backends.handover import Handover
-from passwright.backends.targets import runtime_of
 from passwright.base.child_process import CHILD
 from passwright.base.errors import LOG
 from passwright.base.wording import printable
 from passwright.planning.assign import Target
-from passwright.planning.placement import Stage
+from passwright.planning.placement import Segment
 from passwright.planning.plan import Plan
 from passwright.planning.planner import make_plan
 from passwright.planning.support import Support, Verdict
 from passwright.planning.view import Op
 from passwright.running.bisect_faults import FaultFinder
-from passwright.running.compiled_plan import CompiledPlan, Step
+from passwright.running.compiled_plan import CompiledPlan, CompiledSegment
 from passwright.running.faults import Fault, Record
-from passwright.verification.harness import Members, Values
+from passwright.verification.executable import Values
+from passwright.verification.harness import Members
 from passwright.verification.tolerance import Tolerance
 
+_T = TypeVar("_T")
 _PATIENCE = 8
 """After this many plans, a partition that still fails goes to the fallback whole."""
 
@@ -34,7 +39,7 @@ Exclusions = Mapping[str, Mapping[int, str]]
 class Settings:
     """What the user asked of a runner."""
 
-    target: Target
+    target: Target[Device]
     require_all: bool = False
     threads: int | None = None
     check: bool = True
@@ -59,14 +64,14 @@ class Checker:
     def compile(
         self,
         feeds: Sequence[Values],
-        target: Target,
+        target: Target[Device],
         exclusions: Exclusions | None = None,
         *,
         require_all: bool | None = None,
     ) -> CompiledPlan:
         """By default, `require_all` is as the user asked."""
         required = self.settings.require_all if require_all is None else require_all
-        runtimes: dict[str | None, Backend | None] = {each.name: runtime_of(each) for each in target.backends}
+        runtimes: dict[str | None, Backend | None] = {each.name: each.runtime for each in target.backends}
         try:
             plan, rounds = self._plan(target, exclusions or {}, required), 1
             while self.settings.check and not self._passes(plan, runtimes, feeds, patient=rounds < _PATIENCE):
@@ -76,15 +81,32 @@ class Checker:
         for fault in self.faults:
             self._tell(str(fault))
         threads = self.settings.threads
-        steps = [
-            Step(self.handover, stage, runtimes.get(stage.backend), threads, optimize=not self._fallback_fails(stage))
-            for stage in plan.placement.stages
+        segments = [
+            CompiledSegment(
+                self.handover,
+                segment,
+                runtimes.get(segment.backend),
+                threads,
+                optimize=not self._fallback_fails(segment),
+            )
+            for segment in plan.placement.segments
         ]
-        return CompiledPlan(self.handover, plan, steps)
+        return CompiledPlan(self.handover, plan, segments)
 
-    def _plan(self, target: Target, exclusions: Exclusions, require_all: bool) -> Plan:
-        def barred(backend: Support) -> Support:
-            faults = self._record(runtime_of(backend)).faults if self.settings.check else {}
+    def remembered(self, measure: Callable[[], _T], devices: Sequence[Device], feed: Values, *about: object) -> _T:
+        """What `measure` finds for this model on these devices, at the feed's shapes. It is taken from the cache."""
+        if any(each.runtime.version is None for each in devices):
+            return measure()
+        shapes = {name: np.shape(value) for name, value in self.handover.arrays(feed).items()}
+        identities = [each.runtime.cache_identity() for each in devices]
+        key = cache.key(self.handover.harness.digest(), identities, shapes, self.settings.threads, *about)
+        if self.settings.recheck or (found := cache.load(key)) is None:
+            cache.store(key, found := measure())
+        return cast(_T, found)
+
+    def _plan(self, target: Target[Device], exclusions: Exclusions, require_all: bool) -> Plan:
+        def barred(backend: Device) -> Support:
+            faults = self._record(backend.runtime).faults if self.settings.check else {}
             reasons = {
                 **exclusions.get(backend.name, {}),
                 **self._exclusions,
@@ -92,32 +114,32 @@ class Checker:
             }
             return backend & _Excluded({self.handover.view.ops[node].node: why for node, why in reasons.items()})
 
-        backends, together = list(map(barred, target.backends)), [*target.together, *self._ties]
-        limited = dataclasses.replace(target, backends=backends, together=together)
+        tied = dataclasses.replace(target, together=[*target.together, *self._ties])
+        limited = tied.with_backends(list(map(barred, target.backends)))
         return make_plan(self.handover.view, limited, require_all=require_all)
 
     def _passes(
         self, plan: Plan, runtimes: Mapping[str | None, Backend | None], feeds: Sequence[Values], *, patient: bool
     ) -> bool:
-        """Try the stages that have not passed before, and record the outcomes."""
+        """Try the segments that have not passed before, and record the outcomes."""
         pending: dict[int, Record] = {}
-        for number, stage in enumerate(plan.placement.stages):
-            runtime = runtimes.get(stage.backend, self.handover.fallback)
-            if runtime is not None and (stage.backend or not self._fallback_fails(stage)):
-                if not (record := self._record(runtime)).has_passed(stage.members, feeds):
+        for number, segment in enumerate(plan.placement.segments):
+            runtime = runtimes.get(segment.backend, self.handover.fallback)
+            if runtime is not None and (segment.backend or not self._fallback_fails(segment)):
+                if not (record := self._record(runtime)).has_passed(segment.members, feeds):
                     pending[number] = record
         finder, clean = FaultFinder(self.handover, feeds, self.settings.threads), True
-        for number, stage in enumerate(plan.placement.stages[: max(pending, default=-1) + 1]):
-            if number not in pending and finder.advance(stage.members) is not None:
+        for number, segment in enumerate(plan.placement.segments[: max(pending, default=-1) + 1]):
+            if number not in pending and finder.advance(segment.members) is not None:
                 continue
-            record = pending.get(number) or self._record(runtimes.get(stage.backend) or self._fallback)
-            findings = finder.find(_units(plan, stage.members), record.runtime, record.tolerance)
-            for finding in findings:
-                culprits = finding.culprits if patient else stage.members
-                record.add_fault(finding._replace(culprits=culprits), finder.feeds(finding.window))
-            if not findings and set(stage.members).isdisjoint(finder.unchecked):
-                record.add_pass(stage.members, feeds)
-            clean &= not findings
+            record = pending.get(number) or self._record(runtimes.get(segment.backend) or self._fallback)
+            failing = finder.find(_units(plan, segment.members), record.runtime, record.tolerance)
+            for each in failing:
+                culprits = each.culprits if patient else segment.members
+                record.add_fault(each._replace(culprits=culprits), finder.feeds(each.window))
+            if not failing and set(segment.members).isdisjoint(finder.unchecked):
+                record.add_pass(segment.members, feeds)
+            clean &= not failing
         for record in set(pending.values()):
             record.save()
         for op in (self.handover.view.ops[node] for node in finder.unchecked):
@@ -129,11 +151,11 @@ class Checker:
         assert self.handover.fallback is not None  # eager PyTorch is its own reference, and lacks nothing
         return self.handover.fallback
 
-    def _fallback_fails(self, stage: Stage) -> bool:
+    def _fallback_fails(self, segment: Segment) -> bool:
         """If so it runs with its own optimisations off, which is the reference itself."""
         if self.handover.fallback is None or not self.settings.check:
             return False
-        return not self._record(self.handover.fallback).faults.keys().isdisjoint(stage.members)
+        return not self._record(self.handover.fallback).faults.keys().isdisjoint(segment.members)
 
     def _record(self, runtime: Backend) -> Record:
         if (identity := runtime.cache_identity()) not in self._records:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from passwright.backends.handover import Handover
-from passwright.backends.targets import has_runtime
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
 from passwright.planning.plan import Plan
@@ -17,7 +16,8 @@ from passwright.running.faults import Fault
 from passwright.running.measuring import measured_costs
 from passwright.running.streaming import Pending
 from passwright.running.timing import tuned
-from passwright.verification.harness import Harness, Values
+from passwright.verification.executable import Values
+from passwright.verification.harness import Harness
 
 
 def harness_for(source: Any) -> Harness:
@@ -97,9 +97,9 @@ class Engine:
         compiled = checker.compile(arguments, target)
         # A mixed plan was only predicted to win, where the plain ones were measured whole.
         is_measured = target.costs is not None and all(
-            has_runtime(each) and not each.speed.gflops for each in target.backends
+            each.has_runtime and not each.speed.gflops for each in target.backends
         )
         is_free = not (target.pin or self._settings.require_all)
-        if self._settings.tune or (is_measured and is_free and len(compiled.steps) > 1):
+        if self._settings.tune or (is_measured and is_free and len(compiled.segments) > 1):
             compiled = tuned(checker, target, compiled, arguments)
         self._latest = self._plans[self._defaults.intersection(feeds[0])] = compiled

@@ -13,14 +13,15 @@ from passwright.backends.base import Backend
 from passwright.backends.handover import Handover
 from passwright.base.child_process import Failure, Kind
 from passwright.base.errors import InputError
-from passwright.base.formats import Format
+from passwright.base.file_formats import FileFormat
 from passwright.onnx.io import writer
-from passwright.running.bisect_faults import Finding
-from passwright.verification.harness import Members, Values
+from passwright.running.bisect_faults import FailingNodes
+from passwright.verification.executable import Values
+from passwright.verification.harness import Members
 from passwright.verification.reproducer import reproducer_folder
 from passwright.verification.tolerance import Tolerance, is_float
 
-FORMAT = Format("passwright-fault", 1, "record of a fault")
+FORMAT = FileFormat("passwright-fault", 1, "record of a fault")
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,13 @@ class Record:
     def add_pass(self, members: Members, feeds: Sequence[Values]) -> None:
         self._passed += [_trial(members, kind) for kind in self._kinds(feeds)]
 
-    def add_fault(self, finding: Finding, feeds: Sequence[Values]) -> None:
+    def add_fault(self, failing: FailingNodes, feeds: Sequence[Values]) -> None:
         """`feeds` are the inputs of its window. Faults that are alike share one reproducer."""
-        ops, failure = self._handover.view.ops, finding.failure
-        kind = ops[finding.culprits[-1]].type, failure.kind
+        ops, failure = self._handover.view.ops, failing.failure
+        kind = ops[failing.culprits[-1]].type, failure.kind
         alike = (fault.reproducer for fault in self.faults.values() if (fault.op, fault.kind) == kind)
-        folder = next(alike, None) or self._reproducer(finding, feeds)
-        for node in finding.culprits:
+        folder = next(alike, None) or self._reproducer(failing, feeds)
+        for node in failing.culprits:
             op = ops[node]
             self.faults[node] = Fault(self.runtime.name, op.name, op.type, failure.kind, failure.detail, folder)
 
@@ -77,8 +78,8 @@ class Record:
     def _kinds(self, feeds: Sequence[Values]) -> set[str]:
         return {cache.digest(sorted((k, _kind(v)) for k, v in self._handover.arrays(feed).items())) for feed in feeds}
 
-    def _reproducer(self, finding: Finding, feeds: Sequence[Values]) -> str | None:
-        handover, failure, op = self._handover, finding.failure, self._handover.view.ops[finding.culprits[-1]]
+    def _reproducer(self, failing: FailingNodes, feeds: Sequence[Values]) -> str | None:
+        handover, failure, op = self._handover, failing.failure, self._handover.view.ops[failing.culprits[-1]]
         folder = cache.folder() / "reproducers" / cache.digest(self._key, op.name)[:12]
         manifest = {"backend": self.runtime.cache_identity(), "node": op.name, "op": op.type, "kind": failure.kind}
         manifest["detail"] = failure.detail
@@ -86,7 +87,7 @@ class Record:
             folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
             with reproducer_folder(folder, FORMAT, manifest, list(map(handover.arrays, feeds))) as scratch:
-                writer.write(handover.piece(finding.window, feeds[0]), scratch / "model.onnx")
+                writer.write(handover.piece(failing.window, feeds[0]), scratch / "model.onnx")
             return str(folder)
         return None
 

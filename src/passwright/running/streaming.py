@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 from passwright.base.errors import InputError
-from passwright.verification.harness import Values
+from passwright.verification.executable import Values
 
 Pending = Callable[[], Values]
 """Waits for one result, or raises that feed's error."""

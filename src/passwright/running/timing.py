@@ -2,73 +2,76 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import numpy as np
-
-from passwright.backends import cache
-from passwright.backends.targets import runtime_of
+from passwright.backends.device import Device
 from passwright.base.stopwatch import SECONDS, race
 from passwright.planning.assign import Target
-from passwright.running.checking import Checker, Exclusions
-from passwright.running.compiled_plan import CompiledPlan, Step
-from passwright.verification.harness import Values
+from passwright.running.checking import Checker
+from passwright.running.compiled_plan import CompiledPlan, CompiledSegment
+from passwright.verification.executable import Chain, Executable, Values
 
+_Barred = dict[str, list[int]]
+"""By the name of a backend, the nodes to keep from it."""
 _SLOWER = "the plan was measured to be faster without it"
 
 
-class StepTime(NamedTuple):
-    step: Step
-    seconds: float
-    on_fallback: float | None
-    """What a partition would take there. None for the fallback's own steps."""
+class Timed(Executable):
+    """A segment that is timed on its one call. It then lets go of its compiled code."""
+
+    def __init__(self, compiled: CompiledSegment, rounds: int | None, seconds: float, *, compares: bool) -> None:
+        self.segment, self.inputs = compiled.segment, compiled.inputs
+        self._compiled, self._race = compiled, functools.partial(race, rounds=rounds, seconds=seconds)
+        self._compares = compares and self.segment.backend is not None
+        self.seconds = 0.0
+        self.on_fallback: float | None = None
+        """What a partition would take there, if it `compares`."""
+
+    def __call__(self, feed: Values) -> Values:
+        compiled = self._compiled
+        del self._compiled
+        if self._compares:
+            self.seconds, self.on_fallback = self._race([lambda: compiled(feed), lambda: compiled.on_fallback(feed)])
+        else:
+            (self.seconds,) = self._race([lambda: compiled(feed)])
+        return compiled(feed)
 
 
-def step_times(compiled: CompiledPlan, feed: Values, rounds: int | None = None) -> list[StepTime]:
-    times = []
-
-    def measure(step: Step, inputs: Values) -> None:
-        ways = [functools.partial(step, inputs), functools.partial(step.on_fallback, inputs)]
-        own, *other = race(ways if step.stage.backend else ways[:1], rounds, SECONDS / len(compiled.steps))
-        times.append(StepTime(step, own, next(iter(other), None)))
-
-    compiled(feed, measure)
-    return times
+def segment_times(compiled: CompiledPlan, feed: Values, rounds: int | None = None) -> list[Timed]:
+    """Time each segment, and each partition on the fallback too."""
+    timed = [Timed(each, rounds, SECONDS / len(compiled.segments), compares=True) for each in compiled.segments]
+    Chain(timed, ())(feed)
+    return timed
 
 
-def tuned(checker: Checker, target: Target, whole: CompiledPlan, feeds: Sequence[Values]) -> CompiledPlan:
+def tuned(checker: Checker, target: Target[Device], whole: CompiledPlan, feeds: Sequence[Values]) -> CompiledPlan:
     """The fastest of the plan, the plan less its losing partitions, each backend alone, and the fallback alone.
 
     They are timed whole, as a cut also costs the fusions across it, which no partition's own time shows.
     """
-    handover = checker.handover
-    runtimes = [runtime_of(backend) for backend in target.backends]
-    shapes = {name: np.shape(value) for name, value in handover.arrays(feeds[0]).items()}
-    identities = [runtime.cache_identity() for runtime in runtimes]
-    key = cache.key(
-        "tuning", handover.harness.digest(), identities, whole.plan.placement.stages, shapes, checker.settings.threads
-    )
-    cached = all(runtime.version is not None for runtime in runtimes)
 
-    def without(nodes: dict[str, list[int]]) -> CompiledPlan:
-        exclusions: Exclusions = {backend: dict.fromkeys(barred, _SLOWER) for backend, barred in nodes.items()}
+    def without(nodes: _Barred) -> CompiledPlan:
+        exclusions = {backend: dict.fromkeys(barred, _SLOWER) for backend, barred in nodes.items()}
         return checker.compile(feeds, target, exclusions) if nodes else whole
 
-    if cached and not checker.settings.recheck and (choice := cache.load(key)) is not None:
-        return without(choice)
-    names, everything = [backend.name for backend in target.backends], list(range(len(handover.view.ops)))
-    losing: dict[str, list[int]] = {}
-    for step, seconds, on_fallback in step_times(whole, feeds[0]) if len(whole.steps) > 1 else ():
-        if step.stage.backend and on_fallback is not None and on_fallback <= seconds:
-            losing.setdefault(step.stage.backend, []).extend(step.stage.members)
-    sole = [{other: everything for other in names if other != kept} for kept in (None, *names)]
-    candidates: dict[str, tuple[dict[str, list[int]], CompiledPlan]] = {}
-    for choice in ({}, losing, *sole):
-        compiled = without(choice)
-        candidates.setdefault(repr(compiled.plan.placement.stages), (choice, compiled))
-    entries = list(candidates.values())
-    times = race([functools.partial(compiled, feeds[0]) for _, compiled in entries])
-    choice, compiled = entries[times.index(min(times))]
-    if cached:
-        cache.store(key, choice)
-    return compiled
+    def fastest() -> _Barred:
+        names, everything = [each.name for each in target.backends], list(range(len(checker.handover.view.ops)))
+        sole = [{other: everything for other in names if other != kept} for kept in (None, *names)]
+        distinct: dict[str, tuple[_Barred, CompiledPlan]] = {}
+        for choice in ({}, _losing(whole, feeds[0]), *sole):
+            compiled = without(choice)
+            distinct.setdefault(repr(compiled.plan.placement.segments), (choice, compiled))
+        choices, plans = zip(*distinct.values())
+        times = race([functools.partial(compiled, feeds[0]) for compiled in plans])
+        return dict(choices[times.index(min(times))])
+
+    return without(checker.remembered(fastest, target.backends, feeds[0], "tuning", whole.plan.placement.segments))
+
+
+def _losing(compiled: CompiledPlan, feed: Values) -> _Barred:
+    """The nodes of the partitions that are no faster than the fallback."""
+    losing: _Barred = {}
+    if len(compiled.segments) > 1:
+        for each in segment_times(compiled, feed):
+            if each.segment.backend and each.on_fallback is not None and each.on_fallback <= each.seconds:
+                losing.setdefault(each.segment.backend, []).extend(each.segment.members)
+    return losing

@@ -5,10 +5,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from passwright.base.file_formats import FileFormat
 from passwright.base.files import StrPath
-from passwright.base.formats import Format
 
-FORMAT = Format("passwright-split", 1, "manifest of a split model")
+FORMAT = FileFormat("passwright-split", 1, "manifest of a split model")
 FILE_NAME = "manifest.json"
 
 

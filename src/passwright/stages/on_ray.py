@@ -14,12 +14,12 @@ from passwright.base.progress import report_progress
 from passwright.base.wording import byte_size
 from passwright.onnx.io.reader import DATA_FILES
 from passwright.running.checking import Settings
-from passwright.running.engine import Engine, harness_for
+from passwright.running.engine import harness_for
 from passwright.running.faults import Fault
 from passwright.running.streaming import Pending
 from passwright.stages.ray_cluster import connection, ray_module
-from passwright.stages.split_model import Link, SplitModel
-from passwright.verification.harness import Values
+from passwright.stages.split_model import Checked, Link, SplitModel, Stage
+from passwright.verification.executable import Chain, Values
 
 _CHUNK_BYTES = 64 * 2**20
 _MEMORY_PER_BYTE = 1.5
@@ -37,13 +37,14 @@ class _StageActor:
                 with Path(folder, name).open("wb") as file:
                     file.writelines(map(ray_module().get, chunks))
             # The model keeps its files open, so nothing is left on disk if the actor is killed.
-            self._link, self._engine = link, Engine(harness_for(Path(folder, link.stage.file)), settings)
+            self._stage = Stage(link.stage, harness_for(Path(folder, link.stage.file)), settings)
+        self._handed_on = link.handed_on
 
-    def run(self, runs: Sequence[Values], check: bool) -> list[Values]:
-        return self._link.run(self._engine, runs, check=check)
+    def run(self, values: Values, check: bool) -> Values:
+        return Chain([Checked(self._stage) if check else self._stage], self._handed_on)(values)
 
     def faults(self) -> list[Fault]:
-        return self._engine.faults
+        return list(self._stage.faults)
 
 
 class RayStages(SplitModel):
@@ -69,19 +70,18 @@ class RayStages(SplitModel):
         return self.submit(given)()
 
     def check(self, given: Sequence[object]) -> None:
-        self._result(self._chained(given, check=True))
+        for each in given:
+            self._result(self._chained(each, check=True))
 
     def submit(self, given: object) -> Pending:
-        last = self._chained([given], check=False)
-        return lambda: copy.deepcopy(self.results(self._result(last)[0]))  # arrays in the object store are read-only
+        last = self._chained(given, check=False)
+        return lambda: copy.deepcopy(self.results(self._result(last)))  # arrays in the object store are read-only
 
-    def _chained(self, given: Sequence[object], *, check: bool) -> Any:
+    def _chained(self, given: object, *, check: bool) -> Any:
         """Each actor is given a reference to the result of the one before, so values never pass through here."""
         if not self.close.alive:
             raise InputError("the runner is closed")
-        return functools.reduce(
-            lambda runs, actor: actor.run.remote(runs, check), self.actors, list(map(self.feed, given))
-        )
+        return functools.reduce(lambda values, actor: actor.run.remote(values, check), self.actors, self.feed(given))
 
     def _result(self, reference: Any) -> Any:
         try:

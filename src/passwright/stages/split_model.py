@@ -1,15 +1,18 @@
 """A split model as its runners see it: its inputs, and what each stage reads and hands on."""
 
-from collections.abc import Sequence
+import gc
 from pathlib import Path
 from typing import NamedTuple
 
 from passwright.base.errors import InputError
 from passwright.planning.plan import Plan
+from passwright.running.checking import Settings
 from passwright.running.engine import Engine, harness_for
+from passwright.running.faults import Fault
 from passwright.stages.manifest import StageFile, read_manifest
-from passwright.verification.feeds import conformed
-from passwright.verification.harness import InputSpec, Values
+from passwright.verification.executable import Executable, Values
+from passwright.verification.harness import Harness, InputSpec
+from passwright.verification.inputs.feeds import conformed
 
 
 class Link(NamedTuple):
@@ -19,13 +22,36 @@ class Link(NamedTuple):
     handed_on: frozenset[str]
     """The values that a later stage or the caller needs."""
 
-    def run(self, engine: Engine, runs: Sequence[Values], *, check: bool = False) -> list[Values]:
-        """For each run, from the values that earlier stages handed on to those that this one does."""
-        feeds = [{name: values[name] for name in self.stage.inputs if name in values} for values in runs]
+
+class Stage(Executable):
+    """One stage, which checks its partitions on its first call."""
+
+    def __init__(self, file: StageFile, harness: Harness, settings: Settings, *, resident: bool = True) -> None:
+        """Unless it is `resident`, it is loaded for each call."""
+        self.inputs, self._harness, self._settings = file.inputs, harness, settings
+        self._engine = Engine(harness, settings) if resident else None
+        self.faults: dict[Fault, None] = {}
+
+    def __call__(self, feed: Values, *, check: bool = False) -> Values:
+        engine = self._engine or Engine(self._harness, self._settings)
         if check:
-            engine.check(feeds)
-        merged = (values | engine(feed) for values, feed in zip(runs, feeds))
-        return [{name: value for name, value in values.items() if name in self.handed_on} for values in merged]
+            engine.check([feed])
+        outputs = engine(feed)
+        self.faults.update(dict.fromkeys(engine.faults))
+        if self._engine is None:
+            del engine
+            gc.collect()  # its sessions hang in cycles
+        return outputs
+
+
+class Checked(Executable):
+    """A stage that checks its partitions on every feed."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.inputs, self._stage = stage.inputs, stage
+
+    def __call__(self, feed: Values) -> Values:
+        return self._stage(feed, check=True)
 
 
 class SplitModel:

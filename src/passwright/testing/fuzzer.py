@@ -18,7 +18,7 @@ from passwright.passes.rules import Rule
 from passwright.testing.mutations import SPECIAL_FLOATS, mutate
 from passwright.testing.random_graphs import graph_around
 from passwright.testing.text_models import parse_model
-from passwright.verification.harness import Values
+from passwright.verification.executable import Values
 from passwright.verification.tolerance import is_float
 from passwright.verification.verifier import Verifier
 
@@ -76,14 +76,12 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
     if _rewritten(rule, model) is None:
         return False
     generated = Verifier(OnnxHarness(model), thorough=True)
-    if not generated.feeds:
+    if not generated.samples:
         return False
     if rule.needs_elements:
         generated.baseline.drop_empty_inputs()
     # As `optimize` does, rewrite once it is known which dimensions of one name may differ.
-    result = _rewritten(
-        rule, frontend_of(model).with_unequal_dimensions(copy_model(model), generated.baseline.unequal_dimensions)
-    )
+    result = _rewritten(rule, generated.copy_of_original(frontend_of(model)))
     if not isinstance(result, ir.Model):
         return result or False
     for value in result.graph.inputs:  # onnxruntime reuses a buffer for any value whose dimensions have the same names
@@ -92,13 +90,14 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
                 [None if str(d) in generated.baseline.unequal_dimensions else d for d in value.shape]
             )
     special = Verifier(
-        OnnxHarness(model), list(_with_special_values(generated.feeds[: generated.baseline.ordinary], rng))
+        OnnxHarness(model), list(_with_special_values((feed for feed, _ in generated.samples.ordinary), rng))
     )
     shown_equal = False
     for verifier in (generated, special):
         verdict = verifier.judge(result)
         if verdict.outcome == "different":
-            return f"{verdict.reason}, on the inputs {verifier.feeds[verdict.feed_number] if verifier.feeds else None}"
+            feed = verifier.samples[verdict.feed_number].feed if verifier.samples else None
+            return f"{verdict.reason}, on the inputs {feed}"
         shown_equal |= bool(verdict)
     return shown_equal
 

@@ -1,6 +1,6 @@
 """Find the steps of a run that changed the model's results, by running it again with fewer of them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,12 +8,10 @@ from passwright.base.progress import progress_shown, report_progress
 from passwright.base.wording import counted
 from passwright.passes.base import Pass, is_built_in
 from passwright.passes.instrument import Instrument, Step, StopRun
-from passwright.passes.pipeline import Result
+from passwright.passes.pipeline import Pipeline, Result
+from passwright.passes.runner import PassRunner
 from passwright.verification.verdict import Culprit, Verification
 from passwright.verification.verifier import Verifier
-
-Replay = Callable[[Instrument], Result]
-"""Runs the pipeline on a fresh copy of the original, under one instrument."""
 
 
 class Finding(NamedTuple):
@@ -64,13 +62,14 @@ class _Veto(Instrument):
 
 
 class CulpritSearch:
-    def __init__(self, verifier: Verifier, replay: Replay) -> None:
-        self._verifier, self._replay = verifier, replay
+    def __init__(self, verifier: Verifier, pipeline: Pipeline, runner: PassRunner) -> None:
+        self._verifier, self._pipeline, self._runner = verifier, pipeline, runner
         self._guilty: set[object] = set()
 
-    def rerun(self) -> Result:
-        """A run without the culprits that were found so far."""
-        return self._replay(_Veto(self._guilty))
+    def rerun(self, steps: int | None = None) -> Result:
+        """Run on the original again, without the culprits found so far, and stop after so many `steps`."""
+        runner = self._runner.for_trials(_Veto(self._guilty, steps))
+        return runner.run(self._pipeline, self._verifier.copy_of_original(runner.dialect))
 
     def run(self, result: Result, verdict: Verification, limit: int | None) -> SearchResult:
         """Find one culprit after another, until the other steps are right or `limit` are found."""
@@ -121,7 +120,7 @@ class CulpritSearch:
     def _probe(self, count: int) -> tuple[Any, Verification]:
         report_progress(f"seeking the culprit: trying the first {counted(count, 'step')}")
         with progress_shown(lambda _: None):
-            model = self._replay(_Veto(self._guilty, count)).model
+            model = self.rerun(count).model
         return model, self._verifier.judge(model)
 
     def _finding(self, step: Step, before: Any, after: Any, verdict: Verification) -> Finding:
@@ -133,6 +132,6 @@ class CulpritSearch:
         assert step.owner is not None
         culprit = Culprit(step.name, node, source, verdict.first_value, step.path, verdict.reason)
         # A fused kernel adds masks up in another order, which shows where they swamp a whole row of scores.
-        is_fusion = getattr(step.owner, "needs_elements", False)
+        is_fusion = getattr(step.owner, "is_fusion", False)
         excused = is_built_in(step.owner) and (is_fusion or self._verifier.is_on_empty_input(verdict))
         return Finding(culprit, step.owner, before, verdict.feed_number, self._verifier, excused)

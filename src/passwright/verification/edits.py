@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from passwright.base.errors import InputError, first_line
 from passwright.passes.base import Pass
-from passwright.verification.harness import Harness, Run, Values
+from passwright.verification.executable import Executable, Values
+from passwright.verification.harness import Harness
 from passwright.verification.verdict import MismatchError, Verification
 
 if TYPE_CHECKING:
+    from passwright.verification.inputs.samples import Sample
+    from passwright.verification.tolerance import Tolerance
     from passwright.verification.verifier import Verifier
 
 
@@ -31,28 +35,44 @@ class Edit(Pass):
 
     def comparisons(self, trial: EditTrial) -> Iterator[Comparison]:
         """By default, both models get the same inputs."""
-        for feed in trial.feeds:
-            yield Comparison(trial.run_before(feed), trial.run_after(feed))
+        for feed, expected in trial.samples():
+            yield Comparison(expected, trial.run_after(feed))
 
 
 class EditTrial(contextlib.ExitStack):
     """The models before and after an edit. Neither is loaded until it is needed."""
 
-    def __init__(self, before: Harness, after: Harness, verifier_of: Callable[[Harness], Verifier]) -> None:
+    def __init__(
+        self,
+        before: Harness,
+        after: Any,
+        inputs: object,
+        shapes: Mapping[str, Sequence[int]] | None,
+        tolerance: Tolerance | None,
+        timeout: float | None,
+    ) -> None:
+        """`after` is the edited model. The other arguments are those of a `Verifier`."""
         super().__init__()
-        self.before, self.after, self._verifier_of = before, after, verifier_of
-        self._runs: dict[Harness, Run] = {}
+        self.before, self.after = before, before.rewritten(after)
+        self._inputs, self._shapes, self._tolerance, self._timeout = inputs, shapes, tolerance, timeout
+        self._runs: dict[Harness, Executable] = {}
 
     @functools.cached_property
     def verifier(self) -> Verifier:
-        return self._verifier_of(self.before)
+        """The user's inputs are for the edited model. Where they don't fit the model before, others are generated."""
+        from passwright.verification.verifier import Verifier
 
-    @property
-    def feeds(self) -> list[Values]:
-        """Inputs that the model took before the edit, none of them empty."""
-        return [feed for feed in self.verifier.feeds if all(getattr(each, "size", 1) for each in feed.values())]
+        with contextlib.suppress(InputError):
+            if (fed := Verifier(self.before, self._inputs, self._shapes, self._tolerance, self._timeout)).samples:
+                return fed
+        return Verifier(self.before, None, None, self._tolerance, self._timeout)
+
+    def samples(self, most: int | None = None) -> Iterator[Sample]:
+        """Inputs that the model took before the edit, none of them empty, with the outputs that it gave."""
+        return itertools.islice((sample for sample in self.verifier.samples if not sample.has_empty_input), most)
 
     def run_before(self, feed: Values) -> Values:
+        """The outputs before the edit, for a feed that is none of the samples."""
         return self._loaded(self.before)(feed)
 
     def run_after(self, feed: Values) -> Values:
@@ -63,7 +83,7 @@ class EditTrial(contextlib.ExitStack):
         except Exception as error:
             raise InputError(f"the edit can't be made, as the model then fails: {first_line(error)}") from error
 
-    def _loaded(self, harness: Harness) -> Run:
+    def _loaded(self, harness: Harness) -> Executable:
         if harness not in self._runs:
             self._runs[harness] = self.enter_context(harness.load())
         return self._runs[harness]
@@ -83,6 +103,6 @@ def check_edit(edit: Edit, trial: EditTrial) -> str | None:
             if doubt:
                 return f"{doubt}: the output {found[0]}"
             raise MismatchError(Verification("different", f"after {edit.name}, the output {found[0]}"), [], [])
-        if "verifier" in vars(trial) and not trial.feeds:
+        if "verifier" in vars(trial) and not any(trial.samples(1)):
             return f"{edit.name} could not be compared with the original: {trial.verifier.baseline.doubt}"
     return None

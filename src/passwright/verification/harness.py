@@ -8,16 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from passwright.base.errors import InputError, first_line
 from passwright.planning.view import GraphView
+from passwright.verification.executable import Executable, Values
 
 if TYPE_CHECKING:
     import numpy as np
-
-Values = dict[str, Any]
-"""NumPy arrays by name. A value may also be a list of arrays, or None."""
 
 Members = Sequence[int]
 """A group of nodes, by their numbers in the view, in an order in which they can run."""
@@ -56,13 +54,6 @@ class Threshold(NamedTuple):
 
     def is_reached(self, low: float, high: float) -> bool:
         return low <= self.number <= high and (self.exact or low < high)
-
-
-class Run(Protocol):
-    """A loaded model. No call changes the feed or the model."""
-
-    def __call__(self, feed: Values, ranges: dict[str, tuple[float, float]] | None = None) -> Values:
-        """The outputs. `ranges` is filled with the least and the greatest number in each watched value."""
 
 
 class Harness(ABC):
@@ -132,10 +123,11 @@ class Harness(ABC):
         """How the inputs or outputs differ from the original's, if they do."""
 
     @abstractmethod
-    def load(self, watched: Collection[str] = (), fill: int = 0) -> contextlib.AbstractContextManager[Run]:
-        """Make the model callable for a block. Raise if it is not valid.
+    def load(self, watched: Collection[str] = (), fill: int = 0) -> contextlib.AbstractContextManager[Executable]:
+        """Load the model for a block, such that the inner values named in `watched` can be observed.
 
-        An `InputError` means that the fault is not the model's, and a `Failure` that the runtime crashed or hung.
+        Raise if the model is not valid. An `InputError` means that the fault is not the model's, and a `Failure`
+        that the runtime crashed or hung.
         Equal sequences of calls see equal random draws. Memory that nothing has set holds the byte `fill`, if not 0.
         """
 

@@ -6,24 +6,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from passwright.base.errors import PasswrightError
+from passwright.base.file_formats import FileFormat
 from passwright.base.files import StrPath, atomic_folder, read_text
-from passwright.base.formats import Format
 from passwright.passes.pipeline import Pipeline
-from passwright.planning.schedule import Edges, reverse
+from passwright.passes.runner import PassRunner
+from passwright.planning.scheduling.schedule import Edges, reverse
 from passwright.verification.blame import Finding
-from passwright.verification.feeds import write_npz
-from passwright.verification.harness import Members, Values
+from passwright.verification.executable import Values
+from passwright.verification.harness import Members
+from passwright.verification.inputs.feeds import write_npz
 from passwright.verification.tolerance import Tolerance
 from passwright.verification.verifier import Verifier
 
-FORMAT = Format("passwright-reproducer", 1, "reproducer's manifest")
+FORMAT = FileFormat("passwright-reproducer", 1, "reproducer's manifest")
 MANIFEST, PIPELINE, INPUTS = "reproducer.json", "pipeline.txt", "inputs.npz"
 
 _SHRUNK_UP_TO = 48
 """Above this many nodes, trying to drop each one would take longer than it is worth."""
-
-Replay = Callable[[Pipeline, Any], Any]
-"""Runs a pipeline on a copy of a model, and returns the result."""
 
 
 class Reproducer(NamedTuple):
@@ -33,9 +32,14 @@ class Reproducer(NamedTuple):
     tolerance: Tolerance
 
 
-def write_reproducer(folder: StrPath, finding: Finding, replay: Replay, save: Callable[[Any, Path], None]) -> None:
-    pipeline, verifier = Pipeline([finding.owner]), finding.verifier
-    model, feed = _smallest(finding, verifier, lambda cut: replay(pipeline, cut))
+def write_reproducer(folder: StrPath, finding: Finding, runner: PassRunner) -> None:
+    pipeline, verifier, dialect = Pipeline([finding.owner]), finding.verifier, runner.dialect
+
+    def rewritten(cut: Any) -> Any:
+        copy = dialect.with_unequal_dimensions(dialect.clone(cut), verifier.baseline.unequal_dimensions)
+        return runner.run(pipeline, copy).model
+
+    model, feed = _smallest(finding, verifier, rewritten)
     manifest = {
         "model": f"model{verifier.harness.suffix}",
         "culprit": {"step": finding.culprit.step, "node": finding.culprit.node},
@@ -44,13 +48,13 @@ def write_reproducer(folder: StrPath, finding: Finding, replay: Replay, save: Ca
         "replay": "passwright replay FOLDER, with --plugin FILE.py for a step that is not built in",
     }
     with reproducer_folder(folder, FORMAT, manifest, [feed]) as scratch:
-        save(model, scratch / f"model{verifier.harness.suffix}")
+        dialect.save(model, scratch / f"model{verifier.harness.suffix}")
         (scratch / PIPELINE).write_text(f"{pipeline}\n", encoding="utf-8")
 
 
 @contextlib.contextmanager
 def reproducer_folder(
-    folder: StrPath, kind: Format, manifest: Mapping[str, object], feeds: Sequence[Values]
+    folder: StrPath, kind: FileFormat, manifest: Mapping[str, object], feeds: Sequence[Values]
 ) -> Iterator[Path]:
     """Write the manifest and the inputs of a pass's or a runtime's fault, and yield the folder for its model."""
     names = [f"inputs{number or ''}.npz" for number in range(len(feeds))]
@@ -69,9 +73,10 @@ def read_reproducer(folder: StrPath) -> Reproducer:
 
 
 def _smallest(finding: Finding, verifier: Verifier, rewrite: Callable[[Any], Any]) -> tuple[Any, Values]:
-    if not verifier.feeds:
+    if not verifier.samples:
         return finding.before, {}
-    harness, feed, culprit = verifier.harness.rewritten(finding.before), verifier.feeds[finding.feed], finding.culprit
+    harness, culprit = verifier.harness.rewritten(finding.before), finding.culprit
+    feed = verifier.samples[finding.feed].feed
     named = (number for number, op in enumerate(harness.view.ops) if op.name == culprit.node)
     centre, values = next(named, harness.maker(culprit.value or "")), feed | harness.values(feed)
 

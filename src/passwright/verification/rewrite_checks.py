@@ -86,7 +86,7 @@ class RewriteChecks:
         if not (rewritten := harness(after)).thresholds():
             return None
         aimed = Baseline(rewritten, None, {}, thorough=True)
-        if not (feeds := aimed.feeds[aimed.ordinary :]):
+        if not (feeds := [feed for feed, _ in aimed.samples.edges]):
             return None
         verifier = Verifier(harness(before), feeds, None, self._verifier.tolerance)
         return (verifier, verdict) if (verdict := verifier.judge(after)).outcome == "different" else None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from passwright.base.errors import InputError
-from passwright.verification.harness import Values
+from passwright.verification.executable import Values
 
 DEFAULT_RTOL = {
     "float64": 1e-9,

@@ -20,7 +20,7 @@ class Verification(Displayable):
     reason: str
     sensitive: bool = False
     """The outputs differ, but so do the original's under rounding, and the models agree value by value."""
-    max_error: float | None = None
+    largest_difference: float | None = None
     """The largest absolute difference in any output."""
     first_value: str | None = None
     """The first value that differs, where the models share its name."""
@@ -42,7 +42,7 @@ class Verification(Displayable):
     def as_json(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {name: value for name, value in vars(self).items() if name != "feed_number"} | {
-            "max_error": finite(self.max_error)
+            "largest_difference": finite(self.largest_difference)
         }
 
 

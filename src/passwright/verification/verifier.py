@@ -5,17 +5,19 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError, first_line
 from passwright.base.progress import report_progress
+from passwright.base.spool import Spool
 from passwright.base.wording import counted, listed
+from passwright.passes.dialect import Dialect
 from passwright.verification.baseline import Baseline
-from passwright.verification.budget import relative_error
-from passwright.verification.harness import Harness, Values
+from passwright.verification.executable import Values
+from passwright.verification.harness import Harness
 from passwright.verification.tolerance import (
     DEFAULT_RTOL,
     Difference,
@@ -35,13 +37,6 @@ _SLACK = 8
 """How many times further than the nudged original a model may land, and still owe it to rounding."""
 
 
-class Measured(NamedTuple):
-    largest: float
-    """The largest absolute error."""
-    relative: float
-    """As an error budget counts it."""
-
-
 class Verifier:
     """Runs the original once, then judges any number of candidates against it."""
 
@@ -51,20 +46,27 @@ class Verifier:
         inputs: object = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         tolerance: Tolerance | None = None,
+        timeout: float | None = None,
         *,
         thorough: bool = False,
     ) -> None:
+        if timeout is not None and not timeout > 0:
+            raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
+        harness.timeout = timeout
         self.harness, self.tolerance = harness, tolerance or Tolerance()
         if self.tolerance.rtol is None and (narrowest := harness.narrowest_float()):
             self.tolerance = Tolerance(DEFAULT_RTOL[narrowest], self.tolerance.atol)
         self.baseline = Baseline(harness, inputs, shapes or {}, thorough=thorough)
-        self.feeds = self.baseline.feeds
-        self.runs = 1
-        """How many models were loaded and run."""
-        self._accepted: list[Values] = []
+        self.samples = self.baseline.samples
+        self._accepted = Spool[Values]()
+        """The outputs of the last model that was not found to differ."""
         self._unrepeatable: dict[int, Difference] | None = None
         self._noise: dict[int, list[dict[str, float]]] = {}
         self._kept_values: tuple[int, Values] | None = None
+
+    def copy_of_original(self, dialect: Dialect) -> Any:
+        """A copy for passes to change, marked with what running the original showed about its dimensions."""
+        return dialect.with_unequal_dimensions(dialect.clone(self.harness.model), self.baseline.unequal_dimensions)
 
     def judge(self, model: Any, files: Sequence[Path] = ()) -> Verification:
         """Compare a model with the original. With `files`, those are what is run."""
@@ -72,15 +74,18 @@ class Verifier:
         if isinstance(outputs := self._outputs(candidate), Verification):
             return outputs
         error_seen, amplified = 0.0, None
-        for number, (expected, actual) in enumerate(zip(baseline.expected, outputs)):
+        for number, ((_, expected), actual) in enumerate(zip(self.samples, outputs)):
             found = list(differences(expected, actual, self.tolerance))
             if found and not (self.within_noise(found, number) and self._agree_locally(candidate, number)):
                 if number not in self._self_differences():
                     size = max(error_seen, largest_error(expected, actual))
                     return Verification(
-                        "different", f"the output {found[0]}{self._on(number)}", max_error=size, feed_number=number
+                        "different",
+                        f"the output {found[0]}{self._on(number)}",
+                        largest_difference=size,
+                        feed_number=number,
                     )
-                if number < baseline.ordinary:
+                if not self.samples.is_edge(number):
                     return Verification(
                         "inconclusive",
                         f"the original disagrees with itself: the output {self._self_differences()[number]}",
@@ -91,7 +96,7 @@ class Verifier:
         self._accepted = outputs
         if baseline.doubt:
             return Verification("inconclusive", baseline.doubt)
-        reason = f"on {counted(len(self.feeds), 'set')} of inputs, with a largest error of {error_seen:.2g}"
+        reason = f"on {counted(len(self.samples), 'set')} of inputs, with a largest error of {error_seen:.2g}"
         if amplified:
             reason = (
                 f"the model is sensitive to rounding: the output {amplified}, but a nudge of rounding size "
@@ -100,7 +105,7 @@ class Verifier:
         return Verification("equal", reason, amplified is not None, error_seen, untested=tuple(baseline.untested))
 
     def check_copy(self, model: Any, files: Sequence[Path] = ()) -> Verification | None:
-        """What is wrong with a fused or written form of the model that was last judged or measured, if anything."""
+        """What is wrong with a fused or written form of the model that was last judged, if anything."""
         if isinstance(outputs := self._outputs(self.harness.rewritten(model, files)), Verification):
             return outputs if outputs.outcome == "different" else None
         for number, (accepted, actual) in enumerate(zip(self._accepted, outputs)):
@@ -109,17 +114,9 @@ class Verifier:
                 return Verification("different", f"the output {found[0]}{self._on(number)}", feed_number=number)
         return None
 
-    def measure(self, model: Any) -> Measured | None:
-        """The error in the outputs on the ordinary feeds, for a model that is not meant to be exact."""
-        if isinstance(outputs := self._outputs(self.harness.rewritten(model)), Verification) or not outputs:
-            return None
-        self._accepted = outputs
-        expected = self.baseline.expected[: self.baseline.ordinary]
-        return Measured(max(map(largest_error, expected, outputs)), relative_error(expected, outputs))
-
     def located(self, verdict: Verification, model: Any) -> Verification:
         """The verdict with the first value that differs, if one can be found."""
-        if verdict.outcome != "different" or not self.feeds:
+        if verdict.outcome != "different" or not self.samples:
             return verdict
         candidate = self.harness.rewritten(model)
         # A difference too small to see where it starts, like a lost epsilon, shows only once it has spread.
@@ -133,7 +130,7 @@ class Verifier:
     def is_on_empty_input(self, verdict: Verification) -> bool:
         """Whether a difference showed only once an input was emptied."""
         number = verdict.feed_number
-        return self.baseline.ordinary <= number < len(self.feeds) and 0 in map(np.size, self.feeds[number].values())
+        return self.samples.is_edge(number) and self.samples[number].has_empty_input
 
     def within_noise(self, found: Sequence[Difference], number: int) -> bool:
         """Whether the original itself moves about as far when its weights and inputs are rounded otherwise."""
@@ -146,20 +143,19 @@ class Verifier:
                 return True
         return False
 
-    def _outputs(self, candidate: Harness) -> list[Values] | Verification:
+    def _outputs(self, candidate: Harness) -> Spool[Values] | Verification:
         """What the candidate makes of each feed, or the verdict if it does not get that far."""
         if change := candidate.interface_change():
             return Verification("different", change)
         if not self.baseline.loads:
             return Verification("inconclusive", str(self.baseline.doubt))
-        self.runs += 1
-        outputs: list[Values] = []
+        outputs = Spool[Values]()
         problem = "is invalid"
         try:
             with candidate.load() as run:
                 problem = "fails to run"
-                for feed in self.feeds:
-                    report_progress(f"verifying on input {len(outputs) + 1} of {len(self.feeds)}")
+                for feed in self.samples.feeds():
+                    report_progress(f"verifying on input {len(outputs) + 1} of {len(self.samples)}")
                     outputs.append(run(feed))
         except InputError:
             raise
@@ -170,17 +166,17 @@ class Verifier:
 
     def _on(self, number: int) -> str:
         """Says which feed, where that is no ordinary one."""
-        if not self.baseline.ordinary <= number < len(self.feeds):
+        if not self.samples.is_edge(number):
             return ""
-        shapes = [f"{name}{list(np.shape(value))}" for name, value in self.feeds[number].items()]
+        shapes = [f"{name}{list(np.shape(value))}" for name, value in self.samples[number].feed.items()]
         return f" on inputs that aim at an edge ({listed(shapes, 3)})"
 
     def _self_differences(self) -> dict[int, Difference]:
         """The feeds on which the original gives other results when it runs again."""
         if self._unrepeatable is None:
-            self._unrepeatable, self.runs = {}, self.runs + 1
+            self._unrepeatable = {}
             with self.harness.load(fill=_FILL) as run:
-                for number, (feed, expected) in enumerate(zip(self.feeds, self.baseline.expected)):
+                for number, (feed, expected) in enumerate(self.samples):
                     try:
                         found = next(differences(expected, run(feed), self.tolerance), None)
                     except Failure as failure:
@@ -194,15 +190,16 @@ class Verifier:
         def nudge_weight(array: np.ndarray) -> np.ndarray:
             return array if array.size <= _LARGEST_SETTING else nudge(array)
 
-        self.runs += 1
         report_progress("measuring how far rounding moves the original")
+        noise = []
         try:
             with self.harness.rewritten(self.harness.nudged(nudge_weight)).load() as run:
-                results = [run({name: nudge(array) for name, array in feed.items()}) for feed in self.feeds]
+                for feed, expected in self.samples:
+                    actual = run({name: nudge(array) for name, array in feed.items()})
+                    noise.append({each.name: each.size for each in differences(expected, actual, Tolerance(0, 0))})
         except Exception:
-            return [{} for _ in self.feeds]  # a nudge that breaks the model excuses nothing
-        pairs = zip(self.baseline.expected, results)
-        return [{each.name: each.size for each in differences(want, got, Tolerance(0, 0))} for want, got in pairs]
+            return [{}] * len(self.samples)  # a nudge that breaks the model excuses nothing
+        return noise
 
     def _agree_locally(self, candidate: Harness, number: int) -> bool:
         """Compare each value when it is computed from the original's own, so that no rounding builds up."""
@@ -212,11 +209,9 @@ class Verifier:
         report_progress("comparing the models value by value")
         try:
             if self._kept_values is None or self._kept_values[0] != number:
-                self.runs += 1
-                self._kept_values = number, self.harness.values(self.feeds[number])
-            self.runs += 1
+                self._kept_values = number, self.harness.values(self.samples[number].feed)
             expected = self._kept_values[1]
-            actual = candidate.values(self.feeds[number], expected if forced else None)
+            actual = candidate.values(self.samples[number].feed, expected if forced else None)
         except Exception as error:
             return error
         return next(differences(expected, actual, self.tolerance), None)

@@ -8,6 +8,8 @@ from torch.export import Dim
 import passwright as pw
 from fx.programs import calls, compiled_graph, export, module_of
 from passwright.fx import rule
+from passwright.fx.frontend.harness import FxHarness
+from passwright.verification.verifier import Verifier
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 
@@ -91,7 +93,7 @@ def test_generated_sizes_keep_to_ranges_and_relations():
     model = export(lambda x, y: x.view(-1, 2).sum(1) + y, torch.ones(42), torch.ones(21), dynamic_shapes=shapes)
     model.example_inputs = None
     assert pw.verify(model, model).outcome == "equal"
-    sizes = {tuple(map(len, feed.values())) for feed in pw.optimize(model).verifier.feeds}
+    sizes = {tuple(map(len, feed.values())) for feed in Verifier(FxHarness(model)).samples.feeds()}
     assert sizes
     assert all(20 <= short <= 23 and long == 2 * short for long, short in sizes)
 

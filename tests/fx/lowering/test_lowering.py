@@ -77,7 +77,7 @@ def test_approximations_are_opt_in_and_measured():
     assert lowered(model, support)[1] == 2
     result, count = lowered(model, support, approximate=True)
     assert count == 1
-    assert 0 < result.approximation_error < 1e-3
+    assert 0 < result.accuracy.error < 1e-3
 
 
 def test_lowering_needs_a_backend():

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import onnx
 import passwright as pw
 from passwright.onnx.io import writer
-from support import assert_same_results, normal, op_types, run, weighty_model
+from support import NNAPI_OPS, assert_same_results, normal, op_types, run, weighty_model
 
 FEED = {"h0": normal(3, 2, 64)}
 
@@ -214,5 +214,5 @@ def test_a_damaged_file_is_a_model_or_a_clear_error(tmp_path, damage):
     (path := tmp_path / "damaged.onnx").write_bytes(data)
     with contextlib.suppress(pw.PasswrightError):
         model = pw.optimize(path, verify=False).model
-        pw.save(pw.fuse(model, pw.partition(model, "nnapi")), tmp_path / "out.onnx")
+        pw.save(pw.fuse(model, pw.partition(model, NNAPI_OPS)), tmp_path / "out.onnx")
         assert (tmp_path / "out.onnx").stat().st_size

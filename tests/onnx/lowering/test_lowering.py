@@ -7,7 +7,7 @@ import passwright as pw
 from passwright.instruments import Checks
 from passwright.testing import parse_model
 from random_graphs import graphs
-from support import assert_same_results, normal, op_types
+from support import NNAPI_OPS, assert_same_results, normal, op_types
 
 UNARY = [
     *"Abs Neg Relu Sigmoid Tanh LeakyRelu Softplus Softmax Elu HardSwish Softsign Cos Selu".split(),  # noqa: SIM905
@@ -106,8 +106,9 @@ def test_approximations_are_opt_in_and_measured(node, listed, bound):
     assert count(pw.optimize(model, backend=backend).model, backend) == 2
     result = pw.optimize(model, backend=backend, approximate=True)
     assert count(result.model, backend) == 1
-    assert (1e-5 if "Erf" in node else 0) <= result.approximation_error <= bound
-    assert "approximations were made" in result.notes[0]
+    largest = pw.verify(model, result.model, tolerance=pw.Tolerance(0, 1)).largest_difference
+    assert (1e-5 if "Erf" in node else 0) <= largest <= bound
+    assert (result.accuracy.measured_on, result.accuracy.error <= 10 * bound) == ("the reference", True)
 
 
 def test_the_standards_own_body_lowers_attention():
@@ -120,6 +121,6 @@ def test_the_standards_own_body_lowers_attention():
 def test_the_optimiser_does_not_move_shape_arithmetic_back():
     model = parse_model("""(float[B,S] x) => (y) <int64[1] flat = {-1}> {
         f = Reshape(x, flat) t = Tanh(f) n = Shape(t) c = Cast<to=1>(n) y = Mul(t, c) }""")
-    lowered = pw.optimize(model, backend="nnapi").model
-    assert count(lowered, "nnapi") == 1
-    assert not pw.optimize(lowered, backend="nnapi").changed
+    lowered = pw.optimize(model, backend=NNAPI_OPS).model
+    assert count(lowered, NNAPI_OPS) == 1
+    assert not pw.optimize(lowered, backend=NNAPI_OPS).changed

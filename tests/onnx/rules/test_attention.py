@@ -10,7 +10,7 @@ import transformers
 import passwright as pw
 from passwright.backends import OnnxRuntime
 from passwright.testing import parse_model
-from support import assert_same_results, command, normal, op_types, saved
+from support import NNAPI_OPS, assert_same_results, command, normal, op_types, saved
 
 MASKS = np.array([[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 0, 1], [0, 0, 0, 0, 0, 0]])
 """No padding, on the left, scattered, and a row that is all padding."""
@@ -110,7 +110,7 @@ def test_grouped_heads_with_a_cache_and_a_bias(batch, fused, bias_heads):
     assert result.verification and fused in op_types(result.model) and "Gather" not in op_types(result.model)
 
 
-@pytest.mark.parametrize("words", [[], ["-b", "nnapi"]])
+@pytest.mark.parametrize("words", [[], ["-b", NNAPI_OPS]])
 def test_native_ops_need_a_runtime(tmp_path, capsys, words):
     model = saved(tmp_path / "m.onnx", "(float[2] x) => (y) { y = Relu(x) }")
     printed = command(capsys, "optimize", model, "-o", tmp_path / "out.onnx", "--native-ops", *words)

@@ -11,9 +11,9 @@ import passwright as pw
 from passwright.instruments import Audit, Checks
 from passwright.onnx.rewriting.patterns import rule
 from passwright.testing import assert_rewrites, assert_unchanged, parse_model
-from support import as_proto, assert_same_results, normal, op_types, run
+from support import NNAPI_OPS, as_proto, assert_same_results, normal, op_types, run
 
-TRAPS = sorted(Path(__file__).parent.glob("traps/*.onnxtxt"))
+TRAPS = sorted(Path(__file__).parent.glob("traps/*/*.onnxtxt"))
 
 
 @pytest.mark.parametrize("file", TRAPS, ids=lambda file: file.stem)
@@ -169,7 +169,7 @@ def test_every_opset(opset):
 def test_before_ir_version_4_weights_are_constants_although_listed_as_inputs():
     model = parse_model("""<ir_version: 3, opset_import: ["" : 8]>
         g (float[2] x, float[2] w = {1, 2}) => (float[2] y) { n = Neg(w) y = Mul(x, n) }""")
-    for result in (pw.optimize(model).model, pw.fuse(model, pw.partition(model, "nnapi"))):
+    for result in (pw.optimize(model).model, pw.fuse(model, pw.partition(model, NNAPI_OPS))):
         onnx.checker.check_model(as_proto(result))
         assert [value.name for value in result.graph.inputs] == ["x"]
         assert run(result, {"x": np.ones(2, np.float32)})[0].tolist() == [-1, -2]

@@ -7,7 +7,7 @@ import pytest
 
 import passwright as pw
 from passwright.testing import parse_model
-from support import assert_same_results, normal, run
+from support import COREML_OPS, NNAPI_OPS, assert_same_results, normal, run
 
 # A step reads the tensors {t} and {u} and the sizes {n} and {m}. It draws an axis {a} and small numbers {i} and {j}.
 TENSOR_STEPS = """
@@ -84,7 +84,7 @@ def random_program(rng, length=14):
     return model_of(lines, made["tensor"][-3:])
 
 
-@pytest.mark.parametrize("backend", [None, "nnapi", "coreml"])
+@pytest.mark.parametrize("backend", [None, NNAPI_OPS, COREML_OPS])
 def test_results_stay_at_every_size_and_a_second_run_changes_nothing(backend, request):
     for seed in range(request.config.getoption("--fuzz-rounds") // 2):
         model = random_program(random.Random(f"{backend} {seed}"))

@@ -15,7 +15,7 @@ from passwright.fx.analysis.call_effects import ENTERS, EXITS, FRESH, Behaviour,
 from passwright.fx.graph.nodes import CALLS, SYMBOLS, attribute_of, bodies_of, op_of, unpacks, value_of
 from passwright.fx.graph.program import Program, program_of
 from passwright.fx.graph.torch_internals import HigherOrderOperator, has_hooks, storage_identity
-from passwright.planning.groups import DisjointSets
+from passwright.planning.scheduling.groups import DisjointSets
 
 _CALLER = "caller"
 """All inputs may share memory, as the caller may pass one tensor twice."""

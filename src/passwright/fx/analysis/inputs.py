@@ -17,8 +17,9 @@ from passwright.fx.graph.nodes import SYMBOLS, argument, attribute_of, names_of,
 from passwright.fx.graph.program import Program
 from passwright.fx.graph.torch_internals import example_sizes, pytree, subtrees
 from passwright.fx.io.arrays import laid_out_like, numpy_dtype, to_numpy, to_tensor
-from passwright.verification.feeds import conformed, read_npz
-from passwright.verification.harness import InputSpec, Values
+from passwright.verification.executable import Values
+from passwright.verification.harness import InputSpec
+from passwright.verification.inputs.feeds import conformed, read_npz
 
 _KEEP_INDICES = frozenset({
     "_to_copy", "_unsafe_view", "clone", "contiguous", "expand", "flatten", "long", "permute", "reshape", "select",

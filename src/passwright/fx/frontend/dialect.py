@@ -4,6 +4,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx.node import map_arg
 
 from passwright.base.errors import InputError
-from passwright.base.files import Check, StrPath
+from passwright.base.files import Draft, StrPath
 from passwright.frontend.interface import Frontend
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.analysis.inference import Inference
@@ -150,8 +151,8 @@ class FxDialect(Frontend):
 
         return FxHarness(model)
 
-    def save(self, model: Any, path: StrPath, check: Check | None = None) -> None:
-        archives.save(model, path, check)
+    def draft(self, model: Any, path: StrPath) -> AbstractContextManager[Draft]:
+        return archives.drafted(model, path)
 
     def _settle(self, model: Any) -> Any:
         self._settled[model.graph] = _calls(model.graph)

@@ -18,7 +18,7 @@ from passwright.fx.graph.torch_internals import empty_like
 from passwright.planning.plan import Plan
 
 
-class Stage(NamedTuple):
+class NodeGroup(NamedTuple):
     """Nodes that run one after the other: in a submodule of this name or, with None, where they are."""
 
     name: str | None
@@ -31,13 +31,13 @@ def fuse(model: Any, plan: Plan) -> Any:
     names = {
         backend: unused_names(view.program, f"fused_{backend}_") for backend in dict.fromkeys(plan.placement.backends)
     }
-    stages = [
-        Stage(backend and next(names[backend]), [node for member in members for node in view.nodes(member)])
-        for backend, members in plan.placement.stages
+    groups = [
+        NodeGroup(backend and next(names[backend]), [node for member in members for node in view.nodes(member)])
+        for backend, members in plan.placement.segments
     ]
     twin = program_of(view.program.clone(graph=Graph()))
-    pieces = fuse_stages(view.program.graph, stages, twin)
-    for (name, _), (backend, _) in zip(stages, plan.placement.stages):
+    pieces = fuse_groups(view.program.graph, groups, twin)
+    for (name, _), (backend, _) in zip(groups, plan.placement.segments):
         if name in pieces:
             pieces[name].meta["backend"] = backend
     return twin.model
@@ -49,10 +49,10 @@ def unused_names(program: Program, prefix: str) -> Iterator[str]:
     return (name for name in names if name not in taken and program.free_name(name) == name)
 
 
-def fuse_stages(
-    old: Graph, stages: Iterable[Stage], program: Program, *, always_tuple: bool = False
+def fuse_groups(
+    old: Graph, groups: Iterable[NodeGroup], program: Program, *, always_tuple: bool = False
 ) -> dict[str, GraphModule]:
-    """Give the program a new graph that runs the stages in order. Between them they must hold every old call."""
+    """Give the program a new graph that runs the groups in order. Between them they must hold every old call."""
     graph, exported = empty_like(old), isinstance(program, Exported)
     copies: dict[Node, Node] = {}
     pieces: dict[str, GraphModule] = {}
@@ -65,7 +65,7 @@ def fuse_stages(
     for node in old.nodes:
         if node.op == "placeholder":
             copied(node)
-    for name, members in stages:
+    for name, members in groups:
         nodes = [node for node in members if not (exported and is_repeatable(node))]
         if name is None:
             for node in nodes:

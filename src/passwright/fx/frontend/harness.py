@@ -27,7 +27,8 @@ from passwright.fx.graph.subgraph import Subgraph, bind_inputs, subgraph
 from passwright.fx.graph.torch_internals import FakeTensor, pytree
 from passwright.fx.io import archives
 from passwright.fx.io.arrays import to_numpy, to_tensor
-from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Run, Values
+from passwright.verification.executable import Executable, Values
+from passwright.verification.harness import Compiled, Harness, InputSpec, Members
 
 
 class FxHarness(Harness):
@@ -79,35 +80,17 @@ class FxHarness(Harness):
                 return f"the model has {counted(len(has), side)}, not {len(had)}"
         return None
 
-    def load(self, watched: Collection[str] = (), fill: int = 0) -> contextlib.AbstractContextManager[Run]:
+    def load(self, watched: Collection[str] = (), fill: int = 0) -> contextlib.AbstractContextManager[Executable]:
         is_written = self.files and self.original is not self
         program = program_of(archives.load(self.files[0])) if is_written else self.program
         program.check()
-        effects, state = Effects(program), written_state(Effects(self.original.program))
-        unexpected = [path for path in written_state(effects) if path not in state]
-
-        def run(feed: Values, ranges: object = None) -> Values:
-            private = isolated(effects)
-            arguments = self.signature.arguments(feed)
-            results = interpret(private, arguments, lambda node, value: value)
-            outputs: Values = {}
-            for name, result in zip(self._output_names, results):
-                outputs[name] = to_numpy(result if pytree.tree_is_leaf(result) else pytree.tree_leaves(result))
-            for name, value in zip(self.signature.nodes, arguments):
-                if isinstance(value, torch.Tensor):
-                    outputs[f"the input {name} after the call"] = to_numpy(value)
-            before, after = program.tensors(), private.tensors()
-            outputs |= {f"{path} after the call": to_numpy(after.get(path)) for path in state}
-            changed = sum(not torch.allclose(before[p], after[p], 0, 0, equal_nan=True) for p in unexpected)
-            return outputs | {"count of other weights that the call changed": np.asarray(changed)}
-
-        return contextlib.nullcontext(run)
+        return contextlib.nullcontext(_Eager(program, self))
 
     def values(self, feed: Values, forced: Values | None = None) -> Values:
         program = isolated(Effects(self.program))
         effects, seen = Effects(program), {}
 
-        def observe(node: Node, value: Any) -> Any:
+        def intercept(node: Node, value: Any) -> Any:
             written = effects.has_writes and effects.memory(node).written()
             array = seen[node.name] = to_numpy(
                 pytree.tree_map_only(torch.Tensor, torch.clone, value) if written else value
@@ -121,7 +104,7 @@ class FxHarness(Harness):
                 return value.copy_(to_tensor(wanted)) if effects.behaviours[node].writes else value
             return torch.empty_like(value).copy_(to_tensor(wanted))
 
-        interpret(program, self.signature.arguments(feed), observe)
+        interpret(program, self.signature.arguments(feed), intercept)
         return seen
 
     def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Any:
@@ -206,7 +189,7 @@ class FxHarness(Harness):
         updates = {n.name: copied(flat[at]) for n, at in self._written_back.items() if n.name in self._changing}  # type: ignore[index]
         for name, update in updates.items():
             self._changing[name].copy_(update)
-        return dict(zip(self._output_names, map(to_numpy, results)))
+        return dict(zip(self.output_names, map(to_numpy, results)))
 
     def fallback_only(self) -> dict[int, str]:
         """A runtime gives copies, but the caller and `as_strided` can tell a view from a copy."""
@@ -241,9 +224,31 @@ class FxHarness(Harness):
         }
 
     @functools.cached_property
-    def _output_names(self) -> list[str]:
+    def output_names(self) -> list[str]:
         count = len(results_of(self.original.program))
         return ["output"] if count == 1 else [f"output {number}" for number in range(count)]
+
+
+class _Eager(Executable):
+    def __init__(self, program: Program, harness: FxHarness) -> None:
+        self._program, self._harness, self._effects = program, harness, Effects(program)
+        self._state = written_state(Effects(harness.original.program))
+        self._unexpected = [path for path in written_state(self._effects) if path not in self._state]
+
+    def __call__(self, feed: Values) -> Values:
+        signature, private = self._harness.signature, isolated(self._effects)
+        arguments = signature.arguments(feed)
+        results = interpret(private, arguments, lambda node, value: value)
+        outputs: Values = {}
+        for name, result in zip(self._harness.output_names, results):
+            outputs[name] = to_numpy(result if pytree.tree_is_leaf(result) else pytree.tree_leaves(result))
+        for name, value in zip(signature.nodes, arguments):
+            if isinstance(value, torch.Tensor):
+                outputs[f"the input {name} after the call"] = to_numpy(value)
+        before, after = self._program.tensors(), private.tensors()
+        outputs |= {f"{path} after the call": to_numpy(after.get(path)) for path in self._state}
+        changed = sum(not torch.allclose(before[p], after[p], 0, 0, equal_nan=True) for p in self._unexpected)
+        return outputs | {"count of other weights that the call changed": np.asarray(changed)}
 
 
 def _restored(node: Node, value: Any) -> Any:

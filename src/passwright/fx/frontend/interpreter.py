@@ -15,7 +15,7 @@ from passwright.fx.graph.nodes import CALLS
 from passwright.fx.graph.program import Program, program_of
 from passwright.fx.graph.torch_internals import pytree
 
-Observer = Callable[[Node, Any], Any]
+Interceptor = Callable[[Node, Any], Any]
 """Sees the result of each call, and returns what later nodes get."""
 
 
@@ -55,7 +55,7 @@ def random_state_kept() -> Iterator[None]:
         yield
 
 
-def interpret(program: Program, arguments: list[Any], observe: Observer) -> list[Any]:
+def interpret(program: Program, arguments: list[Any], intercept: Interceptor) -> list[Any]:
     live: dict[Node, Any] = dict(zip(program.inputs(), arguments))
     written_back = program.written_back()
     last_user = {each: node for node in program.graph.nodes for each in node.all_input_nodes}
@@ -63,7 +63,7 @@ def interpret(program: Program, arguments: list[Any], observe: Observer) -> list
         for node in program.graph.nodes:
             if node.op in CALLS:
                 args, kwargs = map_arg(node.args, live.__getitem__), map_arg(node.kwargs, live.__getitem__)
-                live[node] = observe(node, run_call(node, args, kwargs))
+                live[node] = intercept(node, run_call(node, args, kwargs))
                 for each in node.all_input_nodes:
                     if last_user[each] is node and each not in written_back:
                         del live[each]

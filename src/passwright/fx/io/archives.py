@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import re
 import warnings
 import zipfile
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import torch
@@ -13,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from passwright.base.errors import InputError, first_line, root_cause
-from passwright.base.files import Check, StrPath, atomic_write, open_binary
+from passwright.base.files import Draft, StrPath, open_binary
 from passwright.fx.graph.torch_internals import load_programs
 
 
@@ -46,17 +48,20 @@ def _read(file: BinaryIO) -> dict[str, ExportedProgram]:
         importlib.import_module(unknown[1])
 
 
-def save(model: Any, path: StrPath, check: Check | None = None) -> None:
+@contextlib.contextmanager
+def drafted(model: Any, path: StrPath) -> Iterator[Draft]:
+    """Write the program under a scratch name, from which it can be published as `path`."""
     if isinstance(model, GraphModule):
         raise InputError(
             f"cannot write {path}: a .pt2 file holds an ExportedProgram; make one with torch.export.export"
         )
-    with atomic_write(path, check) as file:
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "No complete tensor found")  # said of any transposed weight
+    with Draft(path) as draft:
+        with draft.opened() as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No complete tensor found")  # said of any transposed weight
+            try:
                 torch.export.save(model, file)
-        except OSError:
-            raise
-        except Exception as error:
-            raise InputError(f"cannot write {path}: {first_line(root_cause(error))}") from error
+            except OSError:
+                raise
+            except Exception as error:
+                raise InputError(f"cannot write {path}: {first_line(root_cause(error))}") from error
+        yield draft

@@ -43,12 +43,12 @@ def open_composite(node: Node, op: Builder) -> Any:
     return _inline(node, op, "composite", functools.partial(decompose_composite, target))
 
 
-def _inline(node: Node, op: Builder, recipe: str, function: Callable[..., Any]) -> Any:
+def _inline(node: Node, op: Builder, cache_key: str, function: Callable[..., Any]) -> Any:
     inference, sources = op.workspace.inference, node.all_input_nodes
     if not is_specialised(node) or not behaviour_of(node).pure or inference.arguments(node) is None:
         return None
     described = map_arg((node.args, node.kwargs), lambda each: f"%{sources.index(each)} {layout(value_of(each))}")
-    key = recipe, node.target, repr(described)
+    key = cache_key, node.target, repr(described)
     if key not in inference.traces:
         inference.traces[key] = _trace(node, function, inference)
     if (graph := inference.traces[key]) is None:

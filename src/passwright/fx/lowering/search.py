@@ -23,7 +23,7 @@ from passwright.passes.catalog import rules_in
 from passwright.passes.context import Context
 from passwright.passes.rules import Rule
 from passwright.planning.lowering import LoweringSearch
-from passwright.planning.schedule import FALLBACK
+from passwright.planning.scheduling.schedule import FALLBACK
 
 _TIDYING = ("share_subexpression",)
 _LEVELS_AHEAD = 3

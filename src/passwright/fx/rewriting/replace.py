@@ -21,7 +21,8 @@ from passwright.passes.context import Context
 from passwright.passes.errors import Unknown
 from passwright.passes.rules import Rule
 from passwright.planning.assign import Target
-from passwright.planning.schedule import FALLBACK
+from passwright.planning.scheduling.schedule import FALLBACK
+from passwright.planning.support import Support
 
 Pairs = list[tuple[Node, Node]]
 """Old values, each with the one that replaces it."""
@@ -48,8 +49,8 @@ class Rewriter(Workspace):
         self.program.forget(self.orphans)
 
     @functools.cached_property
-    def target(self) -> Target | None:
-        target: Target | None = self.context.target
+    def target(self) -> Target[Support] | None:
+        target: Target[Support] | None = self.context.target
         return target and target.bind(FxView(self.program.model))
 
     def lane_for(self, nodes: Iterable[Node]) -> int:

@@ -1,13 +1,14 @@
 """Interval arithmetic: the least and the greatest number that each value can hold, whatever the model is fed."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from passwright.base.interval import Interval
 from passwright.onnx.analysis.arguments import reduced_axes
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.sizes import Dim
@@ -18,24 +19,13 @@ from passwright.passes.errors import Unknown
 _LARGEST_SCANNED = 2**20
 
 
-class Interval(NamedTuple):
-    low: float = -math.inf
-    high: float = math.inf
-
-    @property
-    def peak(self) -> float:
-        """The greatest magnitude in it."""
-        return max(-self.low, self.high)
-
-
 _ZERO, _UNIT, _SIGNED_UNIT = Interval(0, 0), Interval(0, 1), Interval(-1, 1)
 _FIXED = dict.fromkeys(("Cos", "Erf", "Sign", "Sin", "Softsign", "Tanh"), _SIGNED_UNIT)
 _FIXED |= dict.fromkeys(("HardSigmoid", "Hardmax", "Sigmoid", "Softmax"), _UNIT)
 
 
 def _hull(parts: Iterable[Interval]) -> Interval:
-    lows, highs = zip(*parts)
-    return Interval(min(lows), max(highs))
+    return functools.reduce(Interval.hull, parts)
 
 
 def _product(a: Interval, b: Interval) -> Interval:

@@ -24,7 +24,7 @@ INFERRED_DIMENSIONS = "passwright.inferred_dimensions"
 """In the `Model.meta` of a part of a model, whose inputs share a name only for sizes that the whole makes equal."""
 
 _LONGEST_SIZE = 160
-_ANONYMOUS = frozenset((None, "", "?", "-1", "*", "None", "none", "null", "unk", "unknown", "dynamic"))
+ANONYMOUS = frozenset((None, "", "?", "-1", "*", "None", "none", "null", "unk", "unknown", "dynamic"))
 
 
 class Fact(NamedTuple):
@@ -170,7 +170,7 @@ class Facts:
     def _declared(self, value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Dim:
         if isinstance(dim, int):
             return dim if dim >= 0 else self.unknown(value, axis)
-        if dim.value in _ANONYMOUS:
+        if dim.value in ANONYMOUS:
             return self.unknown(value, axis)
         named = sizes.named(str(dim.value))
         is_shared = named.text not in self.model.meta.get(UNEQUAL_DIMENSIONS, ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,11 +13,12 @@ from onnx_ir import Model, Value
 import onnx
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
-from passwright.onnx.analysis.facts import Facts
+from passwright.onnx.analysis.facts import ANONYMOUS, Facts
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.sizes import Size, estimate, symbols
-from passwright.onnx.graph.operators import schema
+from passwright.onnx.graph.operators import MOVED_TO_INPUT, schema
 from passwright.onnx.graph.walk import all_graphs, inner_nodes, is_standard, label, op_name, reads, source_module
+from passwright.passes.errors import Unknown
 from passwright.planning.support import op_key
 from passwright.planning.view import NOMINAL_SIZE, OUTSIDE, Flow, GraphView, Op, Operand
 
@@ -58,6 +60,10 @@ class OnnxOp(Op):
     def attribute(self, name: str) -> object:
         if (given := self.node.attributes.get(name)) is not None:
             return given.value
+        if name in MOVED_TO_INPUT.get(self.type, ()):
+            with contextlib.suppress(Unknown):
+                if (argument := self.facts.argument(self.node, name)) is not None:
+                    return argument
         found = schema(self.node.op_type, self.node.domain, self.opset or 1)
         if found is None or name not in found.attributes:
             return None
@@ -127,7 +133,7 @@ class OnnxOp(Op):
 
 def _declared_name(value: Value, axis: int) -> str:
     name = "" if value.shape is None else str(value.shape[axis])
-    return name if name.isidentifier() and name != "None" else f"axis {axis}"
+    return name if name.isidentifier() and name not in ANONYMOUS else f"axis {axis}"
 
 
 @functools.cache

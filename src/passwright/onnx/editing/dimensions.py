@@ -19,9 +19,9 @@ from passwright.onnx.graph.walk import all_graphs, defined, label
 from passwright.onnx.rules.annotation import annotate, input_dimension_names
 from passwright.passes.base import Pass
 from passwright.verification.edits import Comparison, Edit, EditTrial
-from passwright.verification.harness import Values
+from passwright.verification.executable import Values
 
-_MOST_STACKED = 4
+_MOST_TRIED, _MOST_STACKED = 16, 4
 _NO_ANSWER = (
     "the model runs at the new size, but the original has no answer there, and a Reshape, a Resize or a pooling window "
     "may have meant the old one; compare it with the source model"
@@ -38,18 +38,17 @@ class _Resizing(Edit):
             for axis, (was, new) in enumerate(zip(old[spec.name], spec.dims or ()))
             if isinstance(was, int) and was != new
         }
-        if not changes or not trial.feeds:
+        if not changes or not (feeds := [feed for feed, _ in trial.samples(_MOST_TRIED)]):
             return
-        first = trial.feeds[0]
         fixed = {(spec.name, axis): dim for spec in trial.after.inputs for axis, dim in enumerate(spec.dims or ())}
         fixed = {place: dim for place, dim in fixed.items() if isinstance(dim, int) and place not in changes}
-        if (start := _resized(first, fixed, 1)) and all(isinstance(new, str) for new in changes.values()):
+        if (start := _resized(feeds[0], fixed, 1)) and all(isinstance(new, str) for new in changes.values()):
             yield Comparison(trial.run_before(start), trial.run_after(start))
         if any(axis for _, axis in changes):
             trial.run_after(_resized(start, changes, 2))
             yield Comparison(None, {}, _NO_ANSWER)
             return
-        batches = _batches(start, trial.feeds, [name for name, _ in changes])
+        batches = _batches(start, feeds, [name for name, _ in changes])
         stacked = start | {name: np.concatenate([each[name] for each in batches]) for name, _ in changes}
         actual, parts = trial.run_after(_resized(stacked, changes, 1)), list(map(trial.run_before, batches))
         expected = {name: _joined([part[name] for part in parts], actual[name]) for name in actual}

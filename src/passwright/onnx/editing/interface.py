@@ -17,7 +17,7 @@ from passwright.onnx.rules.annotation import annotate, input_dimension_names
 from passwright.onnx.rules.cleanup import DeadCode
 from passwright.passes.base import Pass
 from passwright.verification.edits import Comparison, Edit, EditTrial
-from passwright.verification.harness import Values
+from passwright.verification.executable import Values
 
 _MOST_SUGGESTED = 5000
 
@@ -88,10 +88,10 @@ class KeepInputs(Edit):
         return bool(cuts)
 
     def comparisons(self, trial: EditTrial) -> Iterator[Comparison]:
-        for feed in trial.feeds[:2]:
+        for feed, expected in trial.samples(2):
             values = feed | trial.before.values(feed)
             if values.keys() >= set(self.names):  # a weight that became an input has no computed value
-                yield Comparison(trial.run_before(feed), trial.run_after(values))
+                yield Comparison(expected, trial.run_after(values))
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,8 @@ class Rename(Edit):
         return any(old != new for old, new in self.names.items())
 
     def comparisons(self, trial: EditTrial) -> Iterator[Comparison]:
-        for feed in trial.feeds[:1]:
-            yield Comparison(_renamed(trial.run_before(feed), self.names), trial.run_after(_renamed(feed, self.names)))
+        for feed, expected in trial.samples(1):
+            yield Comparison(_renamed(expected, self.names), trial.run_after(_renamed(feed, self.names)))
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,8 @@ class ChannelsLast(Edit):
             named_here = (name for name in self.names if name in values)
             return values | {name: values[name].transpose(_channels_last(values[name].ndim)) for name in named_here}
 
-        for feed in trial.feeds[:1]:
-            yield Comparison(moved(trial.run_before(feed)), trial.run_after(moved(feed)))
+        for feed, expected in trial.samples(1):
+            yield Comparison(moved(expected), trial.run_after(moved(feed)))
 
 
 def named(names: Iterable[str], values: Iterable[ir.Value], kind: str) -> list[ir.Value]:

@@ -14,9 +14,9 @@ from passwright.onnx.analysis.arguments import pad_amounts
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.editing.storage import least_ir_version
 from passwright.onnx.graph.operators import INT64_MAX, MOVED_TO_INPUT, attribute, optional_input, schema
-from passwright.onnx.graph.walk import label, nested_graphs, op_name
+from passwright.onnx.graph.walk import label, nested_graphs
 from passwright.onnx.lowering.conditions import is_in_opset
-from passwright.onnx.lowering.search import applied, lowering_topics
+from passwright.onnx.lowering.search import OnnxChains, lowering_topics
 from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.driver import apply_rules
 from passwright.onnx.rewriting.editor import Editor
@@ -74,9 +74,19 @@ class DowngradeOpset(Edit):
         return True
 
 
+class _ToOlderOps(OnnxChains):
+    """Finds lowerings that make only ops which an older opset has."""
+
+    def __init__(self, op: Builder, version: int) -> None:
+        super().__init__()
+        self.rules, self.op, self._version = rules_in(lowering_topics()), op, version
+
+    def takes(self, node: ir.Node, lane: int) -> bool:
+        return _is_available(node, self.op.facts, self._version)
+
+
 def _older_form(version: int) -> Rule:
     """A rule whose results are valid in the model's opset, and differ from those of `version` only in spelling."""
-    lowerings = rules_in(lowering_topics())
 
     @rule()
     def older_form(node: ir.Node, op: Builder) -> Replacement:
@@ -84,15 +94,8 @@ def _older_form(version: int) -> Rule:
             return None
         if _is_available(node, op.facts, version):
             return _FORMS[node.op_type](node, op, version) if node.op_type in _FORMS else None
-        # The driver lowers in turn what is still missing. That ends, since each round leads to older ops.
-        for is_final in (True, False):
-            for lowering in (each for each in lowerings if op_name(node) in (each.roots or [node.op_type])):
-                values = applied(lowering, node, op)
-                missing = [new for new in op.built if not _is_available(new, op.facts, version)]
-                if values and (not missing or (not is_final and all(_age(new) < _age(node) for new in missing))):
-                    return values
-                op.discard()
-        return None
+        trial = _ToOlderOps(op, version).chain(node, lane=0)
+        return None if trial is None else trial.values
 
     return older_form
 
@@ -100,11 +103,6 @@ def _older_form(version: int) -> Rule:
 def _is_available(node: ir.Node, facts: Facts, version: int) -> bool:
     changes_meaning = node.op_type == "GroupNormalization" and version < 21 <= facts.opset
     return not changes_meaning and is_in_opset(node, facts, version)
-
-
-def _age(node: ir.Node) -> int:
-    """The first opset that has the op."""
-    return next((version for version in range(1, 100) if schema(node.op_type, "", version)), 100)
 
 
 def _whole_shape(node: ir.Node, op: Builder, version: int) -> Replacement:

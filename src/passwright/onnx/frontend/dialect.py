@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 import onnx
 from passwright.base.errors import InputError
-from passwright.base.files import Check, StrPath
+from passwright.base.files import Draft, StrPath
 from passwright.base.gc import full_collections_deferred
 from passwright.frontend.interface import Frontend
 from passwright.onnx.analysis.facts import UNEQUAL_DIMENSIONS
@@ -126,8 +127,8 @@ class OnnxDialect(Frontend):
 
         return OnnxHarness(model, files=[] if file is None else [Path(file)])
 
-    def save(self, model: ir.Model, path: StrPath, check: Check | None = None) -> None:
-        writer.write(model, path, check)
+    def draft(self, model: ir.Model, path: StrPath) -> AbstractContextManager[Draft]:
+        return writer.drafted(model, path)
 
     def advice(self, model: ir.Model) -> list[str]:
         notes, defaults = [], sum(value.is_initializer() for value in model.graph.inputs)

@@ -17,9 +17,11 @@ _FIRST_IR_WITH_FUNCTIONS = 8
 def fuse(model: ir.Model, plan: Plan) -> ir.Model:
     view, graph = OnnxView(model), model.graph
     plan.placement.check_fits(view)
-    stages = [(stage.backend, [view.ops[member].node for member in stage.members]) for stage in plan.placement.stages]
+    segments = [
+        (segment.backend, [view.ops[member].node for member in segment.members]) for segment in plan.placement.segments
+    ]
     readers: dict[ir.Value, set[int]] = {value: {-1} for value in graph.outputs}
-    for number, (backend, nodes) in enumerate(stages):
+    for number, (backend, nodes) in enumerate(segments):
         for node in nodes:
             for value in reads(node):
                 readers.setdefault(value, set()).add(number if backend else -1)
@@ -39,7 +41,7 @@ def fuse(model: ir.Model, plan: Plan) -> ir.Model:
     own_constants = {value: node for value, node in constants.items() if value not in shared}
     node_names = Names([*(node.name for node in graph), *(name for _, name, _ in model.functions)])
     functions: list[ir.Function] = []
-    for number, (backend, nodes) in enumerate(stages):
+    for number, (backend, nodes) in enumerate(segments):
         if backend is None:
             body += copier.nodes(nodes)
             continue

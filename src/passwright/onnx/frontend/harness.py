@@ -43,9 +43,10 @@ from passwright.onnx.io.child_session import LOAD_SECONDS, REFERENCE, call_refer
 from passwright.onnx.io.reference_session import fill_new_memory
 from passwright.onnx.io.writer import model_digest
 from passwright.onnx.rules.control import inline_functions
-from passwright.verification.feeds import conformed
-from passwright.verification.generated_inputs import is_mask
-from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Run, Threshold, Values
+from passwright.verification.executable import Executable, Values
+from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Threshold
+from passwright.verification.inputs.feeds import conformed
+from passwright.verification.inputs.generated import is_mask
 
 
 class OnnxHarness(Harness):
@@ -106,7 +107,7 @@ class OnnxHarness(Harness):
         return None
 
     @contextlib.contextmanager
-    def load(self, watched: Collection[str] = (), fill: int = 0) -> Iterator[Run]:
+    def load(self, watched: Collection[str] = (), fill: int = 0) -> Iterator[Executable]:
         with contextlib.ExitStack() as stack:
             if fill:
                 call_reference(fill_new_memory, fill, timeout=LOAD_SECONDS)

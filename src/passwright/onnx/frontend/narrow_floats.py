@@ -10,7 +10,7 @@ from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.inputs import KEEP_VALUES
 from passwright.onnx.graph.operators import ARRAY_DTYPES
 from passwright.onnx.graph.walk import all_graphs, nested_graphs, set_input
-from passwright.verification.harness import Values
+from passwright.verification.executable import Values
 
 _KIND = ir.DataType
 NARROW_FLOATS = (_KIND.BFLOAT16, _KIND.FLOAT16)

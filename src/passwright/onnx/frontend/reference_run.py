@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 import onnx
-from passwright.base.progress import report_progress
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.frontend.narrow_floats import (
@@ -36,7 +35,8 @@ from passwright.onnx.io.child_session import (
 )
 from passwright.onnx.io.writer import large_weights
 from passwright.onnx.rules.control import inline_functions
-from passwright.verification.harness import Values
+from passwright.verification.executable import Chain, Values
+from passwright.verification.observers import Statistics, Watch
 
 _WHOLE_UP_TO = 600 * 2**20
 _STAGE_BYTES = 160 * 2**20
@@ -45,10 +45,10 @@ _STAGE_BYTES = 160 * 2**20
 _LOOP_SECONDS, _SECONDS = 15, 600
 """What one run may take, beside a second for each 10 MB of weights. Only a model that loops can run for ever."""
 
-Stage = tuple[onnx.ModelProto, Weights]
+Loadable = tuple[onnx.ModelProto, Weights]
 
 
-class ReferenceRun:
+class ReferenceRun(Chain):
     def __init__(
         self,
         model: ir.Model,
@@ -61,40 +61,34 @@ class ReferenceRun:
     ) -> None:
         """With `forced`, every value is an output, and nodes read those that it holds from there."""
         self._narrow = narrow_edges(model)
-        self._outputs, self._watched = names_of(model.graph.outputs), watched
         self._stand_ins: Values = {}
-        self._shows_all = forced is not None
         size = _weight_bytes(model)
         self.timeout = timeout or (_LOOP_SECONDS if _may_loop(model) else _SECONDS) + size // 10**7
-        self._sessions: list[tuple[ChildSession, list[str], set[str]]] = []
+        self._sessions: list[ChildSession] = []
         libraries = original.meta.get(CUSTOM_OP_LIBRARIES, ())
         if random_nodes(model) and model.functions:  # or two calls would share a seed
             files = _checked(files, libraries)
             inline_functions(model := copy_model(model))
         seeds = seeds_for(model, original)
         for proto, weights in _stages(model, files, libraries, is_read_from_files=model is original):
-            outputs, inputs = ([value.name for value in side] for side in (proto.graph.output, proto.graph.input))
             plant_seeds(proto, seeds)
-            _expose(proto, None if self._shows_all else watched)
+            exposed = _expose(proto, watched if forced is None else None)
             self._stand_ins |= _force(proto, forced or {})
-            session = ChildSession(proto, weights, self.timeout, libraries, resident=size <= _WHOLE_UP_TO)
-            self._sessions.append((session, outputs, set(inputs)))
+            self._sessions.append(
+                ChildSession(proto, weights, self.timeout, libraries, resident=size <= _WHOLE_UP_TO, exposed=exposed)
+            )
+        super().__init__(self._sessions, names_of(model.graph.outputs) if forced is None else None)
+        self._shows_all = forced is not None
 
-    def __call__(self, feed: Values, ranges: dict[str, tuple[float, float]] | None = None) -> Values:
-        values = widened(feed, self._narrow)
-        shown: Values = {}
-        for number, (session, outputs, _) in enumerate(self._sessions):
-            if len(self._sessions) > 1:
-                report_progress(f"running stage {number + 1} of {len(self._sessions)}")
-            results, found = session(values | self._stand_ins, outputs, self._watched)
-            needed = set(self._outputs).union(*(inputs for _, _, inputs in self._sessions[number + 1 :]))
-            values = {name: value for name, value in (values | results).items() if name in needed}
-            shown |= results if self._shows_all else {}
-            (ranges if ranges is not None else {}).update(found)
-        return narrowed(shown | {name: values[name] for name in self._outputs}, self._narrow)
+    def observe(self, feed: Values, watch: Watch) -> tuple[Values, Statistics]:
+        given = widened(feed, self._narrow) | self._stand_ins
+        values, statistics = super().observe(given, watch)
+        if self._shows_all:
+            values = {name: value for name, value in values.items() if name not in given}
+        return narrowed(values, self._narrow), statistics
 
     def close(self) -> None:
-        for session, _, _ in self._sessions:
+        for session in self._sessions:
             session.close()
 
 
@@ -116,7 +110,7 @@ def _checked(files: Sequence[Path], libraries: Sequence[str]) -> Sequence[Path]:
 
 def _stages(
     model: ir.Model, files: Sequence[Path], libraries: Sequence[str], *, is_read_from_files: bool
-) -> Iterator[Stage]:
+) -> Iterator[Loadable]:
     """A file's own bytes are run unless the model must be cut or edited first."""
     needs_edits = not mentioned_dtypes(model).isdisjoint(NARROW_FLOATS) or bool(narrow_edges(model))
     is_nested = any(value.graph is not model.graph for value in large_weights(model))
@@ -137,7 +131,7 @@ def _stages(
         yield from _edited_stages(model, needs_edits)
 
 
-def _edited_stages(model: ir.Model, needs_edits: bool) -> Iterator[Stage]:
+def _edited_stages(model: ir.Model, needs_edits: bool) -> Iterator[Loadable]:
     is_large = _weight_bytes(model) > _WHOLE_UP_TO
     if needs_edits or (is_large and model.functions):
         inline_functions(model := copy_model(model))
@@ -172,18 +166,20 @@ def _is_computed(value: ir.Value) -> bool:
     return (maker := value.producer()) is not None and not is_standard(maker, "Constant")
 
 
-def _expose(proto: onnx.ModelProto, names: Collection[str] | None) -> None:
-    """Make these values outputs, or all computed ones, in running order."""
+def _expose(proto: onnx.ModelProto, names: Collection[str] | None) -> list[str]:
+    """Make these values outputs, or with None all computed ones, in running order. Return the names of the new ones."""
+    if names is not None and not names:
+        return []
     graph = proto.graph
-    if names is None or names:
-        declared = {value.name: value for value in graph.output}
-        made = [name for node in graph.node if node.op_type != "Constant" for name in node.output if name]
-        fed = [value.name for value in graph.input]
-        shown = made if names is None else [name for name in (*fed, *made) if name in names]
-        outputs = [declared.get(name) or onnx.ValueInfoProto(name=name) for name in dict.fromkeys([*shown, *declared])]
-        copies = list(map(copy.deepcopy, outputs))
-        graph.ClearField("output")
-        graph.output.extend(copies)
+    declared = {value.name: value for value in graph.output}
+    made = [name for node in graph.node if node.op_type != "Constant" for name in node.output if name]
+    fed = [value.name for value in graph.input]
+    shown = made if names is None else [name for name in (*fed, *made) if name in names]
+    outputs = [declared.get(name) or onnx.ValueInfoProto(name=name) for name in dict.fromkeys([*shown, *declared])]
+    copies = list(map(copy.deepcopy, outputs))
+    graph.ClearField("output")
+    graph.output.extend(copies)
+    return [name for name in shown if name not in declared]
 
 
 def _force(proto: onnx.ModelProto, forced: Values) -> Values:

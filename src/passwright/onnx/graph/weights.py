@@ -28,7 +28,7 @@ HOLDS_FILES_OPEN = os.name != "nt"
 """Windows can't rename a file over one that is open."""
 
 _CHUNK = 4 * 2**20
-_MAX_RECIPE_DEPTH = 8
+_MAX_DERIVED_DEPTH = 8
 _serials = itertools.count()
 
 
@@ -126,7 +126,7 @@ class Held(Source):
         return self._tensor
 
 
-class Recipe(Source):
+class Derived(Source):
     """A function of other weights, computed anew each time, so that only one such result is ever in memory."""
 
     def __init__(self, compute: Callable[..., np.ndarray], inputs: Sequence[Weight], dtype: ir.DataType) -> None:
@@ -164,9 +164,9 @@ def derived(
     compute: Callable[..., np.ndarray], inputs: Sequence[ir.TensorProtocol], dtype: ir.DataType, shape: Sequence[int]
 ) -> ir.TensorProtocol:
     """The result of `compute` on the inputs' arrays, put off if it is large and its inputs can't change."""
-    weights = [each for each in inputs if isinstance(each, Weight) and each.source.depth < _MAX_RECIPE_DEPTH]
+    weights = [each for each in inputs if isinstance(each, Weight) and each.source.depth < _MAX_DERIVED_DEPTH]
     if len(weights) == len(inputs) and np.prod(shape) * dtype.itemsize > 16 * SMALL:
-        return Weight(Recipe(compute, weights, dtype), dtype, shape)
+        return Weight(Derived(compute, weights, dtype), dtype, shape)
     with np.errstate(all="ignore"):
         return from_array(np.asarray(compute(*(each.numpy() for each in inputs))).astype(dtype.numpy(), copy=False))
 

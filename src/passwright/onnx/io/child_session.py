@@ -20,6 +20,8 @@ from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import ARRAY_DTYPES
 from passwright.onnx.io import reference_session, wire, writer
 from passwright.onnx.io.reference_session import InFile
+from passwright.verification.executable import Executable, Values
+from passwright.verification.observers import Statistics, Watch
 
 REFERENCE = ChildProcess()
 
@@ -78,28 +80,41 @@ def check_library(path: Path) -> str:
     return str(path.absolute())
 
 
-class ChildSession:
+class ChildSession(Executable):
     def __init__(
-        self, proto: onnx.ModelProto, fed: Weights, timeout: float, libraries: Sequence[str], *, resident: bool = True
+        self,
+        proto: onnx.ModelProto,
+        fed: Weights,
+        timeout: float,
+        libraries: Sequence[str],
+        *,
+        resident: bool = True,
+        exposed: Collection[str] = (),
     ) -> None:
-        """Unless they are `resident`, the weights are in memory only during a call."""
+        """Unless they are `resident`, the weights are in memory only during a call.
+
+        The `exposed` outputs are inner values, which are left out of the results if they are no arrays.
+        """
         self._key, self._proto, self._fed = next(_keys), proto.SerializeToString(), fed
-        self._inputs = {value.name for value in proto.graph.input}
+        self.inputs = {value.name for value in proto.graph.input}
+        self._outputs = {value.name for value in proto.graph.output}.difference(exposed)
         self._timeout, self._libraries, self._resident = timeout, libraries, resident
         self._process: int | None = None
         weakref.finalize(self, _abandoned.append, self._key)
         with REFERENCE.lock:
             self._open()
 
-    def __call__(self, feed: Mapping[str, Any], outputs: Collection[str], watched: Collection[str] = ()) -> Any:
-        """See `run_session`. Names in the feed that the model does not take are passed over."""
+    def __call__(self, feed: Values) -> Values:
+        return self.observe(feed, {})[0]
+
+    def observe(self, feed: Values, watch: Watch) -> tuple[Values, Statistics]:
         given = {} if self._resident else {name: _sendable(each) for name, each in self._fed.items()}
-        given |= {name: value for name, value in feed.items() if name in self._inputs}
         with REFERENCE.lock:
             self._open()
-            return call_reference(
-                reference_session.run_session, self._key, given, outputs, watched, timeout=self._timeout
+            outputs, statistics = call_reference(
+                reference_session.run_session, self._key, given | feed, self._outputs, watch, timeout=self._timeout
             )
+        return outputs, statistics
 
     def close(self) -> None:
         with REFERENCE.lock:

@@ -4,22 +4,19 @@ Each is set aside before a model is deserialised, travels with the model, and is
 """
 
 import copy
-import logging
 from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
 
 import onnx
+from passwright.base.errors import logger_filtered
 from passwright.onnx.graph import weights
 
 TRAINING = "passwright.training_info"
 """The key, in `Model.meta`, of a model's training information."""
 
 _TYPE = "passwright.type"
-
-# onnxruntime keeps compiled code in this string attribute. onnx_ir carries it whole, but calls the model invalid.
-logging.getLogger("onnx_ir.serde").addFilter(lambda record: record.args != ("ep_cache_context",))
 
 
 def nested_protos(graph: Any) -> Iterator[Any]:
@@ -46,8 +43,11 @@ def deserialize(proto: onnx.ModelProto) -> ir.Model:
     return model
 
 
-def restore(proto: onnx.ModelProto, model: ir.Model) -> None:
-    """Put back into a serialised model what `deserialize` set aside."""
+def serialize(model: ir.Model) -> onnx.ModelProto:
+    """The model as a proto, with all that `deserialize` set aside put back."""
+    # onnxruntime keeps compiled code in this string attribute. onnx_ir writes it whole, but calls the model invalid.
+    with logger_filtered("onnx_ir.serde", lambda record: record.args != ("ep_cache_context",)):
+        proto = ir.serde.serialize_model(model)
     for training in model.meta.get(TRAINING, ()):
         proto.training_info.add().ParseFromString(training)
     for graph in _graphs(proto):
@@ -69,6 +69,7 @@ def restore(proto: onnx.ModelProto, model: ir.Model) -> None:
                 and node.attribute[0].t.doc_string.startswith(weights.SPARSE)
             ):
                 node.attribute[0].CopyFrom(onnx.helper.make_attribute("sparse_value", _sparse_in(node.attribute[0].t)))
+    return proto
 
 
 def _graphs(proto: onnx.ModelProto) -> Iterator[Any]:

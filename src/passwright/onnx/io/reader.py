@@ -136,7 +136,10 @@ def _escapes(location: str) -> bool:
 
 
 def _stays_beside(data: Path, model: Path) -> bool:
-    """A link may lead out of the folder only to where the model's own link leads, as in a Hugging Face cache."""
+    """External data must be in the model's folder.
+
+    A symlink is allowed if it points to the same folder as the model's symlink, as in a Hugging Face cache.
+    """
 
     def linked_folder(path: Path) -> str:
         return os.path.realpath((path.parent / path.readlink()).parent)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from passwright.verification.observers import Statistics, Watch, statistics_of, watched_names
+
 _M_PERTURB = -6
 _ARRAY_TYPES = frozenset(
     f"tensor({name})"
@@ -77,22 +79,14 @@ def close_sessions(keys: Iterable[int]) -> None:
 
 
 def run_session(
-    key: int, feed: Mapping[str, Any], outputs: Collection[str], watched: Collection[str]
-) -> tuple[Any, Any]:
-    """The outputs, with any further ones that are arrays, and the range of each watched value."""
+    key: int, feed: Mapping[str, Any], outputs: Collection[str], watch: Watch
+) -> tuple[dict[str, Any], Statistics]:
+    """The statistics of the watched values, and the outputs: those named, and all other arrays that aren't watched."""
     session, weights = _sessions[key]
     names = [each.name for each in session.get_outputs() if each.name in outputs or each.type in _ARRAY_TYPES]
     results = dict(zip(names, session.run(names, weights | _arrays(feed)))) if names else {}
-    ranges = {name: value_range(results[name]) for name in watched if name in results}
-    return {name: value for name, value in results.items() if name in outputs or name not in ranges}, ranges
-
-
-def value_range(array: np.ndarray) -> tuple[float, float]:
-    """Its least and its greatest number. For an array with none, they are inf and -inf."""
-    if not array.size or array.dtype.kind == "O":
-        return np.inf, -np.inf
-    low, high = float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))
-    return (low, high) if low <= high else (np.inf, -np.inf)
+    unwanted = watched_names(watch).difference(outputs)
+    return {name: value for name, value in results.items() if name not in unwanted}, statistics_of(results, watch)
 
 
 def fill_new_memory(byte: int) -> None:

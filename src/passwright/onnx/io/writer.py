@@ -1,11 +1,11 @@
 """From an `ir.Model` to files, one weight at a time."""
 
+import contextlib
 import copy
 import itertools
 import os
 import secrets
-import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,13 +13,13 @@ import onnx_ir as ir
 
 import onnx
 from passwright.base.errors import InputError
-from passwright.base.files import Check, StrPath, atomic_write, check_writable, locked, scratch_name
+from passwright.base.files import Draft, StrPath, atomic_write, locked, writing_to
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import Copier
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.walk import nested_graphs
 from passwright.onnx.io import wire
-from passwright.onnx.io.extras import restore
+from passwright.onnx.io.extras import serialize
 from passwright.onnx.io.reader import DATA_FILES, malformed
 
 _EMBEDDED_LIMIT = 2**31 - 2**26
@@ -29,31 +29,39 @@ EXTERNAL_DATA = "passwright.external_data"
 """The key, in `Model.meta`, of whether the user wants the weights in a file of their own."""
 
 
-def write(model: ir.Model, path: StrPath, check: Check | None = None) -> None:
-    """Weights go to `<name>.data` if they came from external data, or are too many for one file."""
-    check_writable(path)
-    try:
-        _write(model, Path(path), check)
-    except ir.serde.SerdeError as error:
-        raise malformed(error) from error
+def write(model: ir.Model, path: StrPath) -> None:
+    with drafted(model, path) as draft:
+        draft.publish()
 
 
-def _write(model: ir.Model, path: Path, check: Check | None) -> None:
-    large = large_weights(model)
+@contextlib.contextmanager
+def drafted(model: ir.Model, path: StrPath) -> Iterator[Draft]:
+    """Write the model under a scratch name, from which it can be published as `path`."""
+    large, is_text = large_weights(model), Path(path).suffix.lower() == ".onnxtxt"
+    is_pair = _wants_data_file(model, large) and not is_text
+    with _PairDraft(path, model) if is_pair else Draft(path) as draft:
+        try:
+            with draft.opened() as file:
+                if isinstance(draft, _PairDraft):
+                    file.write(draft.with_data_written(large))
+                elif is_text:
+                    file.write(onnx.printer.to_text(to_proto(model)).encode())
+                else:
+                    _write_embedded(model, large, file)
+        except ir.serde.SerdeError as error:
+            raise malformed(error) from error
+        yield draft
+
+
+def _wants_data_file(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol]) -> bool:
+    """Unless the user chose, weights go to `<name>.data` if they came from such a file, or don't fit in the model's."""
     was_external = model.meta.get(DATA_FILES) or any(isinstance(each, ir.ExternalTensor) for each in large.values())
     is_external, size = model.meta.get(EXTERNAL_DATA), sum(tensor.nbytes for tensor in large.values())
     if is_external is None:
         is_external = was_external or size > _EMBEDDED_LIMIT
     elif not is_external and size > _EMBEDDED_LIMIT:
         raise InputError(f"the weights take {size / 2**30:.2f} GiB, and one ONNX file holds less than 2")
-    if path.suffix.lower() == ".onnxtxt":
-        with atomic_write(path, check) as file:
-            file.write(onnx.printer.to_text(to_proto(model)).encode())
-    elif large and is_external:
-        _write_pair(model, large, path, check)
-    else:
-        with atomic_write(path, check) as file:
-            _write_embedded(model, large, file)
+    return bool(large and is_external)
 
 
 def large_weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
@@ -117,9 +125,7 @@ def skeleton(model: ir.Model, location: str, offsets: Mapping[ir.Value, int]) ->
         )
     shell = copy.copy(model)
     shell.graph = graph
-    proto = ir.serde.serialize_model(shell)
-    restore(proto, model)
-    return proto
+    return serialize(shell)
 
 
 def without_weights(model: ir.Model) -> onnx.ModelProto:
@@ -166,45 +172,53 @@ def _write_embedded(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol]
     file.write(proto.SerializeToString())
 
 
-def _write_pair(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol], path: Path, check: Check | None) -> None:
-    """Two files can't be replaced at once. So at every moment `path` names data that is whole and its own."""
-    data = _data_path(model, path)
-    interim = data.with_name(f"{data.name}.{secrets.token_hex(4)}")
+class _PairDraft(Draft):
+    """A model and its data file. The two can't be replaced at once, so the data first has an interim name.
 
-    def point_at(name: str, target: Path = path) -> None:
-        with atomic_write(target) as file:
-            file.write(skeleton(model, name, offsets).SerializeToString())
+    At every moment, the target names data that is whole and its own.
+    """
 
-    with atomic_write(interim) as file:
-        offsets = _write_data(large, file)
-    draft, is_named = scratch_name(path), False
-    try:
-        point_at(interim.name, draft)
-        if check is not None:
-            check(draft)
-        with locked(path):  # or one writer's model could come to name another's data
-            if not os.path.lexists(data):
-                interim = interim.replace(data)
-                point_at(data.name)
-                is_named = True
-                return
-            if path.exists():
-                shutil.copymode(path, draft)
-            draft.replace(path)
-            is_named = True
-            try:
-                draft.hardlink_to(interim)
-            except OSError:
-                return  # a file system without links: the model is complete under the interim name
-            draft.replace(data)
-            point_at(data.name)
-            is_named = False
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
-        if not is_named:
-            interim.unlink()
+    def __init__(self, target: StrPath, model: ir.Model) -> None:
+        super().__init__(target)
+        self._model, self._data = model, _data_path(model, self.target)
+        self._interim = self._data.with_name(f"{self._data.name}.{secrets.token_hex(4)}")
+        self._offsets: dict[ir.Value, int] = {}
+        self._is_interim_in_use = False
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if not self._is_interim_in_use:
+            self._interim.unlink(missing_ok=True)
+
+    def with_data_written(self, large: Mapping[ir.Value, ir.TensorProtocol]) -> bytes:
+        """Write the weights, and return the model that refers to them."""
+        with atomic_write(self._interim) as file:
+            self._offsets = _write_data(large, file)
+        return self._referring_to(self._interim)
+
+    def publish(self) -> None:
+        with writing_to(self.target), locked(self.target):  # or one writer's model could come to name another's data
+            if os.path.lexists(self._data):
+                super().publish()
+                self._is_interim_in_use = True
+                try:
+                    self.path.hardlink_to(self._interim)
+                except OSError:
+                    return  # a file system without links: the model is complete under the interim name
+                self.path.replace(self._data)
+                self._point_at_data()
+                self._is_interim_in_use = False
+            else:
+                self._interim = self._interim.replace(self._data)
+                self._point_at_data()
+                self._is_interim_in_use = True
+
+    def _point_at_data(self) -> None:
+        with atomic_write(self.target) as file:
+            file.write(self._referring_to(self._data))
+
+    def _referring_to(self, data: Path) -> bytes:
+        return bytes(skeleton(self._model, data.name, self._offsets).SerializeToString())
 
 
 def _data_path(model: ir.Model, path: Path) -> Path:

@@ -17,10 +17,6 @@ def erf_by_quintic(node: ir.Node, op: Builder) -> Replacement:
     return op.Tanh(op.Mul(x, op.Add(op.Mul(square, op.Add(op.Mul(square, -0.00178647), 0.10408119)), 1.12814338)))
 
 
-FINER_THAN_FLOAT16 = ("erf_by_quintic",)
-"""The approximations whose error is below the rounding of float16. A backend that computes in it gets these unasked."""
-
-
 @lowering_rule("Erf")
 def erf_by_tanh(node: ir.Node, op: Builder) -> Replacement:
     """Erf(x) ≈ Tanh(2 / √π * (x + 0.08943 x³)), within 4e-4."""

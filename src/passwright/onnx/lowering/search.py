@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -28,8 +27,9 @@ from passwright.passes.context import Context
 from passwright.passes.errors import Unknown
 from passwright.passes.rules import Rule
 from passwright.planning.assign import objection
-from passwright.planning.lowering import LoweringSearch
-from passwright.planning.table import QDQ_CHAINS
+from passwright.planning.lowering import ChainSearch, LoweringSearch
+from passwright.planning.support import ops
+from passwright.planning.tables.table import QDQ_CHAINS
 
 _SIMPLIFIERS = (
     *rules_in([no_ops]),
@@ -54,26 +54,40 @@ def lowering_topics(*, approximate: bool = False) -> list[ModuleType]:
         spec_bodies,
     )
 
-    return [ranks, arithmetic, logic, movement, indexing, layers, loops, spec_bodies, *[approximations] * approximate]
+    exact = [ranks, arithmetic, logic, movement, indexing, layers, loops, spec_bodies]
+    return [*exact, approximations] if approximate else exact
 
 
 @dataclass(frozen=True)
 class Lower(Pass):
     """Rewrite refused nodes into ops that the backend takes, wherever that makes for fewer partitions.
 
-    With `everywhere`, also where it only takes a node off the fallback.
+    With `everywhere`, also where it only takes a node off the fallback. The op types in `avoid` count as refused,
+    and the lowerings in `skip` are not used.
     """
 
     is_atomic = False
     approximate: bool = False
     everywhere: bool = False
+    avoid: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
 
     def run_with(self, model: ir.Model, context: Context) -> bool:
         if context.target is None:
             raise InputError("it rewrites toward a backend; name one with --backend")
+        target = context.target
+        if self.avoid:  # for the rules that tidy up too, or they would bring those ops back
+            context.target = target.with_backends([each & ~ops(*self.avoid) for each in target.backends])
+        try:
+            return self._lower(model, context)
+        finally:
+            context.target = target
+
+    def _lower(self, model: ir.Model, context: Context) -> bool:
         from passwright.onnx.lowering.ranks import reshape_past_high_rank
 
-        rules = [*context.lowerings, *rules_in(lowering_topics(approximate=self.approximate))]
+        offered = [*context.lowerings, *rules_in(lowering_topics(approximate=self.approximate))]
+        rules = [rule for rule in offered if rule.name not in self.skip]
         changed = False
         if any(QDQ_CHAINS[0] in map(tuple, each.op_chains()) for each in context.target.backends):
             changed = apply_rules(model, [copy_dequantize], context)
@@ -100,7 +114,7 @@ def simplify_again(model: ir.Model, context: Context) -> None:
 class _Trial:
     def __init__(self, rule: Rule, node: ir.Node, op: Builder) -> None:
         self.rule, self._node, self._op, self._mark = rule, node, op, len(op.built)
-        self.values = applied(rule, node, op)
+        self.values = _applied(rule, node, op)
 
     def new_nodes(self) -> Iterator[ir.Node]:
         """Those that can be simplified away are, first."""
@@ -109,7 +123,7 @@ class _Trial:
             new, mark = pending.pop(), len(self._op.built)
             if is_standard(new, "Constant"):
                 continue
-            if simpler := next(filter(None, (applied(each, new, self._op) for each in _SIMPLIFIERS)), None):
+            if simpler := next(filter(None, (_applied(each, new, self._op) for each in _SIMPLIFIERS)), None):
                 pending += self._op.built[mark:]
                 self._replace(new, simpler)
             else:
@@ -132,40 +146,53 @@ class _Trial:
                 self.values = [new if each is old else each for each in self.values]
 
 
-class _Search(LoweringSearch[_Trial]):
-    longest_chain = 4
+class OnnxChains(ChainSearch[_Trial]):
+    """The search for chains of ONNX lowerings. A subclass says which nodes are taken."""
 
+    longest_chain = 4
+    rules: Sequence[Rule]
+    op: Builder
+    """Builds the nodes that are tried."""
+
+    def lowerings_for(self, node: ir.Node) -> list[Rule]:
+        return [
+            rule for rule in self.rules if op_name(node) in (rule.roots or ([] if subgraphs(node) else [node.op_type]))
+        ]
+
+    def try_rule(self, rule: Rule, node: ir.Node) -> _Trial | None:
+        if (trial := _Trial(rule, node, self.op)).values:
+            return trial
+        trial.discard()
+        return None
+
+    def signature(self, node: ir.Node) -> tuple[str, Any]:
+        tensors = [self.op.facts.tensor(value) for value in node.inputs]
+        constants = tuple(t and (weights.content(t) if t.size <= 8 else True) for t in tensors)
+        makers = tuple(value and (maker := value.producer()) and maker.op_type for value in node.inputs)
+        operands = tuple(value and self.op.facts[value] for value in node.inputs)
+        return op_name(node), (op_name(node), attribute_key(node), operands, constants, makers)
+
+
+class _Search(OnnxChains, LoweringSearch[_Trial]):
     def __init__(self, view: OnnxView, context: Context, rules: Sequence[Rule]) -> None:
         from passwright.onnx.lowering.passing_reshapes import PassingReshapes
 
         backends = [PassingReshapes(each) for each in context.target.backends]
-        super().__init__(view, dataclasses.replace(context.target, backends=backends).bind(view), context)
-        self._rules, self._driver, self._facts = rules, Driver(view.model.graph, view.facts, context), view.facts
-
-    def lowerings_for(self, node: ir.Node) -> list[Rule]:
-        return [
-            rule for rule in self._rules if op_name(node) in (rule.roots or ([] if subgraphs(node) else [node.op_type]))
-        ]
+        super().__init__(view, context.target.with_backends(backends).bind(view), context)
+        self._driver = Driver(view.model.graph, view.facts, context)
+        self.rules, self.op = rules, self._driver.op
 
     def try_rule(self, rule: Rule, node: ir.Node) -> _Trial | None:
-        if (trial := _Trial(rule, node, self._driver.op)).values:
-            return trial
-        if node.graph is not None:
-            self.context.decline(rule.name, label(node), lambda: rule.why_not(node, self._driver.op))
-        trial.discard()
-        return None
+        if (trial := super().try_rule(rule, node)) is None and node.graph is not None:
+            mark = len(self.op.built)
+            self.context.decline(rule.name, label(node), lambda: rule.why_not(node, self.op))
+            self.op.discard(since=mark)
+        return trial
 
     def takes(self, node: ir.Node, lane: int) -> bool:
         # Reading the size of an input cuts nothing: it runs before the first partition.
         up_front = node.op_type == "Shape" and inputs(node)[0].is_graph_input()
-        return up_front or not objection(self.target.backends[lane], OnnxOp(node, self._facts))
-
-    def signature(self, node: ir.Node) -> tuple[str, Any]:
-        tensors = [self._facts.tensor(value) for value in node.inputs]
-        constants = tuple(t and (weights.content(t) if t.size <= 8 else True) for t in tensors)
-        makers = tuple(value and (maker := value.producer()) and maker.op_type for value in node.inputs)
-        operands = tuple(value and self._facts[value] for value in node.inputs)
-        return op_name(node), (op_name(node), attribute_key(node), operands, constants, makers)
+        return up_front or not objection(self.target.backends[lane], OnnxOp(node, self.op.facts))
 
     def commit(self, trial: _Trial, node: ir.Node, lane: int) -> bool:
         """A lowering and those that its result needs are one step, under the first one's name."""
@@ -176,7 +203,7 @@ class _Search(LoweringSearch[_Trial]):
         return self._driver.attempt(trial.rule, node, chain)
 
 
-def applied(rule: Rule, node: ir.Node, op: Builder) -> list[ir.Value | None]:
+def _applied(rule: Rule, node: ir.Node, op: Builder) -> list[ir.Value | None]:
     """What the rule puts in the place of each output; empty unless it replaces all that are in use."""
     try:
         returned = rule.apply(node, op) if op_name(node) in (rule.roots or [node.op_type]) else None

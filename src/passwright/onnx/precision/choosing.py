@@ -1,114 +1,83 @@
-"""Choosing the nodes that can safely compute in float16 or int32."""
+"""The formats by name, and the choice of those in which a backend takes a node that it refuses as it is."""
 
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.analysis.bounds import Bounds, Interval
-from passwright.onnx.analysis.facts import MAX_ELEMENTS, Facts
+from passwright.base.entry_points import installed, load_installed
+from passwright.base.errors import InputError
+from passwright.base.wording import suggestion
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
-from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
-from passwright.onnx.graph.walk import is_standard, reads
-from passwright.onnx.precision.float16 import LARGEST, finite_peak
-from passwright.onnx.precision.signatures import (
-    NARROWINGS,
-    TO_FLOAT16,
-    TO_INT32,
-    Narrower,
-    narrow_signature,
-    narrowing_for,
-)
-from passwright.planning.support import Support
-
-_INT32 = Interval(-(2**31), 2**31 - 1)
-_ASSUMED_LIMITS = (_INT32.high, 2**24, 2**15, 2**10)
-_TAKE_BOUNDS = ("Clip", "Max", "Min", *COMPARISONS)
-"""For these, a constant beyond float16's range does what the largest float16 does."""
-_STEPS = ("Ceil", "Floor", "Round")
+from passwright.onnx.precision.float16 import Float16
+from passwright.onnx.precision.formats import Format
+from passwright.onnx.precision.int32 import Int32
+from passwright.onnx.precision.signatures import narrow_signature, narrow_twin
+from passwright.planning.support import Combination, Support, Verdict
+from passwright.planning.view import Op
 
 
-def wanted_narrowings(view: OnnxView, backends: Sequence[Support], *, all_floats: bool) -> dict[ir.Node, Narrower]:
-    """The narrowing that gets each refused node taken. With `all_floats`, every other node gets float16."""
-    bound, wanted = [backend.for_model(view) for backend in backends], dict[ir.Node, Narrower]()
-    choices = [each for each in NARROWINGS if not all_floats or ir.DataType.FLOAT in each]
+@functools.cache
+def known_formats() -> Mapping[str, Format]:
+    """The built-in formats, and then those of installed packages. A backend gets the first that it takes."""
+    added = (load_installed(point, "format")() for point in installed("formats").values())
+    return {each.name: each for each in (Int32(), Float16(), *added)}
+
+
+def format_from(given: Format | str) -> Format:
+    if isinstance(given, Format):
+        return given
+    if given not in (known := known_formats()):
+        hint = suggestion(str(given), known) or f"; the formats are {', '.join(known)}"
+        raise InputError(f"unknown number format {given!r}{hint}")
+    return known[given]
+
+
+def wanted_formats(
+    view: OnnxView, offers: Sequence[tuple[Support, Sequence[Format]]], everywhere: Format | None = None
+) -> dict[Format, list[ir.Node]]:
+    """The nodes to convert to each format, so that one of the backends takes them. Each backend comes with its formats.
+
+    Every node gets the format that is wanted `everywhere`, whether or not a backend needs that.
+    """
+    bound = [(backend.for_model(view), formats) for backend, formats in offers]
+    forced = [everywhere] if everywhere else []
+    wanted: dict[Format, list[ir.Node]] = {}
     for op in view.ops:
         assert isinstance(op, OnnxOp)
-        is_taken = not all_floats and any(backend.check(op) for backend in bound)
-        offers = () if is_taken else (narrowing_for(backend, op, choices) for backend in bound)
-        if narrower := next(filter(None, offers), TO_FLOAT16 if all_floats else None):
-            wanted[op.node] = narrower
+        if forced or not any(backend.check(op) for backend, _ in bound):
+            found = (_formats_for(op, backend, formats, *forced) for backend, formats in bound)
+            for each in next(filter(None, found), forced):
+                wanted.setdefault(each, []).append(op.node)
     return wanted
 
 
-def unfit_for_float16(facts: Facts, overflowing: Collection[str]) -> set[ir.Node]:
-    """The nodes with a value out of range, and the small ones that compute a size, an index or a position."""
-    unfit: set[ir.Node] = set()
-    exact: set[ir.Value] = set()
-    for node in reversed(facts.model.graph):
-        narrowed = narrow_signature(node, facts, TO_FLOAT16).inputs
-        is_exact = not exact.isdisjoint(node.outputs) and all(_is_small(value, facts) for value in node.outputs)
-        if (
-            is_exact
-            or _has_large_constant(node, facts, narrowed)
-            or any(v.name in overflowing for v in (*reads(node), *node.outputs))
-        ):
-            unfit.add(node)
-        to = attribute(node, "to") if is_standard(node, "Cast") else None
-        is_step = is_standard(node, *_STEPS) or (to is not None and ir.DataType(to).is_integer())
-        for position, value in enumerate(node.inputs):
-            if value and facts[value].dtype == ir.DataType.FLOAT and (is_exact or is_step or position not in narrowed):
-                exact.add(value)
-                unfit.update([node] if is_step and _is_small(value, facts) else ())
-    return unfit
+def _formats_for(op: OnnxOp, backend: Support, formats: Sequence[Format], *forced: Format) -> Sequence[Format]:
+    """The fewest of the formats in which the backend takes the node, with the `forced` ones. Empty if none will do.
+
+    A node can have one format for its floats, and one for its integers. The backend must be bound to the model.
+    """
+    for count in range(0 if forced else 1, 3 - len(forced)):
+        for added in itertools.combinations(formats, count):
+            chosen = [*forced, *added]
+            narrower: dict[ir.DataType, ir.DataType] = {each.wide: each.narrow for each in chosen}
+            if len(narrower) == len(chosen) and any(signature := narrow_signature(op.node, op.facts, narrower)):
+                if backend.check(narrow_twin(op.node, op.facts, signature)):
+                    return chosen
+    return ()
 
 
-def _is_small(value: ir.Value, facts: Facts) -> bool:
-    dims = facts[value].dims
-    return dims is not None and math.prod(d if isinstance(d, int) else math.inf for d in dims) <= MAX_ELEMENTS
+class OnceNarrowed(Combination):
+    """A backend as it will answer once nodes are in its formats. Exact lowerings come first, and aim at this."""
 
+    def __init__(self, backend: Support, formats: Sequence[Format]) -> None:
+        super().__init__(backend)
+        self._formats = formats
 
-def _has_large_constant(node: ir.Node, facts: Facts, positions: Collection[int]) -> bool:
-    tensors = (facts.tensor(node.inputs[at]) for at in positions if not is_standard(node, *_TAKE_BOUNDS))
-    return any(tensor is not None and finite_peak(tensor.numpy()) > LARGEST for tensor in tensors)
-
-
-class Int32Proof(NamedTuple):
-    nodes: set[ir.Node]
-    """Those whose values all fit."""
-    assumption: str | None
-    """What that rests on, if anything."""
-
-
-def fit_for_int32(facts: Facts, nodes: Collection[ir.Node], feeds: Sequence[Mapping[str, np.ndarray]]) -> Int32Proof:
-    """Of the limits on the inputs that the feeds keep, assume the loosest that lets as many nodes be narrowed."""
-    inputs = [value for value in facts.model.graph.inputs if facts[value].dtype == ir.DataType.INT64]
-    arrays = [feed[value.name] for feed in feeds for value in inputs if value.name and value.name in feed]
-    seen = max((max(-int(each.min(initial=0)), int(each.max(initial=0))) for each in arrays), default=0)
-
-    def fitting(bounds: Bounds) -> set[ir.Node]:
-        return {
-            n
-            for n in nodes
-            if all(_INT32.low <= bounds[v].low <= bounds[v].high <= _INT32.high for v in _narrowed(n, facts))
-        }
-
-    best = Int32Proof(fitting(Bounds(facts)), None)
-    for limit in (limit for limit in _ASSUMED_LIMITS if limit >= seen and len(best.nodes) < len(nodes)):
-        found = fitting(Bounds(facts, dict.fromkeys(inputs, Interval(-limit, limit)), limit))
-        if len(found) > len(best.nodes):
-            subjects = [f"'{value.name}'" for value in inputs] + ["each dynamic dimension"] * bool(facts.origins)
-            best = Int32Proof(found, f"{' and '.join(subjects)} stay within ±{limit:,.0f}")
-    return best
-
-
-def _narrowed(node: ir.Node, facts: Facts) -> Iterator[ir.Value | None]:
-    """A Slice's bounds are left out: it clamps them to the axis anyway."""
-    inputs, outputs = narrow_signature(node, facts, TO_INT32)
-    data = selected_inputs(node)
-    for position in inputs:
-        is_bound = is_standard(node, "Slice") and position not in data and facts.tensor(node.inputs[position])
-        yield from () if is_bound else (node.inputs[position],)
-    yield from (node.outputs[position] for position in outputs)
+    def check(self, op: Op) -> Verdict:
+        assert isinstance(op, OnnxOp)
+        verdict = self.parts[0].check(op)
+        if verdict or not _formats_for(op, self.parts[0], self._formats):
+            return verdict
+        return Verdict(True, f"{op.type} is taken in narrower dtypes")

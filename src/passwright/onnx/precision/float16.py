@@ -1,11 +1,77 @@
-"""The range of float16."""
+"""Float16: the repairs that it needs, and the nodes that can't compute in it."""
 
-import numpy as np
+import math
+from collections.abc import Collection, Sequence
 
-LARGEST = 65504.0
+import onnx_ir as ir
+
+from passwright.onnx.analysis.facts import MAX_ELEMENTS, Facts
+from passwright.onnx.analysis.inference import facts_about
+from passwright.onnx.graph.names import names_of
+from passwright.onnx.graph.operators import COMPARISONS, attribute
+from passwright.onnx.graph.walk import is_quantised, is_standard, reads, subgraphs
+from passwright.onnx.precision.formats import Format, Limits
+from passwright.onnx.precision.masks import RepairEpsilons, RepairMasks
+from passwright.onnx.precision.scaling import LARGEST, OVERFLOWS, Rescale, finite_peak
+from passwright.onnx.precision.signatures import narrow_signature
+from passwright.passes.base import Pass
+from passwright.verification.observers import Ranges, Statistics, Watch
+
+_TAKE_BOUNDS = ("Clip", "Max", "Min", *COMPARISONS)
+"""For these, a constant beyond float16's range does what the largest float16 does."""
+_STEPS = ("Ceil", "Floor", "Round")
 
 
-def finite_peak(array: np.ndarray) -> float:
-    """The greatest magnitude among its finite numbers."""
-    peak = max(-float(array.min(initial=0)), float(array.max(initial=0)))
-    return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
+class Float16(Format):
+    name, narrow = "float16", ir.DataType.FLOAT16
+    approximations = ("erf_by_quintic",)
+
+    def suits(self, model: ir.Model) -> bool:
+        """Q and DQ nodes must stay next to the op between them, and they bound its values already."""
+        return not is_quantised(model)
+
+    def repairs(self) -> Sequence[Pass]:
+        return [RepairMasks()]
+
+    def watch(self, model: ir.Model) -> Watch:
+        return {Ranges(): names_of(value for node in model.graph for value in node.outputs)}
+
+    def scalings(self, statistics: Statistics) -> Sequence[Pass]:
+        return [Rescale(statistics[Ranges()]), RepairEpsilons()]
+
+    def limits(self, model: ir.Model, nodes: Collection[ir.Node], statistics: Statistics) -> Limits:
+        notes = []
+        if any(map(subgraphs, model.graph)):
+            notes.append(
+                "the bodies of If, Loop and Scan nodes stay in float32, as the ranges in them are not measured"
+            )
+        return Limits(self._unfit(facts_about(model)), notes)
+
+    def _unfit(self, facts: Facts) -> set[ir.Node]:
+        """The nodes with a value out of range, and the small ones that compute a size, an index or a position."""
+        unfit: set[ir.Node] = set()
+        exact: set[ir.Value] = set()
+        for node in reversed(facts.model.graph):
+            narrowed = narrow_signature(node, facts, self.narrower).inputs
+            is_exact = not exact.isdisjoint(node.outputs) and all(_is_small(value, facts) for value in node.outputs)
+            overflows = any(value.meta.get(OVERFLOWS) for value in (*reads(node), *node.outputs))
+            if is_exact or overflows or _has_large_constant(node, facts, narrowed):
+                unfit.add(node)
+            to = attribute(node, "to") if is_standard(node, "Cast") else None
+            is_step = is_standard(node, *_STEPS) or (to is not None and ir.DataType(to).is_integer())
+            for position, value in enumerate(node.inputs):
+                if value and facts[value].dtype == self.wide and (is_exact or is_step or position not in narrowed):
+                    exact.add(value)
+                    if is_step and _is_small(value, facts):
+                        unfit.add(node)
+        return unfit
+
+
+def _is_small(value: ir.Value, facts: Facts) -> bool:
+    dims = facts[value].dims
+    return dims is not None and math.prod(d if isinstance(d, int) else math.inf for d in dims) <= MAX_ELEMENTS
+
+
+def _has_large_constant(node: ir.Node, facts: Facts, positions: Collection[int]) -> bool:
+    tensors = (facts.tensor(node.inputs[at]) for at in positions if not is_standard(node, *_TAKE_BOUNDS))
+    return any(tensor is not None and finite_peak(tensor.numpy()) > LARGEST for tensor in tensors)

@@ -14,7 +14,7 @@ from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inp
 from passwright.onnx.graph.walk import is_standard, op_name, reads
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
-from passwright.planning.groups import DisjointSets
+from passwright.planning.scheduling.groups import DisjointSets
 
 FILL = -12000.0
 """What a masked score becomes. Five of these still add up within float16."""

@@ -1,7 +1,7 @@
 """Changing the dtypes in which nodes compute, with a Cast only where a narrow and a wide value meet."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,23 +9,26 @@ import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import Facts, static
 from passwright.onnx.graph.walk import inner_nodes, reads
-from passwright.onnx.precision.signatures import Narrower, narrow_array, narrow_attributes, narrow_signature
+from passwright.onnx.precision.signatures import narrow_array, narrow_attributes, narrow_signature
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 
 
 @dataclass(frozen=True)
 class Narrow(Pass):
-    """Compute nodes in narrower dtypes. The model's inputs and outputs, and the bodies of its nodes, keep theirs."""
+    """Compute the nodes of these names in a narrower dtype. The model's inputs and outputs keep theirs."""
 
-    choices: Mapping[str, Narrower] = field(repr=False)
-    """By the name of each node's first output."""
+    nodes: Collection[str] = field(repr=False)
+    wide: ir.DataType
+    narrow: ir.DataType
 
     def run(self, model: ir.Model) -> bool:
         editor = Editor(model)
         facts = editor.facts
-        chosen = {node: self.choices.get(node.outputs[0].name or "", {}) for node in editor.nodes}
-        signatures = {node: narrow_signature(node, facts, narrower) for node, narrower in chosen.items()}
+        signatures = {
+            node: narrow_signature(node, facts, {self.wide: self.narrow} if node.name in self.nodes else {})
+            for node in editor.nodes
+        }
         wide = {value: facts[value].dtype for node in editor.nodes for value in (*reads(node), *node.outputs)}
         now = dict(wide)
 
@@ -60,12 +63,11 @@ class HideShapes(Pass):
     Their inputs pass through a Compress that keeps everything, after which a runtime no longer knows their length.
     """
 
-    names: Collection[str] = field(repr=False)
-    """Of each node's first output."""
+    nodes: Collection[str] = field(repr=False)
 
     def run(self, model: ir.Model) -> bool:
         editor = Editor(model)
-        nodes = [node for node in editor.nodes if node.outputs[0].name in self.names and _is_static(node, editor.facts)]
+        nodes = [node for node in editor.nodes if node.name in self.nodes and _is_static(node, editor.facts)]
         dims = {value: static(editor.facts.dims(value)) for node in nodes for value in (*reads(node), *node.outputs)}
         inside, hidden = set(nodes), dict[ir.Value, ir.Value]()
         for node in nodes:

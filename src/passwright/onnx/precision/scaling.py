@@ -13,14 +13,18 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from passwright.base.interval import Interval
 from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
 from passwright.onnx.graph.walk import inner_nodes, is_standard, op_name, reads
-from passwright.onnx.precision.float16 import LARGEST, finite_peak
 from passwright.onnx.precision.masks import FILL, Masks
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
-from passwright.planning.groups import DisjointSets
+from passwright.planning.scheduling.groups import DisjointSets
+
+LARGEST = 65504.0
+OVERFLOWS = "passwright.overflows"
+"""The key, in `Value.meta`, that marks a value which no scale could bring into range."""
 
 _HEADROOM = 8
 """How many times larger than on the samples a value may get on other inputs, unless less is proved."""
@@ -80,29 +84,24 @@ def _window(peaks: Sequence[Peak], largest: float = LARGEST, faint: float = _FAI
     return Window(least, max(least, math.floor(math.log2(smallest / faint))))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rescale(Pass):
     """Scale the values that would leave float16's range. `ranges` holds those seen on the samples, by name."""
 
-    ranges: Mapping[str, tuple[float, float]] = field(repr=False)
-    overflowing: set[str] = field(default_factory=set, init=False)
-    """Once it has run, the names of the values that are out of range all the same."""
+    ranges: Mapping[str, Interval] = field(repr=False)
 
     def run(self, model: ir.Model) -> bool:
-        scaler = _Scaler(Editor(model), self.ranges)
-        self.overflowing = scaler.run()
-        return scaler.changed
+        return _Scaler(Editor(model), self.ranges).run()
 
 
 class _Scaler:
-    def __init__(self, editor: Editor, ranges: Mapping[str, tuple[float, float]]) -> None:
-        self._editor, self._facts, self.changed = editor, editor.facts, False
+    def __init__(self, editor: Editor, ranges: Mapping[str, Interval]) -> None:
+        self._editor, self._facts, self._changed = editor, editor.facts, False
         bounds, masked = Bounds(self._facts), Masks(self._facts, -FILL / 4).values
         self._peaks: dict[ir.Value, Peak] = {}
         for value in (*editor.graph.inputs, *(value for node in editor.nodes for value in node.outputs)):
             if self._facts[value].dtype == ir.DataType.FLOAT and value.name in ranges:
-                low, high = ranges[value.name or ""]
-                seen = max(-low, high, 0)
+                seen = ranges[value.name or ""].peak
                 self._peaks[value] = Peak(
                     seen, min(seen * _HEADROOM, bounds[value].peak, LARGEST if value in masked else math.inf)
                 )
@@ -110,7 +109,7 @@ class _Scaler:
         self._versions: dict[ir.Value, dict[int, ir.Value]] = {}
         self._windows = self._shared_windows()
 
-    def run(self) -> set[str]:
+    def run(self) -> bool:
         for node in self._editor.nodes:
             for value, exponent in zip(node.outputs, self._scaled(node)):
                 self._exponents[value] = exponent
@@ -118,7 +117,9 @@ class _Scaler:
             if self._exponents.get(value):
                 self._editor.set_output(value, self._at(value, 0, None))
         self._editor.finish()
-        return {value.name or "" for value in self._peaks if self._overflows(value)}
+        for value in filter(self._overflows, self._peaks):
+            value.meta[OVERFLOWS] = True
+        return self._changed
 
     def _overflows(self, value: ir.Value) -> bool:
         seen, expected = self._peaks[value]
@@ -228,7 +229,7 @@ class _Scaler:
         present = self._exponent(value)
         if exponent == present or self._facts[value].dtype != ir.DataType.FLOAT:
             return value
-        versions, self.changed = self._versions.setdefault(value, {}), True
+        versions, self._changed = self._versions.setdefault(value, {}), True
         if exponent not in versions and self._facts.tensor(value) is not None:
             versions[exponent] = self._editor.derived(value, functools.partial(_times_power_of_two, -exponent))
         elif exponent not in versions:
@@ -240,6 +241,12 @@ class _Scaler:
                 self._peaks |= {made: self._peaks[value]} if value in self._peaks else {}
             versions[exponent] = made
         return versions[exponent]
+
+
+def finite_peak(array: np.ndarray) -> float:
+    """The greatest magnitude among its finite numbers."""
+    peak = max(-float(array.min(initial=0)), float(array.max(initial=0)))
+    return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 def _times_power_of_two(exponent: int, array: np.ndarray) -> np.ndarray:

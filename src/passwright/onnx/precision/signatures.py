@@ -1,7 +1,7 @@
-"""Which of a node's inputs and outputs can have a narrower dtype, and whether a backend would then take the node."""
+"""Which of a node's inputs and outputs can have a narrower dtype, and what the node then looks like."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +12,9 @@ from passwright.onnx.analysis.view import OnnxOp
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import RANDOM_OPS, attribute, schema
 from passwright.onnx.graph.walk import subgraphs
-from passwright.onnx.precision.float16 import LARGEST
-from passwright.planning.support import Combination, Support, Verdict
-from passwright.planning.view import Op
 
-_KIND = ir.DataType
 Narrower = Mapping[ir.DataType, ir.DataType]
-TO_FLOAT16: Narrower = {_KIND.FLOAT: _KIND.FLOAT16}
-TO_INT32: Narrower = {_KIND.INT64: _KIND.INT32}
+"""For each dtype that is to go, the one that stands in for it."""
 
 _QUANTISING = ("DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear")
 _ALWAYS_WIDE = ("Constant", "EyeLike", "MelWeightMatrix", "Range", *_QUANTISING, *(RANDOM_OPS - {"Dropout"}))
@@ -66,7 +61,7 @@ def narrow_array(dtype: ir.DataType, array: np.ndarray) -> np.ndarray:
         return np.asarray(np.clip(array, dtype.min, dtype.max), dtype.numpy())
     with np.errstate(over="ignore"):
         narrow = np.array(array, dtype.numpy())
-    narrow[np.isinf(narrow) & np.isfinite(array)] = LARGEST
+    narrow[np.isinf(narrow) & np.isfinite(array)] = dtype.max
     return np.asarray(np.copysign(narrow, array, out=narrow, casting="same_kind"))
 
 
@@ -82,16 +77,7 @@ def narrow_attributes(node: ir.Node, signature: Signature) -> list[ir.Attr]:
     )
 
 
-def narrowing_for(backend: Support, op: OnnxOp, choices: Sequence[Narrower]) -> Narrower | None:
-    """The first of the choices with which the backend takes the node. The backend must be bound to the model."""
-    for narrower in choices:
-        signature = narrow_signature(op.node, op.facts, narrower)
-        if any(signature) and backend.check(_twin(op.node, op.facts, signature)):
-            return narrower
-    return None
-
-
-def _twin(node: ir.Node, facts: Facts, signature: Signature) -> OnnxOp:
+def narrow_twin(node: ir.Node, facts: Facts, signature: Signature) -> OnnxOp:
     """A loose node like this one in the narrower dtypes, for a backend to look at."""
 
     def like(
@@ -110,17 +96,3 @@ def _twin(node: ir.Node, facts: Facts, signature: Signature) -> OnnxOp:
     attributes = dict(node.attributes) | {each.name: each for each in narrow_attributes(node, signature)}
     inputs = [made[value] for value in node.inputs]
     return OnnxOp(ir.Node("", node.op_type, inputs, attributes.values(), outputs=outputs, name=node.name), facts)
-
-
-NARROWINGS = (TO_INT32, TO_FLOAT16, {**TO_INT32, **TO_FLOAT16})
-
-
-class OnceNarrowed(Combination):
-    """A backend as it will answer once dtypes are narrowed. Exact lowerings come first, and aim at this."""
-
-    def check(self, op: Op) -> Verdict:
-        assert isinstance(op, OnnxOp)
-        verdict = self.parts[0].check(op)
-        if verdict or narrowing_for(self.parts[0], op, NARROWINGS) is None:
-            return verdict
-        return Verdict(True, f"{op.type} is taken in narrower dtypes")

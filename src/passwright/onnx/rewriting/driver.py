@@ -29,7 +29,7 @@ from passwright.passes.context import Context
 from passwright.passes.dialect import Dialect
 from passwright.passes.errors import Unknown, UnstableError
 from passwright.passes.rules import Rule
-from passwright.planning.schedule import FALLBACK
+from passwright.planning.scheduling.schedule import FALLBACK
 
 Position = tuple[int, ...]
 """Sorts nodes into graph order. A new node's position extends that of the node it replaced."""

@@ -43,7 +43,7 @@ def fuse_attention(node: ir.Node, op: Builder) -> Replacement:
     return with_caches(node, found, result, presents)
 
 
-fuse_attention.needs_elements = True
+fuse_attention.is_fusion = fuse_attention.needs_elements = True
 
 
 @rule("Add")
@@ -61,4 +61,4 @@ def fuse_rotary_embedding(node: ir.Node, op: Builder) -> Replacement:
     return unpacked(op.RotaryEmbedding(packed(x, op), *tables, num_heads=heads), heads, size, op)
 
 
-fuse_rotary_embedding.needs_elements = True
+fuse_rotary_embedding.is_fusion = fuse_rotary_embedding.needs_elements = True

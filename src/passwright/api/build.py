@@ -1,0 +1,130 @@
+"""A `Build`, the work so far, which each phase of a job takes and hands on."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from passwright.api.options import Options
+from passwright.backends.device import Device
+from passwright.backends.targets import devices_from
+from passwright.base.errors import InputError
+from passwright.base.files import StrPath
+from passwright.base.progress import report_progress
+from passwright.frontend.interface import Frontend, frontend_of
+from passwright.passes.catalog import Catalog
+from passwright.passes.instrument import Step
+from passwright.passes.pipeline import Pipeline, Result, pipeline_from
+from passwright.passes.runner import PassRunner
+from passwright.planning.assign import Target
+from passwright.planning.plan import Plan
+from passwright.verification.budget import Accuracy
+from passwright.verification.diagnosis import Diagnosis
+from passwright.verification.rewrite_checks import RewriteChecks
+from passwright.verification.verdict import Culprit, Verification
+from passwright.verification.verifier import Verifier
+
+if TYPE_CHECKING:
+    from passwright.onnx.precision.formats import Format
+    from passwright.running.testbed import Measurement, Testbed
+
+_O = TypeVar("_O", bound=Options)
+
+
+@dataclass(frozen=True)
+class Build:
+    frontend: Frontend
+    catalog: Catalog
+    target: Target[Device]
+    narrows: bool
+    """Whether nodes may be converted to narrower number formats."""
+    everywhere: Format | None
+    """The format that is wanted even where no device needs it."""
+    runner: PassRunner
+    pipeline: Pipeline
+    """The exact passes."""
+
+    model: Any
+    owns_model: bool
+    """Whether passes may change the model itself. If not, they get a copy."""
+    file: StrPath | None
+    """A file that holds the model as it now is."""
+    trace: Sequence[Step] = ()
+    notes: Sequence[str] = ()
+
+    doubt: str | None = None
+    """Why an edit could not be shown to be right."""
+    partitions_before: float | None = None
+    """How many the device's own partitioner makes of the original, if it has one."""
+    verifier: Verifier | None = None
+    checks: RewriteChecks | None = None
+    unverified: Result | None = None
+    """What the exact passes made, until it is verified and becomes the model."""
+    verification: Verification | None = None
+    left_out: list[Culprit] = field(default_factory=list)
+
+    accuracy: Accuracy | None = None
+    testbed: Testbed | None = None
+    """Where the accuracy was measured."""
+    measured: Measurement | None = None
+    plan: Plan | None = None
+    diagnosis: Diagnosis | None = None
+    is_written: bool = False
+
+    def after(self, result: Result, **changes: Any) -> Build:
+        """The build with the model that some passes made, and with their steps and notes."""
+        file = None if result.changed else self.file
+        trace, notes = [*self.trace, *result.trace], [*self.notes, *result.notes]
+        return dataclasses.replace(self, model=result.model, file=file, trace=trace, notes=notes, **changes)
+
+    def noting(self, *notes: str) -> Build:
+        return dataclasses.replace(self, notes=[*self.notes, *notes])
+
+
+def run_phases(phases: Iterable[Callable[[Build, _O], Build]], options: _O) -> Build:
+    build = _load(options)
+    for phase in phases:
+        build = phase(build, options)
+    return build
+
+
+def _load(options: Options) -> Build:
+    """Look up the names in the options, and read the model."""
+    frontend = frontend_of(options.model)
+    catalog = Catalog(frontend.name, options.plugins)
+    devices = [] if options.backend is None else devices_from(options.backend)
+    precision = options.precision or options.default_precision
+    everywhere = None if precision in ("auto", "float32") else _format(precision, frontend)
+    narrows = everywhere is not None or (precision == "auto" and bool(devices) and frontend.name == "onnx")
+    pipeline = pipeline_from(options.passes, catalog)
+    report_progress("reading the model")
+    model = frontend.open(options.model, private=False)
+    file = options.model if isinstance(options.model, str | os.PathLike) else None
+    return Build(
+        frontend,
+        catalog,
+        Target(devices),
+        narrows,
+        everywhere,
+        PassRunner(frontend, tuple(options.instruments)),
+        pipeline,
+        model,
+        owns_model=file is not None,
+        file=file,
+        notes=[] if options.freeze_inputs else frontend.advice(model),
+    )
+
+
+def _format(precision: Format | str, frontend: Frontend) -> Format:
+    from passwright.onnx.precision.choosing import format_from
+
+    try:
+        found = format_from(precision)
+    except InputError as error:
+        raise InputError(f"the precision must be auto, float32 or a number format: {error}") from None
+    if frontend.name != "onnx":
+        raise InputError(f"a precision of {found.name} is for ONNX models only")
+    return found

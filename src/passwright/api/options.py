@@ -1,0 +1,179 @@
+"""What a user can ask of `optimize`, `compile`, `diagnose` and `partition`.
+
+Each option is declared here, once. The functions' signatures, their docstrings and the commands' flags follow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, MISSING, dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from passwright.base.declarations import option
+from passwright.base.errors import InputError
+from passwright.base.files import StrPath, check_folder, check_writable
+from passwright.base.wording import as_names
+from passwright.planning.assign import Target
+
+if TYPE_CHECKING:
+    from passwright.backends.device import Device
+    from passwright.onnx.precision.formats import Format
+    from passwright.passes.base import Pass
+    from passwright.passes.instrument import Instrument
+    from passwright.verification.tolerance import Tolerance
+
+_BACKEND = "A runtime, a table, TABLE@RUNTIME or a support rule; or several, in order of priority."
+
+
+@dataclass(frozen=True)
+class _Subject:
+    model: Any = option(MISSING, None, "A path, a ModelProto, an ir.Model, or a torch program.")
+    backend: object = option(None, "--backend -b B", _BACKEND)
+    _: KW_ONLY
+    inputs: object = option(None, "--inputs FEED.npz", "Real inputs to run the model on: one feed, or several.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demands:
+    """What a plan must hold to."""
+
+    pin: Mapping[str, str] | None = option(None, "--pin PATTERN=B", "Put these nodes or source modules on a backend.")
+    exclude: str | Sequence[str] = option((), "--exclude PATTERN", "Keep these nodes or modules on the fallback.")
+    together: Sequence[Sequence[str]] = option((), "--together A,B", "Never part these runs of op types, or nodes.")
+    min_size: int = option(1, "--min-size N", "Make no partition of fewer nodes.")
+    require_all: bool = option(False, "--require-all", "Fail unless every node goes to a backend.")
+    minimize: Literal["partitions", "latency"] | None = option(
+        None, "--minimize partitions|latency", "Place nodes among the backends by this aim, and not by priority."
+    )
+
+    def target(self, devices: Sequence[Device]) -> Target[Device]:
+        return Target(devices, self.pin or {}, as_names(self.exclude), self.together, self.min_size, self.minimize)
+
+
+@dataclass(frozen=True)
+class PartitionOptions(Demands, _Subject):
+    backend: object = option(MISSING, "--backend -b B", _BACKEND)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(_Subject):
+    """Those that `optimize`, `compile` and `diagnose` share. The edits are made in the order in which they stand."""
+
+    passes: str | Pass | Iterable[object] = option("default", "--passes TEXT", "The pipeline of exact passes.")
+    skip: str | Iterable[str] = option((), "--skip NAMES", "Leave out these passes, rules or lowerings.")
+    plugins: Iterable[object] = option((), "--plugin FILE.py", "Run these files; their rules and passes become names.")
+    instruments: Iterable[Instrument] = option((), None, "These see each step, and may veto it.")
+    precision: Format | str | None = option(
+        None,
+        "--precision FORMAT",
+        "'auto' narrows nodes as far as the backend needs, 'float32' nowhere, and a format such as 'float16' "
+        "wherever the budget allows.",
+    )
+
+    custom_ops: StrPath | Iterable[StrPath] = option((), "--custom-ops LIBRARY", "Have onnxruntime load these ops.")
+    outputs: Sequence[str] | None = option(None, "--keep-output VALUE", "Keep only these outputs or inner values.")
+    keep_inputs: Sequence[str] = option((), "--keep-input VALUE", "Make these inner values inputs.")
+    dynamic_shapes: Mapping[str, Sequence[int | str]] | None = option(
+        None, "--dynamic NAME=N,3,224,224", "Give inputs shapes with dynamic sizes."
+    )
+    fix_shapes: Mapping[str, Sequence[int]] | None = option(
+        None, "--fix-shape NAME=1,3,224,224", "Give inputs fixed shapes."
+    )
+    dims: Mapping[str, int] | None = option(None, "--dim NAME=SIZE", "Fix named dimensions everywhere.")
+    freeze_inputs: bool = option(False, "--freeze-inputs", "Make the inputs that have defaults constants.")
+    channels_last: Sequence[str] = option((), "--channels-last NAME", "Take or give these images as NHWC.")
+    rename: Mapping[str, str] | None = option(None, "--rename OLD=NEW", "Rename inputs or outputs.")
+    opset: int | None = option(None, "--opset N", "Convert the model to this opset, newer or older.")
+    ir_version: int | None = option(None, "--ir-version N", "Set the IR version.")
+
+    verify: bool = option(True, "--no-verify", "Whether to compare the results with the original's.")
+    shapes: Mapping[str, Sequence[int]] | None = option(
+        None, "--shape NAME=1,3,224,224", "Generate these inputs in these shapes."
+    )
+    tolerance: Tolerance | None = option(
+        None, None, "When two results count as equal. It follows the dtype by default."
+    )
+    timeout: float | None = option(None, "--timeout SECONDS", "How long one run of an ONNX model may take.")
+    strict: bool = option(False, "--strict", "Fail, and write nothing, if verification is inconclusive.")
+    on_mismatch: Literal["fail", "skip"] = option(
+        "fail", "--on-mismatch fail|skip", "If the results change, fail or go on without the guilty steps."
+    )
+    reproducer: StrPath | None = option(
+        None, "--reproducer FOLDER", "On a mismatch, write a small graph that shows it."
+    )
+
+    def __post_init__(self) -> None:
+        if self.on_mismatch not in ("fail", "skip"):
+            raise InputError(f"on_mismatch must be 'fail' or 'skip', not {self.on_mismatch!r}")
+        if self.strict and not self.verify:
+            raise InputError("strict needs verification, which is turned off")
+        if self.reproducer is not None and self.verify:
+            check_folder(self.reproducer)
+
+    @property
+    def default_precision(self) -> str:
+        return "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiagnoseOptions(Options):
+    ranked: int = option(20, "--ranked N", "How many nodes to rank.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ranked < 1:
+            raise InputError(f"the number of nodes to rank must be at least 1, not {self.ranked}")
+
+    @property
+    def default_precision(self) -> str:
+        return "float16" if self.backend is None else "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizeOptions(Options):
+    output: StrPath | None = option(None, "--output -o OUT", "Write the result here, once that very file has passed.")
+    external_data: bool | None = option(
+        None,
+        "--external-data/--no-external-data",
+        "Write the weights beside the model, or in it. By default, as they came.",
+    )
+    in_place: bool = option(False, None, "Make the given model the result, which spares a copy.")
+    native_ops: bool = option(False, "--native-ops", "Use the backend's own fused ops, where they are faster.")
+    approximate: bool = option(False, "--approximate", "Allow inexact rewrites toward the backend.")
+    max_error: float | None = option(
+        None, "--max-error E", "The budget for all inexact changes: a relative L2 distance, 0.02 by default."
+    )
+    time_limit: float = option(
+        600, "--time-limit SECONDS", "How long the search for a model within the budget may take."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.output is not None:
+            check_writable(self.output)
+        if self.approximate and self.backend is None:
+            raise InputError("approximations are made only toward a backend; name one")
+        if self.max_error is not None and not self.max_error > 0:
+            raise InputError(f"the error budget must be a positive number, such as 0.02, not {self.max_error}")
+        if not self.time_limit > 0:
+            raise InputError(f"the time limit must be a positive number of seconds, not {self.time_limit}")
+
+    @property
+    def default_precision(self) -> str:
+        return "float32" if self.max_error is None else "auto"
+
+
+@dataclass(frozen=True)
+class CompileOptions(Demands, OptimizeOptions):
+    backend: object = option(MISSING, "--backend -b B", _BACKEND)
+    _: KW_ONLY
+    precompiled: bool = option(False, "--precompiled", "Write the backend's compiled code, as an EPContext model.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ir_version is not None and self.ir_version < 8:
+            raise InputError("a fused model holds functions, which need IR version 8")
+
+    @property
+    def default_precision(self) -> str:
+        return "auto"

@@ -1,0 +1,68 @@
+"""The phases that place a model on its devices, and write it."""
+
+import dataclasses
+from pathlib import Path
+
+from passwright.api.build import Build
+from passwright.api.models import priced
+from passwright.api.options import CompileOptions, OptimizeOptions
+from passwright.base.errors import InputError
+from passwright.base.progress import report_progress
+from passwright.planning.planner import make_plan
+from passwright.verification.verdict import MismatchError
+
+
+def take_demands(build: Build, options: CompileOptions) -> Build:
+    """Add what the user demands of the plan to the target, and refuse now what can't be delivered."""
+    devices = build.target.backends
+    if options.precompiled:
+        compiles = len(devices) == 1 and devices[0].has_runtime and devices[0].runtime.can_precompile
+        if build.frontend.name != "onnx" or not compiles:
+            raise InputError("a precompiled model needs an ONNX model and one backend that compiles, such as qnn")
+    return dataclasses.replace(build, target=options.target(devices))
+
+
+def place(build: Build, options: CompileOptions) -> Build:
+    """Plan which nodes run on which device."""
+    report_progress("partitioning")
+    view = build.frontend.view(build.model)
+    target = priced(build.target, view, options.inputs)
+    if build.measured is None:
+        return dataclasses.replace(build, plan=make_plan(view, target, require_all=options.require_all))
+    from passwright.fitting.placing import plan_as_placed, plan_without_preparation
+
+    if (refusals := build.measured.refusals) is not None:
+        return dataclasses.replace(build, plan=plan_as_placed(view, target, refusals, options.require_all))
+    return dataclasses.replace(build, plan=plan_without_preparation(view, target, options.require_all))
+
+
+def fuse(build: Build, options: CompileOptions) -> Build:
+    """Make each partition one function or submodule or, if the user wants it precompiled, the runtime's own code."""
+    assert build.plan is not None
+    if not options.precompiled:
+        return dataclasses.replace(build, model=build.frontend.fuse(build.model, build.plan), file=None)
+    from passwright.fitting.precompiling import precompiled
+
+    return dataclasses.replace(build, model=precompiled(build.model, build.target.backends[0].runtime), file=None)
+
+
+def write(build: Build, options: OptimizeOptions) -> Build:
+    """Check the model as it now is. With an output, it is the file that is checked, before it takes its name."""
+    if build.is_written:
+        return build
+    if options.output is not None:
+        report_progress(f"writing {options.output}")
+        with build.frontend.draft(build.model, options.output) as draft:
+            _check(build, draft.path)
+            draft.publish()
+    elif build.plan is not None:  # without one, the model is the very one that was verified or measured
+        _check(build, None)
+    return build
+
+
+def _check(build: Build, file: Path | None) -> None:
+    """An inexact model must keep the budget, and an exact one must give the results that were verified."""
+    if build.testbed is not None and build.measured is not None:
+        build.testbed.accepted(build.testbed.measure(build.model, file, on=build.measured.worst))
+    elif build.verifier and (problem := build.verifier.check_copy(build.model, [file] if file else [])) is not None:
+        raise MismatchError(problem, [], ["the passes were right, but the fused or written model is not"])

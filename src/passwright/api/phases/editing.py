@@ -1,0 +1,100 @@
+"""The phases that settle which passes run, and that make the edits which the user asks for."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from passwright.api.build import Build
+from passwright.api.options import OptimizeOptions, Options
+from passwright.base.errors import InputError
+from passwright.base.files import as_paths
+from passwright.base.wording import as_names
+from passwright.passes.base import Pass
+from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
+from passwright.verification.edits import Edit, EditTrial, check_edit
+
+
+def take_over_model(build: Build, options: OptimizeOptions) -> Build:
+    """Let the passes change the user's own model, if that is to become the result anyway."""
+    return dataclasses.replace(build, owns_model=build.owns_model or options.in_place)
+
+
+def aim_at_devices(build: Build, options: Options) -> Build:
+    """End the pipeline with `lower`, which rewrites the nodes that the devices refuse."""
+    if not (devices := build.target.backends):
+        return build
+    aim: Any = build.target
+    if build.narrows:
+        from passwright.onnx.precision.choosing import OnceNarrowed
+
+        aim = aim.with_backends([OnceNarrowed(device, device.formats) for device in devices])
+    pipeline = build.pipeline
+    if all(each.name != "lower" for each in passes_inside(pipeline)):
+        pipeline = with_passes(pipeline, [*pipeline.passes, *parse_pipeline("lower", build.catalog).passes])
+    runner = dataclasses.replace(build.runner, target=aim, lowerings=build.catalog.lowerings())
+    return dataclasses.replace(build, pipeline=pipeline, runner=runner)
+
+
+def leave_out_skipped(build: Build, options: Options) -> Build:
+    """Take the passes that the user skips out of the pipeline, and bar the lowerings."""
+    pipeline, lowerings = with_passes(build.pipeline, build.pipeline.passes), set()
+    for name in as_names(options.skip):
+        is_listed = any(each.name == name for each in passes_inside(pipeline))
+        if not is_listed and build.runner.target and getattr(build.catalog.entries().get(name), "is_lowering", False):
+            lowerings.add(name)
+        else:
+            pipeline.remove(name)
+    runner = dataclasses.replace(build.runner, skipped=frozenset(lowerings))
+    return dataclasses.replace(build, pipeline=pipeline, runner=runner)
+
+
+def edit(build: Build, options: Options) -> Build:
+    """Make the edits of the options, and those in the pipeline. Each is checked against the model before it."""
+    passes = build.pipeline.passes
+    edits = [*_requested_edits(build, options), *(each for each in passes if each.changes_interface)]
+    exact = with_passes(build.pipeline, [each for each in passes if not each.changes_interface])
+    for each in edits:
+        before, is_checked = build.model, options.verify and isinstance(each, Edit)
+        may_change = build.owns_model and not is_checked
+        result = build.runner.run([each], before if may_change else build.frontend.clone(before))
+        if options.verify and isinstance(each, Edit) and result.changed:
+            settings = options.inputs, options.shapes, options.tolerance, options.timeout
+            trial = EditTrial(build.frontend.harness(before), result.model, *settings)
+            build = dataclasses.replace(build, doubt=check_edit(each, trial) or build.doubt)
+        build = build.after(result, owns_model=True)
+    return dataclasses.replace(build, pipeline=exact)
+
+
+def _requested_edits(build: Build, options: Options) -> Iterator[Pass]:
+    """In an order in which all names and axes are the original's."""
+
+    def made(name: str, *arguments: object) -> Any:
+        if (kind := build.catalog.entries().get(name)) is None:
+            raise InputError(f"'{name}' is for ONNX models only")
+        return kind(*arguments)  # type: ignore[operator]
+
+    if libraries := as_paths(options.custom_ops):
+        yield made("use_custom_ops", libraries)
+    if options.outputs is not None:
+        yield made("keep_outputs", as_names(options.outputs))
+    if options.keep_inputs:
+        yield made("keep_inputs", as_names(options.keep_inputs))
+    if options.dynamic_shapes:
+        yield made("dynamic_shapes", {name: tuple(shape) for name, shape in options.dynamic_shapes.items()})
+    if options.fix_shapes:
+        yield made("fix_shapes", {name: tuple(map(int, shape)) for name, shape in options.fix_shapes.items()})
+    if options.dims:
+        yield made("fix_dimensions", dict(options.dims))
+    if options.freeze_inputs:
+        yield made("freeze_inputs")
+    if options.channels_last:
+        yield made("channels_last", as_names(options.channels_last))
+    if options.rename:
+        yield made("rename", dict(options.rename))
+    if (opset := options.opset) is not None:
+        is_older = opset < getattr(build.model, "opset_imports", {}).get("", opset)
+        yield made("downgrade_opset" if is_older else "upgrade_opset", opset)
+    if options.ir_version is not None:
+        yield made("set_ir_version", options.ir_version)
+    if isinstance(options, OptimizeOptions) and options.external_data is not None:
+        yield made("store_weights", options.external_data)

@@ -1,0 +1,40 @@
+"""An ONNX model that is compiled and called in the child process, so that a crash does not reach the user's."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from passwright.backends import trials
+from passwright.backends.base import Backend
+from passwright.backends.piece import Piece, on_disk
+from passwright.onnx.graph.names import names_of
+from passwright.verification.executable import Executable, Values
+
+
+class Loaded(NamedTuple):
+    executable: Executable
+    refusals: Mapping[str, str] | None = None
+    """If the runtime placed the nodes itself: why it left each to the CPU, by the name of the node's first output."""
+
+
+class _InChild(Executable):
+    def __init__(self, runtime: Backend, piece: Piece) -> None:
+        self._runtime, self._piece, self.inputs = runtime, piece, piece.inputs
+
+    def __call__(self, feed: Values) -> Values:
+        taken = {name: feed[name] for name in self.inputs if name in feed}
+        outputs: Values = self._runtime.call_in_child(trials.run, self._piece, taken)
+        return outputs
+
+
+@contextlib.contextmanager
+def in_child(runtime: Backend, model: Any, file: Path | None = None, *, is_whole: bool = False) -> Iterator[Loaded]:
+    """Load a model for a block, from its `file` if it has one. If it `is_whole`, the runtime places the nodes."""
+    edges = names_of(model.graph.inputs), names_of(model.graph.outputs)
+    with contextlib.nullcontext(Piece(file, *edges)) if file else on_disk(model) as piece:
+        refusals = runtime.call_in_child(trials.load, piece, is_whole)
+    try:
+        yield Loaded(_InChild(runtime, piece), refusals)
+    finally:
+        runtime.call_in_child(trials.unload, piece)

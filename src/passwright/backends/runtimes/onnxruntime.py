@@ -1,0 +1,175 @@
+"""onnxruntime, with any of its execution providers. On the CPU it is also the fallback for ONNX models."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from passwright.backends.base import Backend
+from passwright.backends.piece import Piece
+from passwright.base.errors import InputError
+from passwright.base.files import StrPath
+from passwright.base.wording import suggestion
+from passwright.passes.rules import Rule
+from passwright.verification.harness import Compiled
+
+PROVIDER_SUFFIX = "ExecutionProvider"
+_CPU, _DIRECT_ML = "CPUExecutionProvider", "DmlExecutionProvider"
+_TF32_BY_DEFAULT = ("CUDAExecutionProvider",)
+
+
+class OnnxRuntime(Backend):
+    """`provider` is a name such as "CUDA", and `options` are that provider's own.
+
+    `library` is the file of a plug-in provider, which is not built into onnxruntime.
+    """
+
+    reentrant = True
+
+    def __init__(
+        self, provider: str = "CPU", *, optimize: bool = True, library: StrPath | None = None, **options: object
+    ) -> None:
+        if library is not None and not Path(library).is_file():
+            raise InputError(f"there is no provider library {library}")
+        self.provider = (
+            _installed(provider) if library is None else provider.removesuffix(PROVIDER_SUFFIX) + PROVIDER_SUFFIX
+        )
+        self.optimize, self.options, self.library = optimize, options, library and str(Path(library).absolute())
+        if options and self.provider == _CPU:
+            raise InputError(f"onnxruntime's CPU provider has no option '{next(iter(options))}'")
+        self.name = "onnxruntime" if self.provider == _CPU else _short(provider)
+        self.version = _runtime().__version__
+        if self.provider in _TF32_BY_DEFAULT:
+            self.options = {"use_tf32": 0} | options  # or float32 products would keep only 10 bits
+        self.on_host = self.skips_roundings = self.provider == _CPU
+        self.reentrant = self.provider != _DIRECT_ML  # it allows one call at a time
+
+    @property
+    def can_precompile(self) -> bool:
+        """The CPU provider has no compiled code."""
+        return self.provider != _CPU
+
+    def compile(self, piece: Piece) -> Compiled:
+        return _callable(self.session(piece.path, self._running_settings(piece)), piece)
+
+    def refusals(self, piece: Piece) -> Mapping[str, str]:
+        """The kernel registry leaves out ops that do run, so this builds a session and sees where nodes went."""
+        settings = self.settings(optimize=False)
+        settings.add_session_config_entry("session.disable_prepacking", "1")
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        return self._left_to_cpu(self.session(piece.path, settings), piece, is_optimized=False)
+
+    def compile_whole(self, piece: Piece) -> tuple[Compiled, Mapping[str, str]]:
+        settings = self._running_settings(piece)
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        session = self.session(piece.path, settings)
+        return _callable(session, piece), self._left_to_cpu(session, piece, is_optimized=self.optimize)
+
+    def precompile(self, piece: Piece, path: Path) -> None:
+        """An EPContext model, with the compiled code inside it."""
+        settings = self.settings(optimize=self.optimize)
+        for key, value in {"enable": 1, "embed_mode": 1, "file_path": path}.items():
+            settings.add_session_config_entry(f"ep.context_{key}", str(value))
+        self.session(piece.path, settings)
+
+    def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
+        from passwright.backends.runtimes.onnxruntime_fusions import KINDS
+
+        return KINDS
+
+    def settings(self, *, optimize: bool) -> Any:
+        """New session options."""
+        settings = _runtime().SessionOptions()
+        settings.log_severity_level = 4
+        settings.enable_mem_pattern = self.provider != _DIRECT_ML  # which refuses it
+        if not optimize:
+            settings.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+        return settings
+
+    def session(self, model: Path | bytes, settings: Any) -> Any:
+        """An onnxruntime session on the provider, with the CPU behind it."""
+        providers = None
+        if self.library is None:
+            providers = [(self.provider, self.options), *([] if self.provider == _CPU else [_CPU])]
+        else:
+            options = {key: str(int(v) if isinstance(v, bool) else v) for key, v in self.options.items()}
+            settings.add_provider_for_devices(_devices(self.provider, str(self.library)), options)
+        session = _runtime().InferenceSession(model, settings, providers=providers, enable_fallback=False)
+        if _short(self.provider) not in map(_short, session.get_providers()):
+            raise RuntimeError(f"{self.provider} is installed, but does not start")
+        return session
+
+    def _running_settings(self, piece: Piece) -> Any:
+        settings = self.settings(optimize=self.optimize)
+        settings.intra_op_num_threads = piece.threads or 0
+        # Each piece has its own threads, which would otherwise spin on while the next piece needs the cores.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        if self.provider == _CPU:
+            # Its fused CPU kernel takes several times as long as the Add and LayerNormalization that it replaces.
+            settings.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+        return settings
+
+    def _left_to_cpu(self, session: Any, piece: Piece, *, is_optimized: bool) -> dict[str, str]:
+        if not hasattr(session, "get_provider_graph_assignment_info"):
+            return {}  # an older version does not say, and itself runs on the CPU what its provider leaves
+        parts = session.get_provider_graph_assignment_info()
+        others = [part for part in parts if _short(part.ep_name) != _short(self.provider)]
+        left = {node.name: node.op_type for part in others for node in part.get_nodes()}
+        if not left:
+            return {}
+        from passwright.onnx.io.reader import read
+
+        nodes = list(read(piece.path).graph)
+        refused, names = set(left), {node.name for node in nodes}
+        gone = names - {node.name for part in parts for node in part.get_nodes()}
+        renamed = Counter(op_type for name, op_type in left.items() if name not in names)
+        if renamed and not is_optimized:  # a node that has no kernel was expanded into its definition
+            refused |= gone
+        for op_type, count in renamed.items() if is_optimized else ():
+            # The optimiser made these from nodes of the same type, most often from those at the model's end.
+            last = [node for node in nodes if node.outputs[0].is_graph_output()]
+            origins = dict.fromkeys([*last, *(node for node in nodes if node.name in gone)])
+            refused.update([node.name for node in origins if node.op_type == op_type][:count])
+        return {
+            str(node.outputs[0].name): f"{self.provider} leaves it to the CPU" for node in nodes if node.name in refused
+        }
+
+
+def _callable(session: Any, piece: Piece) -> Compiled:
+    # The public `run` first checks in Python what the runner has ensured, which costs more than a small piece.
+    run, outputs = session._sess.run, list(piece.outputs)  # noqa: SLF001
+    return lambda feed: run(outputs, feed, None)
+
+
+def _installed(provider: str) -> str:
+    installed: dict[str, str] = {_short(name): name for name in _runtime().get_available_providers()}
+    if _short(provider) not in installed:
+        hint = suggestion(_short(provider), installed) or f"; it has {', '.join(installed.values())}"
+        raise InputError(f"this onnxruntime has no provider '{provider}'{hint}")
+    return installed[_short(provider)]
+
+
+@functools.cache
+def _devices(provider: str, library: str) -> list[Any]:
+    """The devices of a plug-in provider. The program may have registered its library already."""
+
+    def found() -> list[Any]:
+        return [device for device in _runtime().get_ep_devices() if _short(device.ep_name) == _short(provider)]
+
+    if not found():
+        _runtime().register_execution_provider_library(provider, library)
+    if not found():
+        raise RuntimeError(f"{library} offers no device for {provider}")
+    return found()
+
+
+def _short(provider: str) -> str:
+    return provider.lower().removesuffix(PROVIDER_SUFFIX.lower())
+
+
+def _runtime() -> Any:
+    """Importing passwright has turned its telemetry off."""
+    import onnxruntime
+
+    return onnxruntime

@@ -1,0 +1,130 @@
+"""Making the candidates of the search: each is a recipe, applied to the model and measured on the testbed."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from passwright.backends.device import Device
+from passwright.base.child_process import Failure
+from passwright.base.errors import InputError
+from passwright.fitting.attribution import Attribution
+from passwright.onnx.analysis.view import OnnxView
+from passwright.onnx.graph.copying import copy_model
+from passwright.onnx.precision.choosing import wanted_formats
+from passwright.onnx.precision.formats import Format
+from passwright.onnx.recipe import Forms, Recipe
+from passwright.passes.base import Pass
+from passwright.passes.pipeline import Pipeline, Result
+from passwright.passes.runner import PassRunner
+from passwright.planning.assign import Target
+from passwright.planning.planner import make_plan
+from passwright.running.testbed import Measurement, Testbed
+from passwright.verification.observers import Statistics, joined
+
+
+@dataclass(frozen=True)
+class Candidate:
+    recipe: Recipe
+    prepared: Result
+    """The model after rewriting and scaling, while it is still in its wide dtypes."""
+    result: Result
+    kept: tuple[str, ...] = ()
+    """The names of the nodes that stay in float32."""
+    is_as_given: bool = False
+    """Whether it is the user's own model, without even the exact passes."""
+    measured: Measurement = field(default_factory=Measurement)
+
+    @property
+    def error(self) -> float:
+        return self.measured.error
+
+    @property
+    def nodes_on_cpu(self) -> int:
+        return len(self.measured.refusals or ())
+
+
+def formats_needed(model: ir.Model, devices: Sequence[Device], everywhere: Format | None) -> list[Format]:
+    """The formats that some node is wanted in, or that a device rounds this model to by itself."""
+    wanted = wanted_formats(OnnxView(model), [(each, each.formats) for each in devices], everywhere)
+    own = [each for device in devices if (each := device.rounds_to) and each.suits(model)]
+    return list(dict.fromkeys([*wanted, *own]))
+
+
+@dataclass(frozen=True)
+class Fitter:
+    model: ir.Model
+    """It was verified to equal the original, and stays as it is."""
+    target: Target[Device]
+    testbed: Testbed
+    rounded_to: Sequence[Format]
+    """The inexact formats that are needed."""
+    runner: PassRunner
+    exact_passes: Pipeline
+    """Their rules run again on what a lowering makes."""
+    everywhere: Format | None = None
+    """The format that the user wants even where no device needs it."""
+
+    def rewritten(self, recipe: Recipe, forms: Forms) -> Candidate:
+        """The first step: the model in these forms."""
+        recipe = dataclasses.replace(recipe, forms=forms)
+        result = self._run(recipe.rewriting(), copy_model(self.model))
+        return Candidate(recipe, result, result)
+
+    def scaled(self, candidate: Candidate) -> Candidate:
+        """The second step: observe the model on the samples, and scale its values. It takes over the candidate's."""
+        model = candidate.prepared.model
+        recipe = dataclasses.replace(candidate.recipe, statistics=self.observed(model, candidate.recipe.rounded_to))
+        result = candidate.prepared.followed_by(self._run(recipe.scaling(), model))
+        return Candidate(recipe, result, result)
+
+    def converted(self, candidate: Candidate, wide: Collection[str] = (), *, within_limits: bool = True) -> Candidate:
+        """The third step: give each node its format. The `wide` ones keep float32, as do those past its limits."""
+        view = OnnxView(copy_model(candidate.prepared.model))
+        groups, kept, notes = {}, set(wide), list[str]()
+        offers = [(device, device.formats) for device in self.target.backends]
+        for each, nodes in wanted_formats(view, offers, self.everywhere).items():
+            groups[each] = frozenset(str(node.name) for node in nodes)
+            if within_limits or each.is_exact:
+                limits = each.limits(view.model, nodes, candidate.recipe.statistics)
+                unfit = groups[each].intersection(node.name for node in limits.unfit)
+                groups[each] -= unfit if each.is_exact else unfit.union(wide)
+                kept |= set() if each.is_exact else unfit
+                notes += limits.notes
+        recipe = dataclasses.replace(candidate.recipe, groups=groups, off_device=self._off_device(view, wide))
+        in_order = tuple(op.name for op in view.ops if op.name in kept)
+        result = candidate.prepared.followed_by(self._run(recipe.converting(), view.model))
+        result.notes.extend(notes)
+        return Candidate(recipe, candidate.prepared, result, in_order)
+
+    def measured(self, candidate: Candidate) -> Candidate:
+        return dataclasses.replace(candidate, measured=self.testbed.measure(candidate.result.model))
+
+    def attribution(self, candidate: Candidate) -> Attribution:
+        """Where its error comes from, on the sample for which that is worst."""
+        assert candidate.measured.worst is not None
+        largest = min((float(each.narrow.max) for each in self.rounded_to), default=math.inf)
+        models = candidate.prepared.model, candidate.result.model
+        return Attribution(*models, self.testbed, candidate.measured.worst.feed, largest)
+
+    def observed(self, model: ir.Model, formats: Sequence[Format]) -> Statistics:
+        """The ranges of the inputs, and all that the formats watch, from one run over the calibration samples."""
+        watch = joined(each.watch(model) for each in formats)
+        try:
+            return self.testbed.samples.statistics(self.testbed.original.rewritten(model), watch)
+        except Failure as failure:
+            raise InputError(f"the model's values can't be observed: {failure.detail}") from failure
+
+    def _off_device(self, view: OnnxView, wide: Collection[str]) -> frozenset[str]:
+        """A runtime that places nodes itself knows nothing of the user's rules and demands, nor of those kept wide."""
+        if not self.testbed.places_nodes:
+            return frozenset()
+        (device,) = self.target.backends
+        demands = dataclasses.replace(self.target, minimize=None).with_backends([device.restriction])
+        barred = [each.name for each in make_plan(view, demands).fallback]
+        return frozenset([*barred, *(wide if device.rounds_to else ())])
+
+    def _run(self, passes: Sequence[Pass], model: ir.Model) -> Result:
+        return self.runner.run(passes, model, after=self.exact_passes)

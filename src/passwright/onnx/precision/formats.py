@@ -1,0 +1,66 @@
+"""Number formats: what one must say about itself, so that a model can be fitted to it."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from passwright.onnx.precision.narrowing import Narrow
+from passwright.onnx.precision.signatures import Narrower
+from passwright.passes.base import Pass
+from passwright.verification.observers import Statistics, Watch
+
+
+class Limits(NamedTuple):
+    """What a format can't do for one model."""
+
+    unfit: Collection[ir.Node] = ()
+    """The nodes that must stay in the wider dtype."""
+    notes: Sequence[str] = ()
+    """What the user should know about the others."""
+
+
+class Format:
+    """A narrower dtype in which the nodes of an ONNX model can compute. A subclass must set `name` and `narrow`.
+
+    A model is fitted in this order: `repairs`, lowerings, one run over the samples for `watch`, `scalings`,
+    `limits` and `conversion`.
+    """
+
+    name: str
+    """What `--precision` and a backend's `formats` call it."""
+    narrow: ir.DataType
+    wide = ir.DataType.FLOAT
+    """The dtype that it stands in for."""
+    is_exact = False
+    """Whether the nodes within its limits give the same results as before."""
+    approximations: Collection[str] = ()
+    """The names of the inexact lowerings that err less than its own rounding. They are made without being asked for."""
+
+    @property
+    def narrower(self) -> Narrower:
+        return {self.wide: self.narrow}
+
+    def suits(self, model: ir.Model) -> bool:
+        """Whether to repair and scale this model, for a device that rounds to the format by itself."""
+        return True
+
+    def repairs(self) -> Sequence[Pass]:
+        """Passes that replace constants which the format can't hold. They need no statistics."""
+        return ()
+
+    def watch(self, model: ir.Model) -> Watch:
+        """The statistics that `scalings` and `limits` need, beyond the `Ranges` of the model's inputs."""
+        return {}
+
+    def scalings(self, statistics: Statistics) -> Sequence[Pass]:
+        """Passes that bring values into the format's range. They leave the model in the wide dtype."""
+        return ()
+
+    def limits(self, model: ir.Model, nodes: Collection[ir.Node], statistics: Statistics) -> Limits:
+        """Which of the nodes that are wanted in this format can't have it."""
+        return Limits()
+
+    def conversion(self, nodes: Collection[str]) -> Pass:
+        """The pass that makes the nodes of these names compute in the format."""
+        return Narrow(frozenset(nodes), self.wide, self.narrow)

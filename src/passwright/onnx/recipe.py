@@ -1,0 +1,78 @@
+"""A recipe: the form and the number format of each group of nodes. It is all that the search decides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from passwright.onnx.graph.names import name_nodes
+from passwright.onnx.lowering import approximations
+from passwright.onnx.lowering.search import Lower
+from passwright.onnx.precision.formats import Format
+from passwright.onnx.precision.narrowing import HideShapes
+from passwright.onnx.rules.control import inline_functions
+from passwright.passes.base import Pass
+from passwright.passes.catalog import rules_in
+from passwright.verification.observers import Statistics
+
+Forms = Mapping[str, Sequence[str]]
+"""The op types to write in another form, each with the names of the lowerings not to use for it."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Applying it means running `rewriting`, `scaling` and `converting`, in that order. They measure nothing.
+
+    Each of the three depends only on the fields up to its own, so a recipe can be filled in while it is applied.
+    """
+
+    rounded_to: Sequence[Format] = ()
+    """The inexact formats that the model is repaired and scaled for."""
+    lowers: bool = False
+    """Whether refused nodes are lowered again, now that some approximations may be used."""
+    approximate: bool = False
+    """Whether all approximations may be used, and not only those that are finer than the formats."""
+    forms: Forms = field(default_factory=dict)
+    statistics: Statistics = field(default_factory=dict)
+    groups: Mapping[Format, frozenset[str]] = field(default_factory=dict)
+    """The names of the nodes that are converted to each format."""
+    off_device: frozenset[str] = frozenset()
+    """The names of the nodes to keep from a runtime that would take them by itself."""
+
+    def rewriting(self) -> list[Pass]:
+        passes = [Flatten(), *(repair for each in self.rounded_to for repair in each.repairs())]
+        if self.lowers:
+            skipped = [name for names in self.forms.values() for name in names]
+            if not self.approximate:
+                allowed = {name for each in self.rounded_to for name in each.approximations}
+                skipped += [rule.name for rule in rules_in([approximations]) if rule.name not in allowed]
+            everywhere = bool(self.rounded_to)  # a node left in float32 costs two casts, even where it cuts nothing
+            passes.append(Lower(approximate=True, everywhere=everywhere, avoid=tuple(self.forms), skip=tuple(skipped)))
+        return [*passes, NameNodes()]
+
+    def scaling(self) -> list[Pass]:
+        return [scaling for each in self.rounded_to for scaling in each.scalings(self.statistics)]
+
+    def converting(self) -> list[Pass]:
+        passes = [each.conversion(nodes) for each, nodes in self.groups.items()]
+        if self.off_device:
+            passes.append(HideShapes(self.off_device))
+        return passes
+
+
+class Flatten(Pass):
+    """Inline every function, so that each node can have a format of its own."""
+
+    def run(self, model: ir.Model) -> bool:
+        had_functions = bool(model.functions)
+        inline_functions(model)
+        return had_functions
+
+
+class NameNodes(Pass):
+    """Give each node a name of its own, by which the recipe and the runtime refer to it."""
+
+    def run(self, model: ir.Model) -> bool:
+        before = [node.name for node in model.graph]
+        name_nodes(model.graph)
+        return before != [node.name for node in model.graph]

@@ -1,0 +1,1 @@
+"""Support tables: their rules, their file formats, and the built-in ones."""

@@ -1,0 +1,76 @@
+"""Variations of a feed that aim at what random inputs miss: thresholds, closed masks, and dimensions of one name."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from passwright.verification.executable import Values
+from passwright.verification.harness import InputSpec
+from passwright.verification.inputs.generated import is_mask
+from passwright.verification.tolerance import is_float
+
+_MOST_PLACES = 4
+
+
+def at_landmarks(feed: Values, specs: Sequence[InputSpec]) -> Iterator[Values]:
+    """Feeds with floats on each landmark and well to either side of it. A small input needs several."""
+    aims = {}
+    for spec in specs:
+        if spec.landmarks and spec.dtype is not None and is_float(spec.dtype) and np.size(feed.get(spec.name, ())):
+            around = [each + side * (abs(each) / 2 or 0.5) for side in (1, -1, 0) for each in spec.landmarks[:8]]
+            with np.errstate(all="ignore"):
+                aims[spec.name] = (aimed := np.array(around).astype(spec.dtype))[np.isfinite(aimed)]
+    for round_ in range(min(8, max((-(-len(aim) // feed[name].size) for name, aim in aims.items()), default=0))):
+        changed = {name: feed[name].copy() for name in aims}
+        for name, array in changed.items():
+            part = aims[name][round_ * array.size :][: array.size]
+            array.flat[np.linspace(0, array.size - 1, len(part)).astype(int)] = part
+        yield feed | changed
+
+
+def with_closed_masks(feed: Values, specs: Sequence[InputSpec]) -> Iterator[Values]:
+    """A feed in which each mask is padded on the left, and closes its last row."""
+    masks = {
+        spec.name: feed[spec.name].copy() for spec in specs if is_mask(spec) and np.size(feed.get(spec.name, ())) > 1
+    }
+    for mask in masks.values():
+        rows = mask.reshape(-1, mask.shape[-1])
+        rows[:], rows[:, : rows.shape[1] // 2], rows[-1] = 1, 0, 0
+    if masks:
+        yield feed | masks
+
+
+def scaled(feed: Values, specs: Sequence[InputSpec], factor: float) -> Iterator[Values]:
+    """A feed with all floats multiplied, which carries through most layers to the thresholds behind them."""
+    names = [
+        spec.name for spec in specs if spec.name in feed and spec.dtype and is_float(spec.dtype) and not is_mask(spec)
+    ]
+    with np.errstate(all="ignore"):
+        changed = {name: np.asarray(feed[name] * np.float32(factor)).astype(feed[name].dtype) for name in names}
+    if changed and all(np.isfinite(array).all() for array in changed.values()):
+        yield feed | changed
+
+
+def shared_dimensions(specs: Sequence[InputSpec]) -> dict[str, list[tuple[str, int]]]:
+    """For each name that several dimensions of the inputs have, the inputs and axes."""
+    places: dict[str, list[tuple[str, int]]] = {}
+    for spec in specs:
+        for axis, dim in enumerate(spec.dims or ()):
+            if isinstance(dim, str) and spec.default is None:
+                places.setdefault(dim, []).append((spec.name, axis))
+    return {dim: found for dim, found in places.items() if len(found) > 1}
+
+
+def unequal_dimensions(feed: Values, specs: Sequence[InputSpec]) -> set[str]:
+    """The names whose dimensions differ in this feed."""
+    shared = shared_dimensions(specs).items()
+    return {dim for dim, places in shared if len({np.shape(feed[name])[axis] for name, axis in places}) > 1}
+
+
+def with_one_resized(feed: Values, places: Sequence[tuple[str, int]]) -> Iterator[Values]:
+    """Feeds in which one of these dimensions is longer than the others, or is 1 and so may broadcast."""
+    tried = dict.fromkeys([*places[: _MOST_PLACES - 1], places[-1]])
+    for grow in (True, False):
+        for name, axis in tried:
+            if (size := np.shape(feed[name])[axis]) > (0 if grow else 1):
+                yield feed | {name: np.take(feed[name], np.arange(size + 1 if grow else 1) % size, axis)}

@@ -1,0 +1,80 @@
+"""Formats, observers and recipes, and the search over them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import passwright as pw
+from fitting.fitting_models import decoder_block, wide_ops
+from passwright.fitting.search import Search
+from passwright.testing import parse_model
+from support import as_proto, assert_same_results, normal
+
+POSITIONS = """(float[8] x, int64[8] position) => (float[8] y) <float rate = {0.37}> {
+    p = Cast<to = 1>(position) a = Mul(p, rate) w = Sin(a) t = Tanh(x) y = Mul(t, w) }"""
+LATE = {"x": normal(8), "position": np.arange(9001, 9009)}
+
+
+@pytest.mark.parametrize(
+    ("model", "feed"), [(decoder_block(1e5), {"h0": normal(4, 32)}), (parse_model(POSITIONS), LATE)]
+)
+def test_a_recipe_alone_makes_the_model_that_was_measured(model, feed, monkeypatch):
+    found, search = [], Search.best
+    monkeypatch.setattr(Search, "best", lambda self: found.append(search(self)) or found[0])
+    fitted, recipe = pw.optimize(model, precision="float16", inputs=feed).model, found[0].recipe
+    again = pw.Pipeline([*recipe.rewriting(), *recipe.scaling(), *recipe.converting()])(
+        pw.optimize(model, inputs=feed).model
+    )
+    assert as_proto(again.model).SerializeToString() == as_proto(fitted).SerializeToString()
+
+
+def test_the_search_ends_at_its_time_limit():
+    with pytest.raises(pw.MismatchError, match="time limit"):
+        pw.optimize(parse_model(POSITIONS), precision="float16", inputs=LATE, time_limit=1e-9)
+
+
+@dataclass(frozen=True)
+class Count(pw.Observer):
+    def measure(self, array):
+        return array.size
+
+    def merge(self, first, second):
+        return first + second
+
+
+class Single(pw.Format):
+    name, wide, narrow = "float32 for float64", ir.DataType.DOUBLE, ir.DataType.FLOAT
+
+    def watch(self, model):
+        return {Count(): ["e"], pw.Ranges(): ["e"]}
+
+    def limits(self, model, nodes, statistics):
+        return pw.Limits(notes=[f"{statistics[Count()]['e']} elements, up to {statistics[pw.Ranges()]['e'].high:.0f}"])
+
+
+def test_a_format_of_ones_own_sees_its_statistics_and_survives_combining():
+    model = parse_model("(double[3] x) => (y) { e = Abs(x) y = Neg(e) }")
+    device = pw.Device(~pw.dtypes("float64"), formats=[Single()]) & ~pw.ops("Sin")
+    feeds = [{"x": np.array([1.0, -2, each])} for each in (3, 7, 4, 5)]
+    result = pw.compile(model, device, inputs=feeds)
+    assert [node.op_type for each in result.plan.partitions for node in each.nodes] == ["Abs", "Neg"]
+    assert "12 elements, up to 7" in result.notes
+    assert_same_results(model, result.model, feeds[0])
+
+
+def test_some_samples_are_held_out_of_calibration():
+    model = parse_model("(double[3] x) => (y) { e = Abs(x) y = Neg(e) }")
+    feeds = [{"x": np.array([1.0, each, -each])} for each in (3, 7, 4, 5)]
+    assert "9 elements, up to 7" in pw.optimize(model, precision=Single(), inputs=feeds).notes
+
+
+def test_a_device_with_no_formats_gets_no_narrow_node():
+    result = pw.compile(parse_model(POSITIONS), pw.Device(~pw.dtypes("float32"), formats=[]), inputs=LATE)
+    assert (result.accuracy, "Tanh" in wide_ops(result.model)) == (None, True)
+
+
+def test_an_unknown_precision_gets_the_nearest():
+    with pytest.raises(pw.InputError, match="did you mean 'float16'"):
+        pw.optimize(parse_model(POSITIONS), precision="float61")
