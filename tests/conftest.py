@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+# The workers fill the cores, so the threads of a library would only spin.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+gc.set_threshold(50_000, 20, 20)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -12,6 +16,10 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--fuzz-rounds", type=int, default=60, help="how many mutants each ONNX rule is tried on")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch
 
 
 @pytest.fixture(autouse=True)

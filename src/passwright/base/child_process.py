@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -16,6 +17,7 @@ from typing import Any, Literal
 from passwright.base.errors import InputError, first_line
 
 Kind = Literal["refused", "crashed", "miscomputed"]
+_WATCH_SECONDS = 0.2
 
 
 class Failure(Exception):
@@ -36,6 +38,7 @@ class ChildProcess:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._deadline = math.inf
         self.lock = threading.RLock()
         """Held during each call. Hold it to make several calls to the same process."""
         atexit.register(self.stop)
@@ -90,24 +93,29 @@ class ChildProcess:
             self._process.stdin.write(request)
             self._process.stdin.flush()
         try:
-            return self._receive(threading.TIMEOUT_MAX)[0]
+            return self._receive(math.inf)[0]
         except Failure as failure:
             return failure.detail
 
     def _receive(self, timeout: float) -> tuple[str | None, Any]:
         process = self._process
         assert process and process.stdout
-        timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), process.kill)
-        timer.start()
-        started = time.monotonic()
+        self._deadline = deadline = time.monotonic() + timeout
         try:
             return pickle.load(process.stdout)  # type: ignore[no-any-return]
         except (EOFError, pickle.UnpicklingError):
-            if time.monotonic() - started >= timeout:
+            if time.monotonic() >= deadline:
                 raise Timeout(timeout) from None
             raise Failure("crashed", self._ending(process.wait())) from None
         finally:
-            timer.cancel()
+            self._deadline = math.inf
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> None:
+        """Kill the process once a call is overdue. A timer for each call would cost more than a small model's run."""
+        while process is self._process:
+            if time.monotonic() >= self._deadline:
+                process.kill()
+            time.sleep(_WATCH_SECONDS)
 
     def _spawn(self) -> None:
         self.stop()
@@ -120,6 +128,7 @@ class ChildProcess:
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
         except OSError as error:
             raise InputError(f"cannot start a process to run models in: {error.strerror}") from error
+        threading.Thread(target=self._watch, args=[self._process], daemon=True).start()
 
     def _ending(self, status: int) -> str:
         how = f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"

@@ -79,6 +79,7 @@ def main() -> NoReturn:
     prepare_process()
     if len(sys.argv) > 2 and not {"-h", "--help"} & set(sys.argv):
         import_onnx_ir_without_sympy()
+        gc.freeze()  # or each full collection would walk all that was imported
     status = execute(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

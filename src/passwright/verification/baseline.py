@@ -26,6 +26,8 @@ _VANISHING = 1e-3
 _MOST_CRASHES = 3
 _MOST_EMPTIED = 4
 _MOST_NAMES = 8
+_WORTH_SOLVING = 12
+"""Up to this many inputs are tried on the model more quickly than its sizes are solved for."""
 _GUESSES_AT_AN_EDGE = 1
 
 
@@ -141,10 +143,10 @@ class Baseline:
             self._adopt(edges.scaled(varied, specs, 30), lambda outputs: not any(map(_vanishes, outputs.values())))
             self._adopt(edges.scaled(first, specs, 0), lambda outputs: any(map(_has_nonzero, outputs.values())))
         if self._can_generate and (sizes := generator.dimensions(first)):
-            emptied = sorted(sizes, key=lambda dim: dim in generator.batch)[:_MOST_EMPTIED]
-            for wanted in (dict.fromkeys(sizes, 1), *(sizes | {dim: 0} for dim in emptied)):
-                if wanted != sizes:
-                    self._adopt(itertools.islice(generator.at_sizes(wanted), _GUESSES_AT_AN_EDGE))
+            if set(sizes.values()) != {1}:
+                self._adopt(itertools.islice(generator.at_sizes(dict.fromkeys(sizes, 1)), _GUESSES_AT_AN_EDGE))
+            for feed in itertools.islice(generator.emptied(sizes), _MOST_EMPTIED):
+                self._adopt([feed])
 
     def _test_dimension_names(self) -> None:
         def shortest_axis(feed: Values) -> int:
@@ -156,8 +158,14 @@ class Baseline:
         for feed in self.samples.feeds():
             note_unequal(feed)
         start = max((feed for feed, _ in self.samples.ordinary), key=shortest_axis)
-        for dim, places in list(edges.shared_dimensions(self._specs).items())[:_MOST_NAMES]:
-            if dim not in self.unequal_dimensions and (taken := self._adopt(edges.with_one_resized(start, places))):
+        shared = edges.shared_dimensions(self._specs)
+        open_names = [dim for dim in shared if dim not in self.unequal_dimensions][:_MOST_NAMES]
+        probes = {dim: list(edges.with_one_resized(start, shared[dim])) for dim in open_names}
+        if sum(map(len, probes.values())) > _WORTH_SOLVING:
+            possible = self._harness.unless_refused([feed for each in probes.values() for feed in each], shared)
+            probes = {dim: [feed for feed in each if any(feed is p for p in possible)] for dim, each in probes.items()}
+        for feeds in probes.values():
+            if taken := self._adopt(feeds):
                 note_unequal(taken.feed)
 
     def _unreached(self) -> list[Threshold]:

@@ -98,6 +98,10 @@ class Harness(ABC):
         """Sizes of the dynamic dimensions, near those wanted, that the model may take. The likeliest comes first."""
         return [wanted]
 
+    def unless_refused(self, feeds: Sequence[Values], unequal: Collection[str]) -> Sequence[Values]:
+        """The feeds, less those whose sizes the graph shows to be wrong. The dimensions named `unequal` may differ."""
+        return feeds
+
     def thresholds(self) -> list[Threshold]:
         """Those that computed values are held against."""
         return []

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import itertools
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -69,7 +69,7 @@ class SizeSolver:
         """`masks` tells for each dynamic dimension of the inputs, by its text, whether it is a mask's length."""
         by_graph: dict[str, Dim] = {}
         if len(masks) > 1:
-            for _, left, right, _ in equalities(facts):
+            for left, right in dict.fromkeys(_without_shared_terms(a, b) for _, a, b, _ in equalities(facts)):
                 if not self._define(by_graph, left, right, masks):
                     self._define(by_graph, right, left, masks)
         by_name = {text: found for text in masks if (found := _spelled(text)) is not None}
@@ -89,8 +89,11 @@ class SizeSolver:
         """The wanted sizes, changed where they follow from others. The likeliest to fit comes first."""
         for definitions in self._choices:
             chosen = dict(wanted)
-            for _ in range(3):  # a definition may rest on others
-                chosen |= {t: sizes.estimate(d, 4, chosen) for t, d in definitions.items() if t not in fixed}
+            for _ in definitions:  # one may rest on all the others
+                before = chosen
+                chosen = chosen | {t: sizes.estimate(d, 4, chosen) for t, d in definitions.items() if t not in fixed}
+                if chosen == before:
+                    break
             if min(chosen.values(), default=0) >= 0:
                 yield chosen
 
@@ -111,6 +114,35 @@ class SizeSolver:
             return False
         definitions[left.text] = right
         return True
+
+
+class SizeCheck:
+    """Tells, without a run, that a graph can't take inputs of some shapes."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._inputs = {value.name: facts[value].dims or () for value in facts.model.graph.inputs}
+        known = {atom for dims in self._inputs.values() for dim in dims for atom in sizes.symbols(dim)}
+        self._equalities = {
+            (left, right, broadcasts)
+            for _, left, right, broadcasts in equalities(facts)
+            if known >= sizes.symbols(left) | sizes.symbols(right)
+        }
+
+    def refuses(self, shapes: Mapping[str, Sequence[int]]) -> bool:
+        given = {str(dim): size for name, shape in shapes.items() for dim, size in zip(self._inputs[name], shape)}
+        for left, right, broadcasts in self._equalities:
+            a, b = sizes.estimate(left, 1, given), sizes.estimate(right, 1, given)
+            if a != b and not (broadcasts and 1 in (a, b)):
+                return True
+        return False
+
+
+def _without_shared_terms(left: Dim, right: Dim) -> tuple[Dim, Dim]:
+    """`past_key + new = past_value + new` says that the two pasts are equal."""
+    if not isinstance(left, Size) or not isinstance(right, Size):
+        return left, right
+    shared = {term: factor for term, factor in left.terms.items() if term and right.terms.get(term) == factor}
+    return (left - Size(shared), right - Size(shared)) if shared else (left, right)
 
 
 def _symbol(text: str) -> Size:

@@ -14,8 +14,9 @@ import onnx_ir as ir
 
 from passwright.base.errors import InputError
 from passwright.onnx.analysis.boundary import Cutter
-from passwright.onnx.analysis.constraints import SizeSolver
-from passwright.onnx.analysis.facts import INFERRED_DIMENSIONS
+from passwright.onnx.analysis.constraints import SizeCheck, SizeSolver
+from passwright.onnx.analysis.facts import INFERRED_DIMENSIONS, UNEQUAL_DIMENSIONS
+from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.inputs import KEEP_VALUES, input_specs, sizes_follow_values, thresholds_in
 from passwright.onnx.analysis.view import PARTITION_DOMAIN, OnnxView
 from passwright.onnx.frontend.narrow_floats import (
@@ -76,6 +77,12 @@ class OnnxHarness(Harness):
         if not any(self._dimensions.values()) and all(map(str.isidentifier, self._dimensions)):
             yield wanted
         yield from self._solver.solutions(wanted, fixed)
+
+    def unless_refused(self, feeds: Sequence[Values], unequal: Collection[str]) -> Sequence[Values]:
+        apart = copy_model(self.model)
+        apart.meta[UNEQUAL_DIMENSIONS] = frozenset(unequal)
+        check = SizeCheck(facts_about(apart))
+        return [feed for feed in feeds if not check.refuses({name: np.shape(each) for name, each in feed.items()})]
 
     def thresholds(self) -> list[Threshold]:
         return list(thresholds_in(self.view.facts))

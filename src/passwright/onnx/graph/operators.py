@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -109,7 +109,7 @@ def _constant_tensor(held: ir.Attr) -> ir.TensorProtocol | None:
     if held.ref_attr_name is not None or held.name == "sparse_value":
         return None
     if held.name == "value":
-        return held.as_tensor()
+        return cast(ir.TensorProtocol, held.value)  # `as_tensor` checks the protocol, which is slow
     dtype = np.float32 if "float" in held.name else np.int64 if "int" in held.name else object
     return from_array(np.array(held.value, dtype))
 

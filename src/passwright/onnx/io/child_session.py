@@ -117,6 +117,10 @@ class ChildSession(Executable):
         return outputs, statistics
 
     def close(self) -> None:
+        """Free its weights now. A session with none goes when the next one opens."""
+        if not self._fed:
+            _abandoned.append(self._key)
+            return
         with REFERENCE.lock:
             if self._process is not None and REFERENCE.is_running(self._process):
                 self._call(reference_session.close_sessions, [self._key])
@@ -125,10 +129,9 @@ class ChildSession(Executable):
         """Again, if the process died since."""
         if (process := REFERENCE.start()) == self._process:
             return
-        if _abandoned:
-            self._call(reference_session.close_sessions, [_abandoned.pop() for _ in list(_abandoned)])
-        size = sum(each.nbytes for each in self._fed.values())
-        self._call(reference_session.open_session, self._key, self._proto, int(size < _ONE_THREAD), self._libraries)
+        threads = int(sum(each.nbytes for each in self._fed.values()) < _ONE_THREAD)
+        abandoned = [_abandoned.pop() for _ in list(_abandoned)]
+        self._call(reference_session.open_session, self._key, self._proto, threads, self._libraries, abandoned)
         if self._resident and self._fed:
             mapped = {name: each for name, each in self._fed.items() if isinstance(each, InFile)}
             self._call(reference_session.keep_weights, self._key, mapped)

@@ -65,7 +65,8 @@ def check_loads(model: bytes | str, libraries: Iterable[str]) -> None:
     session_from(model, threads=1, libraries=libraries)
 
 
-def open_session(key: int, model: bytes, threads: int, libraries: Iterable[str]) -> None:
+def open_session(key: int, model: bytes, threads: int, libraries: Iterable[str], abandoned: Iterable[int]) -> None:
+    close_sessions(abandoned)
     _sessions[key] = session_from(model, threads=threads, libraries=libraries), {}
 
 

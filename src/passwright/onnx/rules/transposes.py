@@ -40,8 +40,10 @@ class CancelTransposes(Pass):
                 seen.update((node, perm) for node in region.nodes)
                 if region.gain() > 0 and region.can_turn():
                     editor = editor or Editor(model)
+                    editor.facts = editor.op.facts = facts
                     region.turn(editor)
-                    facts = editor.facts = editor.op.facts = facts_about(model)
+                    for node in region.nodes:  # the values around it keep their shapes
+                        facts.forget(node)
                     break
         if editor is not None:
             editor.finish()

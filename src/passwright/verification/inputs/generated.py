@@ -87,6 +87,13 @@ class Generator:
         """Guesses at a feed whose dimensions have these sizes, as far as they don't follow from others."""
         return self._drawn(self._distinct([wanted]), [False])
 
+    def emptied(self, sizes: dict[str, int]) -> Iterator[Values]:
+        """For each dimension that does not follow from others, a feed in which it is 0. The batch comes last."""
+        for dim in sorted(sizes, key=lambda dim: dim in self.batch):
+            chosen = next(self._distinct([sizes | {dim: 0}]), sizes)
+            if chosen[dim] == 0 != sizes[dim]:
+                yield from self._drawn([chosen], [False])
+
     def _guesses(
         self, batches: Sequence[int], sizes: Sequence[tuple[int, int]], wide: Sequence[bool]
     ) -> Iterator[Values]:
