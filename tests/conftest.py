@@ -1,5 +1,7 @@
 import gc
+import importlib
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 # The workers fill the cores, so the threads of a library would only spin.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+# Inductor would otherwise compile test programs and a header, which takes longer than the tests' own kernels.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
 gc.set_threshold(50_000, 20, 20)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -19,6 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_finish():
+    if "torch" in sys.modules and sys.modules["torch"].__version__.startswith("2.13."):
+        importlib.import_module("torch_shortcuts").remember_what_torch_recomputes()
     gc.freeze()  # or each full collection would walk all of torch
 
 

@@ -41,20 +41,26 @@ def saved(path, text, **options):
     return path
 
 
-def run(model, feed):
-    """The outputs on onnxruntime, with no part of passwright in between."""
+def session(model):
+    """The model on onnxruntime, with no part of passwright in between."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     source = as_proto(model).SerializeToString() if isinstance(model, ir.Model | onnx.ModelProto) else str(model)
-    return onnxruntime.InferenceSession(source, options).run(None, feed)
+    return onnxruntime.InferenceSession(source, options)
 
 
-def assert_same_results(original, other, feed):
-    for want, got in zip(run(original, feed), run(other, feed), strict=True):
-        assert (want.dtype, want.shape) == (got.dtype, got.shape)
-        scale = np.abs(want[np.isfinite(want)].astype(float)).max(initial=0)
-        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5 * scale)
+def run(model, feed):
+    return session(model).run(None, feed)
+
+
+def assert_same_results(original, other, *feeds):
+    first, second = session(original), session(other)
+    for feed in feeds:
+        for want, got in zip(first.run(None, feed), second.run(None, feed), strict=True):
+            assert (want.dtype, want.shape) == (got.dtype, got.shape)
+            scale = np.abs(want[np.isfinite(want)].astype(float)).max(initial=0)
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5 * scale)
 
 
 def op_types(model):

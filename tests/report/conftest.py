@@ -38,14 +38,27 @@ def complaints():
     assert seen == []
 
 
+@pytest.fixture(scope="module")
+def tab(browser):
+    """A new one for each test would start a process. Each test loads a new document into it."""
+    return browser.new_page(offline=True)
+
+
 @pytest.fixture
-def page(browser, complaints):
-    opened = browser.new_page(viewport={"width": 1200, "height": 900}, offline=True)
-    opened.on("pageerror", lambda error: complaints.append(str(error)))
-    opened.on("console", lambda message: complaints.append(message.text))
-    opened.on("request", lambda request: request.is_navigation_request() or complaints.append(request.url))
-    yield opened
-    opened.close()
+def page(tab, complaints):
+    listeners = {
+        "pageerror": lambda error: complaints.append(str(error)),
+        "console": lambda message: complaints.append(message.text),
+        "request": lambda request: request.is_navigation_request() or complaints.append(request.url),
+    }
+    tab.set_viewport_size({"width": 1200, "height": 900})
+    tab.emulate_media(color_scheme="light")
+    tab.mouse.move(0, 0)
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
 
 
 @pytest.fixture

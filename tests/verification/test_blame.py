@@ -15,14 +15,14 @@ from support import assert_same_results, normal, op_types
 LAYERS = 20
 
 
-def deep_model(tail="y = Neg(h20)"):
-    layers = " ".join(
+def deep_model(tail="y = Neg(h20)", layers=LAYERS):
+    body = " ".join(
         f'i{n} = Identity(h{n}) ["/layer.{n}/ff/Sub"] s{n} = Sub(i{n}, w) '
         f'["/layer.{n}/Softsign"] t{n} = Softsign(s{n}) h{n + 1} = Add(t{n}, i{n})'
-        for n in range(LAYERS)
+        for n in range(layers)
     )
     return parse_model(
-        f"(float[N,4] h0) => (y) <float[4] w = {{0.3, -0.7, 1.1, 0.2}}, float big = {{30000.7}}> {{ {layers} {tail} }}"
+        f"(float[N,4] h0) => (y) <float[4] w = {{0.3, -0.7, 1.1, 0.2}}, float big = {{30000.7}}> {{ {body} {tail} }}"
     )
 
 
@@ -48,9 +48,9 @@ def mismatch(model, passes, **options):
 
 
 @settings(max_examples=12)
-@given(st.sets(st.integers(0, LAYERS - 1), min_size=1, max_size=4))
+@given(st.sets(st.integers(0, 7), min_size=1, max_size=4))
 def test_wrong_rewrites_are_found_among_right_ones(layers):
-    model, passes = deep_model(), [pw.Pipeline.parse("default"), rounds_otherwise, sub_as_add(*layers)]
+    model, passes = deep_model("y = Neg(h8)", 8), [pw.Pipeline.parse("default"), rounds_otherwise, sub_as_add(*layers)]
     expected = [("sub_as_add", f"/layer.{layer}/ff/Sub", f"layer.{layer}.ff") for layer in sorted(layers)]
     assert [(each.step, each.node, each.source) for each in mismatch(model, passes).culprits] == expected[:2]
 

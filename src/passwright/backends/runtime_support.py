@@ -5,7 +5,7 @@ from typing import Any, cast
 import onnx_ir as ir
 
 from passwright.backends import cache
-from passwright.backends.piece import Piece, on_disk
+from passwright.backends.piece import on_disk
 from passwright.base.child_process import Failure
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
@@ -83,8 +83,7 @@ class RuntimeSupport(Support):
     def _ask(self, model: ir.Model) -> dict[str | None, str]:
         name_nodes(model.graph)
         with on_disk(model) as piece:
-            refused: dict[str | None, str] = self._backend.call_in_child(_refusals, piece)
-        return refused
+            return dict(self._backend.call_in_child(type(self._backend).refusals, piece))
 
 
 def _kind(op: OnnxOp) -> str:
@@ -103,7 +102,3 @@ def _kind(op: OnnxOp) -> str:
     plain = {name: key for name, key in attribute_key(node) if isinstance(key, str)}  # type: ignore[attr-defined]
     bodies = [inner.op_type for body in subgraphs(node) for inner in body.all_nodes()]
     return cache.digest(op.type, op.opset, plain, bodies, list(map(operand, node.inputs)), len(node.outputs))
-
-
-def _refusals(backend: Any, piece: Piece) -> dict[str, str]:
-    return dict(backend.refusals(piece))

@@ -1,4 +1,4 @@
-"""The jobs that try a piece on a backend, in the child process."""
+"""The jobs that try a piece on a backend. The child process imports this module to run them, so it imports little."""
 
 import functools
 import statistics

@@ -1,8 +1,9 @@
 """Trying a rule on many variations of a few small graphs."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
         return False
     if _rewritten(rule, model) is None:
         return False
-    generated = Verifier(OnnxHarness(model), thorough=True)
+    generated = Verifier(OnnxHarness(model), thorough=True, vary=functools.partial(_with_special_values, rng))
     if not generated.samples:
         return False
     if rule.needs_elements:
@@ -89,17 +90,10 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
             value.shape = ir.Shape(
                 [None if str(d) in generated.baseline.unequal_dimensions else d for d in value.shape]
             )
-    special = Verifier(
-        OnnxHarness(model), list(_with_special_values((feed for feed, _ in generated.samples.ordinary), rng))
-    )
-    shown_equal = False
-    for verifier in (generated, special):
-        verdict = verifier.judge(result)
-        if verdict.outcome == "different":
-            feed = verifier.samples[verdict.feed_number].feed if verifier.samples else None
-            return f"{verdict.reason}, on the inputs {feed}"
-        shown_equal |= bool(verdict)
-    return shown_equal
+    verdict = generated.judge(result)
+    if verdict.outcome == "different":
+        return f"{verdict.reason}, on the inputs {generated.samples[verdict.feed_number].feed}"
+    return bool(verdict)
 
 
 def _rewritten(rule: Rule, model: ir.Model) -> ir.Model | str | None:
@@ -111,12 +105,11 @@ def _rewritten(rule: Rule, model: ir.Model) -> ir.Model | str | None:
     return result.model if result.changed else None
 
 
-def _with_special_values(feeds: Iterable[Values], rng: random.Random) -> Iterator[Values]:
-    for feed in feeds:
-        changed = {name: array.copy() for name, array in feed.items()}
-        for array in changed.values():
-            if array.size and is_float(array.dtype):
-                array.flat[rng.randrange(array.size)] = rng.choice([*SPECIAL_FLOATS, _LARGE_FOR_FLOAT16])
-            elif array.size and array.dtype == np.bool_:
-                array.flat[rng.randrange(array.size)] ^= True
-        yield changed
+def _with_special_values(rng: random.Random, feed: Values) -> Values:
+    changed = {name: array.copy() for name, array in feed.items()}
+    for array in changed.values():
+        if array.size and is_float(array.dtype):
+            array.flat[rng.randrange(array.size)] = rng.choice([*SPECIAL_FLOATS, _LARGE_FOR_FLOAT16])
+        elif array.size and array.dtype == np.bool_:
+            array.flat[rng.randrange(array.size)] ^= True
+    return changed

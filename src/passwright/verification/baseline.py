@@ -35,9 +35,18 @@ class Baseline:
     """Runs the original on the given or generated inputs and on edge cases, and keeps the results as `samples`."""
 
     def __init__(
-        self, harness: Harness, inputs: object, shapes: Mapping[str, Sequence[int]], *, thorough: bool = False
+        self,
+        harness: Harness,
+        inputs: object,
+        shapes: Mapping[str, Sequence[int]],
+        *,
+        thorough: bool = False,
+        vary: Callable[[Values], Values] | None = None,
     ) -> None:
-        """A `thorough` baseline also tries zeros and large values, which is for a graph of a few nodes."""
+        """A `thorough` baseline also tries zeros and large values, which is for a graph of a few nodes.
+
+        `vary` makes a further edge case of each ordinary feed.
+        """
         self._harness, self._specs = harness, harness.inputs
         self.samples = Samples(are_given=inputs is not None)
         self.loads = False
@@ -70,6 +79,9 @@ class Baseline:
             self.doubt, self._kept = self.doubt or self._reason_for_doubt(), self.samples.edges
             if self.samples and inputs is None:
                 self._take_edges(generator, thorough)
+            if vary is not None:
+                for feed, _ in self.samples.ordinary:
+                    self._adopt([vary(feed)])
             if self.samples and not harness.dimension_names_hold():
                 self._test_dimension_names()
         del self._original

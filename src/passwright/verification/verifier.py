@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,7 @@ class Verifier:
         timeout: float | None = None,
         *,
         thorough: bool = False,
+        vary: Callable[[Values], Values] | None = None,
     ) -> None:
         if timeout is not None and not timeout > 0:
             raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
@@ -56,7 +57,7 @@ class Verifier:
         self.harness, self.tolerance = harness, tolerance or Tolerance()
         if self.tolerance.rtol is None and (narrowest := harness.narrowest_float()):
             self.tolerance = Tolerance(DEFAULT_RTOL[narrowest], self.tolerance.atol)
-        self.baseline = Baseline(harness, inputs, shapes or {}, thorough=thorough)
+        self.baseline = Baseline(harness, inputs, shapes or {}, thorough=thorough, vary=vary)
         self.samples = self.baseline.samples
         self._accepted = Spool[Values]()
         """The outputs of the last model that was not found to differ."""

@@ -3,11 +3,13 @@
 import random
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
+import onnx
 import passwright as pw
 from passwright.testing import parse_model
-from support import COREML_OPS, NNAPI_OPS, assert_same_results, normal, run
+from support import COREML_OPS, NNAPI_OPS, assert_same_results, normal, session
 
 # A step reads the tensors {t} and {u} and the sizes {n} and {m}. It draws an axis {a} and small numbers {i} and {j}.
 TENSOR_STEPS = """
@@ -62,7 +64,8 @@ FEEDS = [{"x": normal(b, s, 4), "z": normal(b, s, seed=1)} for b, s in ((1, 1), 
 
 def model_of(lines, outputs):
     constants = f"{CONSTANTS}, float half = {{0.5}}, int64 zero = {{0}}, int64 one = {{1}}"
-    return parse_model(f"(float[B,S,4] x, float[B,S] z) => ({', '.join(outputs)}) <{constants}> {{{' '.join(lines)}}}")
+    graph = f"g (float[B,S,4] x, float[B,S] z) => ({', '.join(outputs)}) <{constants}> {{{' '.join(lines)}}}"
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 18]> {graph}')
 
 
 def random_program(rng, length=14):
@@ -74,8 +77,8 @@ def random_program(rng, length=14):
         i, j = rng.choices(list(NUMBERS), k=2)
         line = step.format(y=name, t=t, u=u, n=n, m=m, i=i, j=j, a=rng.randint(-2, 2))
         try:
-            trial = model_of([*lines, line], [name])
-            results = [run(trial, feed)[0] for feed in FEEDS]
+            trial = session(model_of([*lines, line], [name]))
+            results = [trial.run(None, feed)[0] for feed in FEEDS]
         except Exception:
             continue
         if all(0 < each.size < 500 and np.abs(each).max() < 100 for each in results):
@@ -84,16 +87,15 @@ def random_program(rng, length=14):
     return model_of(lines, made["tensor"][-3:])
 
 
-@pytest.mark.parametrize("backend", [None, NNAPI_OPS, COREML_OPS])
+@pytest.mark.parametrize("backend", [None, NNAPI_OPS, COREML_OPS], ids=["none", "nnapi", "coreml"])
 def test_results_stay_at_every_size_and_a_second_run_changes_nothing(backend, request):
     for seed in range(request.config.getoption("--fuzz-rounds") // 2):
-        model = random_program(random.Random(f"{backend} {seed}"))
+        model = ir.from_proto(random_program(random.Random(f"{backend and backend.stem} {seed}")))
         result = pw.optimize(model, backend=backend, verify=False).model
         assert not pw.optimize(result, backend=backend, verify=False).changed, seed
         if backend:
             result = pw.fuse(result, pw.partition(result, backend))
-        for feed in FEEDS:
-            assert_same_results(model, result, feed)
+        assert_same_results(model, result, *FEEDS)
 
 
 @pytest.mark.parametrize("size", ["Mod(b, two)", "Div(b, s)", "Sub(b, two)", "Cast<to=7>(small)"])

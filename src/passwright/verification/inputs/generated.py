@@ -15,6 +15,8 @@ from passwright.verification.tolerance import is_float
 
 MAX_BYTES = 2**30
 """How large one generated feed may be."""
+_MOST_GUESSED_BYTES = 2**27
+"""Once the first sizes are refused, larger ones are tried up to about this."""
 _MOST_FLIPPED = 4
 
 # Each round wants one feed. Between them, the rounds try every dynamic dimension at two sizes, a batch
@@ -118,15 +120,18 @@ class Generator:
                     yield chosen
 
     def _drawn(self, choices: Iterable[dict[str, int]], wide: Sequence[bool]) -> Iterator[Values]:
+        limit = MAX_BYTES
         for number, chosen in enumerate(choices):
             shapes = [self._shape(spec, chosen) for spec in self._required]
             nbytes = sum(math.prod(shape) * s.dtype.itemsize for s, shape in zip(self._required, shapes) if s.dtype)
-            if nbytes > MAX_BYTES:
+            if nbytes > limit:
                 if number:
                     return
                 raise CannotGenerate(
                     f"generated inputs would take {byte_size(nbytes)}, over the limit of 1 GiB; pass --inputs"
                 )
+            if not number:
+                limit = min(MAX_BYTES, max(_MOST_GUESSED_BYTES, 4 * nbytes))
             length = max((shape[1] for shape in shapes if len(shape) > 1), default=1)
             for style in wide:
                 yield {s.name: self._draw(s, shape, style, length) for s, shape in zip(self._required, shapes)}
