@@ -45,9 +45,10 @@ test-versions: .venv-oldest/ready .venv-newest/ready
 	touch $@
 
 # torch comes first and pinned, and ExecuTorch without its dependencies, so that nothing pulls in another torch.
+# Most of what is installed is never imported, so it is not compiled ahead.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q torch==2.13.0
-	.venv/bin/pip install -q -e ".[torch,openvino,ray,test]"
-	.venv/bin/pip install -q --no-deps executorch==1.4.1 torchao==0.18.0
+	.venv/bin/pip install -q --no-compile torch==2.13.0
+	.venv/bin/pip install -q --no-compile -e ".[torch,openvino,ray,test]"
+	.venv/bin/pip install -q --no-compile --no-deps executorch==1.4.1 torchao==0.18.0
 	touch $@

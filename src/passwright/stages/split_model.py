@@ -14,6 +14,8 @@ from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Harness, InputSpec
 from passwright.verification.inputs.feeds import conformed
 
+_WORTH_COLLECTING = 2**20
+
 
 class Link(NamedTuple):
     """One stage in the chain."""
@@ -30,6 +32,7 @@ class Stage(Executable):
         """Unless it is `resident`, it is loaded for each call."""
         self.inputs, self._harness, self._settings = file.inputs, harness, settings
         self._engine = Engine(harness, settings) if resident else None
+        self._bytes = file.bytes
         self.faults: dict[Fault, None] = {}
 
     def __call__(self, feed: Values, *, check: bool = False) -> Values:
@@ -40,7 +43,8 @@ class Stage(Executable):
         self.faults.update(dict.fromkeys(engine.faults))
         if self._engine is None:
             del engine
-            gc.collect()  # its sessions hang in cycles
+            if self._bytes > _WORTH_COLLECTING:
+                gc.collect()  # its sessions hang in cycles
         return outputs
 
 
