@@ -51,7 +51,7 @@ def test_all_five_entry_points_are_found(tmp_path):
     assert [each["backend"] for each in ran["partitions"]] == ["acme"] and not ran["fallback"]
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["y"], run(model, {"x": normal(2, 3)})[0], atol=1e-6)
 
-    lite = passwright("compile in.onnx -b acme_lite --inputs feed.npz -o lite.onnx")
-    assert (len(lite["partitions"]), {each["op"] for each in lite["fallback"]}) == (1, {"Cast"})
-    assert lite["accuracy"]["measured_on"] == "acme_lite"
-    assert 1e-4 < lite["accuracy"]["error"] < 0.02
+    saved(tmp_path / "wide.onnx", "(double[N,3] x) => (y) { a = Abs(x) y = Mul(a, x) }")
+    single = passwright("compile wide.onnx -b acme_ops --inputs feed.npz -o single.onnx")
+    assert (len(single["partitions"]), {each["op"] for each in single["fallback"]}) == (1, {"Cast"})
+    assert 0 < single["accuracy"]["error"] < 1e-6

@@ -136,3 +136,8 @@ def test_a_chip_with_a_rule_is_still_a_device(precompiled, tmp_path):
 def test_an_excluded_node_is_off_the_npu(tmp_path):
     _, error, partitions, on_cpu = compiled(parse_model(WAVE), {"x": normal(1, 8)}, tmp_path, exclude="sin")
     assert (partitions, "Sin" in on_cpu, error < 0.005) == (2, True, True)
+
+
+def test_a_chip_is_measured_even_where_float32_is_asked_for():
+    result = pw.compile(parse_model(WAVE), QNN, inputs={"x": normal(1, 8)}, precision="float32", precompiled=True)
+    assert 1e-5 < result.accuracy.error < 0.005

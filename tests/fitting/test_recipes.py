@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import passwright as pw
-from fitting.fitting_models import decoder_block, wide_ops
+from fitting.fitting_models import decoder_block, wide_ops, with_weights
 from passwright.fitting.search import Search
 from passwright.testing import parse_model
 from support import as_proto, assert_same_results, normal
@@ -78,3 +78,22 @@ def test_a_device_with_no_formats_gets_no_narrow_node():
 def test_an_unknown_precision_gets_the_nearest():
     with pytest.raises(pw.InputError, match="did you mean 'float16'"):
         pw.optimize(parse_model(POSITIONS), precision="float61")
+
+
+def test_bfloat16_is_measured_with_real_rounding():
+    model = with_weights("(float[4,8] x, float[8,8] w) => (y) { m = MatMul(x, w) y = Tanh(m) }", w=normal(8, 8) / 8)
+    result = pw.optimize(model, precision="bfloat16", inputs={"x": normal(4, 8)})
+    assert wide_ops(result.model) == []
+    assert 1e-3 < result.accuracy.error < 0.02
+
+
+def test_an_excluded_node_is_neither_lowered_nor_converted():
+    model = parse_model("(float[4] x) => (y) { a = Relu(x) [mine] s = Sub(a, x) y = Relu(s) }")
+    device = pw.ops("Relu", "Neg", "Add") & ~pw.dtypes("float32")
+    result = pw.compile(model, device, exclude="mine", inputs={"x": normal(4)})
+    assert wide_ops(result.model) == ["Sub"]
+
+
+def test_diagnose_converts_nothing_in_float32():
+    found = pw.diagnose(parse_model(POSITIONS), ~pw.dtypes("float32"), precision="float32", inputs=LATE)
+    assert found.error == 0

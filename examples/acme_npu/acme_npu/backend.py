@@ -5,15 +5,15 @@ from onnx.reference import ReferenceEvaluator
 import onnx
 import passwright as pw
 from acme_npu import TABLE
-from acme_npu.formats import BFloat16
+from acme_npu.formats import Single
 
 _OPS = pw.table(TABLE)
-_ANY_DTYPE = pw.ops("Abs", "Add", "Cast", "Div", "MatMul", "Mul", "Relu")
 
 
 class Acme(pw.Backend):
     name = "acme"
     version = "1.0"
+    formats = (Single(),)
 
     def check(self, op):
         return _OPS.check(op)
@@ -21,13 +21,3 @@ class Acme(pw.Backend):
     def compile(self, piece):
         evaluator = ReferenceEvaluator(onnx.load(piece.path))
         return lambda inputs: evaluator.run(list(piece.outputs), inputs)
-
-
-class AcmeLite(Acme):
-    """The smaller chip, which takes the same ops, but only in bfloat16."""
-
-    name = "acme_lite"
-    formats = (BFloat16(),)
-
-    def check(self, op):
-        return (_ANY_DTYPE & ~pw.dtypes("float32")).check(op)

@@ -1,24 +1,22 @@
-"""A number format of the device's own. passwright converts a node to it where the device refuses float32."""
+"""A number format of the device's own. passwright converts a node to it where the device refuses the node as it is."""
 
 import onnx_ir as ir
 
 import passwright as pw
 
-_LARGEST_WHOLE_NUMBER = 256
-"""Above it, bfloat16 skips some."""
+_LARGEST = 3e38
 
 
-class BFloat16(pw.Format):
-    """It has the range of float32, so nothing needs scaling. But it has only eight bits of precision."""
+class Single(pw.Format):
+    """float32 in the place of float64, which the device lacks."""
 
-    name = "bfloat16"
-    narrow = ir.DataType.BFLOAT16
+    name = "single"
+    wide, narrow = ir.DataType.DOUBLE, ir.DataType.FLOAT
 
     def watch(self, model):
-        return {pw.Ranges(): [node.outputs[0].name for node in model.graph if node.op_type == "Cast"]}
+        return {pw.Ranges(): [value.name for node in model.graph for value in node.outputs]}
 
     def limits(self, model, nodes, statistics):
-        """A Cast of large integers, such as positions, stays in float32."""
-        ranges = statistics[pw.Ranges()]
-        casts = [node for node in nodes if node.op_type == "Cast"]
-        return pw.Limits([node for node in casts if ranges[node.outputs[0].name].peak > _LARGEST_WHOLE_NUMBER])
+        """A node stays in float64 if it reads or makes a number that float32 can't hold."""
+        large = {name for name, seen in statistics[pw.Ranges()].items() if seen.peak > _LARGEST}
+        return pw.Limits([node for node in nodes if any(v and v.name in large for v in (*node.inputs, *node.outputs))])

@@ -36,6 +36,8 @@ _O = TypeVar("_O", bound=Options)
 
 @dataclass(frozen=True)
 class Build:
+    """The model as it now is, what is known about it, and the settings that were looked up from the options."""
+
     frontend: Frontend
     catalog: Catalog
     target: Target[Device]
@@ -56,16 +58,19 @@ class Build:
     notes: Sequence[str] = ()
 
     doubt: str | None = None
-    """Why an edit could not be shown to be right."""
+    """Why the check of an edit was inconclusive. Verification is then inconclusive too."""
     partitions_before: float | None = None
-    """How many the device's own partitioner makes of the original, if it has one."""
+    """The partitions that a vendor's own partitioner makes of the original: inf if it fails, None if there is none."""
     verifier: Verifier | None = None
     checks: RewriteChecks | None = None
+    """The single rewrites that were cut out while the passes ran."""
     unverified: Result | None = None
     """What the exact passes made, until it is verified and becomes the model."""
     verification: Verification | None = None
     left_out: list[Culprit] = field(default_factory=list)
 
+    must_measure: bool = False
+    """Whether the result must be measured on the device even if no node is converted."""
     accuracy: Accuracy | None = None
     testbed: Testbed | None = None
     """Where the accuracy was measured."""
@@ -97,6 +102,8 @@ def _load(options: Options) -> Build:
     catalog = Catalog(frontend.name, options.plugins)
     devices = [] if options.backend is None else devices_from(options.backend)
     precision = options.precision or options.default_precision
+    if precision == "float32":
+        devices = [Device(each, formats=[]) for each in devices]
     everywhere = None if precision in ("auto", "float32") else _format(precision, frontend)
     narrows = everywhere is not None or (precision == "auto" and bool(devices) and frontend.name == "onnx")
     pipeline = pipeline_from(options.passes, catalog)

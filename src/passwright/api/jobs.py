@@ -30,8 +30,8 @@ OPTIMIZE = (
     delivering.write,
 )
 COMPILE = (
-    editing.aim_at_devices,
     delivering.take_demands,
+    editing.aim_at_devices,
     editing.leave_out_skipped,
     editing.edit,
     exact.run_original,

@@ -26,7 +26,7 @@ def load(path: StrPath) -> Any:
 
 
 def save(model: Any, path: StrPath) -> None:
-    """Write a model. Whatever was at `path` stays whole until the new model is."""
+    """Write a model. An existing file is replaced only once the new one is complete."""
     frontend = frontend_of(model)
     frontend.save(frontend.open(model, private=False), path)
 

@@ -35,7 +35,7 @@ class _Subject:
 
 @dataclass(frozen=True, kw_only=True)
 class Demands:
-    """What a plan must hold to."""
+    """The user's constraints on partitioning."""
 
     pin: Mapping[str, str] | None = option(None, "--pin PATTERN=B", "Put these nodes or source modules on a backend.")
     exclude: str | Sequence[str] = option((), "--exclude PATTERN", "Keep these nodes or modules on the fallback.")
@@ -57,7 +57,7 @@ class PartitionOptions(Demands, _Subject):
 
 @dataclass(frozen=True, kw_only=True)
 class Options(_Subject):
-    """Those that `optimize`, `compile` and `diagnose` share. The edits are made in the order in which they stand."""
+    """The options of all three jobs. The edits, from `custom_ops` to `ir_version`, are made in that order."""
 
     passes: str | Pass | Iterable[object] = option("default", "--passes TEXT", "The pipeline of exact passes.")
     skip: str | Iterable[str] = option((), "--skip NAMES", "Leave out these passes, rules or lowerings.")

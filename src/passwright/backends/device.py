@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Device(Combination):
-    """A support rule together with its runtime and its number formats. It keeps both when it is combined with rules.
+    """A support rule together with its runtime and its number formats. Combining it with a rule keeps both.
 
     Every backend argument becomes one. Make one yourself to choose the `formats` of a table or a rule.
     """
@@ -29,7 +29,11 @@ class Device(Combination):
         if len(self._runtimes) > 1 and len({each.cache_identity() for each in self._runtimes}) > 1:
             raise InputError(f"'{self.name}' combines several runtimes; give them as a list, in order of priority")
         inherited = [each._formats for each in members if isinstance(each, Device)]  # noqa: SLF001
-        stated = [formats, *inherited, *(each.formats for each in self._runtimes)]
+        stated = [
+            [formats] if isinstance(formats, str) else formats,
+            *inherited,
+            *(each.formats for each in self._runtimes),
+        ]
         self._formats: Sequence[Format | str] | None = next((each for each in stated if each is not None), None)
 
     def check(self, op: Op) -> Verdict:

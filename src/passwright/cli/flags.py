@@ -93,7 +93,7 @@ _REPEATED = {
 _SINGLE: dict[str, dict[str, Any]] = {
     "E": {"type": float},
     "FORMAT": {"callback": _lower_case},
-    "N": {"type": click.IntRange(1)},
+    "N": {"type": int},
     "SECONDS": {"type": float},
     "TEXT": {"callback": _text_or_file},
 }

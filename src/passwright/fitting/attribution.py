@@ -37,7 +37,7 @@ class Share(NamedTuple):
 
 
 class _LocalError(NamedTuple):
-    """What a node does to its right result: it keeps the elements that did not overflow, and adds something."""
+    """A node's error: its result is `where(kept, exact, 0) + added`. `kept` is False where the value overflowed."""
 
     kept: np.ndarray
     added: np.ndarray

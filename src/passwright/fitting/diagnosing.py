@@ -37,7 +37,7 @@ def diagnosis(fitter: Fitter, ranked: int) -> Diagnosis:
     if candidate.nodes_on_cpu:
         notes.append(f"{testbed.name} leaves {counted(candidate.nodes_on_cpu, 'node')} to the CPU")
     overflows = []
-    if halves := [each for each in fitter.rounded_to if each.narrow == ir.DataType.FLOAT16]:
+    if halves := [each for each in fitter.formats if each.narrow == ir.DataType.FLOAT16]:
         model = plain.prepared.model
         overflows = list(overflows_in(OnnxView(model), fitter.observed(model, halves)[Ranges()]))
     return Diagnosis(

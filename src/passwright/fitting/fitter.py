@@ -21,12 +21,15 @@ from passwright.passes.pipeline import Pipeline, Result
 from passwright.passes.runner import PassRunner
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
+from passwright.planning.support import modules, names
 from passwright.running.testbed import Measurement, Testbed
 from passwright.verification.observers import Statistics, joined
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A recipe with the model that it makes, and how that did on the testbed."""
+
     recipe: Recipe
     prepared: Result
     """The model after rewriting and scaling, while it is still in its wide dtypes."""
@@ -46,21 +49,27 @@ class Candidate:
         return len(self.measured.refusals or ())
 
 
-def formats_needed(model: ir.Model, devices: Sequence[Device], everywhere: Format | None) -> list[Format]:
+def formats_needed(model: ir.Model, target: Target[Device], everywhere: Format | None) -> list[Format]:
     """The formats that some node is wanted in, or that a device rounds this model to by itself."""
-    wanted = wanted_formats(OnnxView(model), [(each, each.formats) for each in devices], everywhere)
-    own = [each for device in devices if (each := device.rounds_to) and each.suits(model)]
-    return list(dict.fromkeys([*wanted, *own]))
+    own = [each for device in target.backends if (each := device.rounds_to) and each.suits(model)]
+    return list(dict.fromkeys([*_wanted(OnnxView(model), target, everywhere), *own]))
+
+
+def _wanted(view: OnnxView, target: Target[Device], everywhere: Format | None) -> dict[Format, list[ir.Node]]:
+    allowed = ~(names(*target.exclude) | modules(*target.exclude))
+    offers = [(allowed & device if target.exclude else device, device.formats) for device in target.backends]
+    return wanted_formats(view, offers, everywhere)
 
 
 @dataclass(frozen=True)
 class Fitter:
+    """Applies recipes to one model, in the three steps `rewritten`, `scaled` and `converted`."""
+
     model: ir.Model
     """It was verified to equal the original, and stays as it is."""
     target: Target[Device]
     testbed: Testbed
-    rounded_to: Sequence[Format]
-    """The inexact formats that are needed."""
+    formats: Sequence[Format]
     runner: PassRunner
     exact_passes: Pipeline
     """Their rules run again on what a lowering makes."""
@@ -74,9 +83,10 @@ class Fitter:
         return Candidate(recipe, result, result)
 
     def scaled(self, candidate: Candidate) -> Candidate:
-        """The second step: observe the model on the samples, and scale its values. It takes over the candidate's."""
+        """The second step: observe the model on the samples, and scale its values in place."""
         model = candidate.prepared.model
-        recipe = dataclasses.replace(candidate.recipe, statistics=self.observed(model, candidate.recipe.rounded_to))
+        formats = [*candidate.recipe.formats, *_wanted(OnnxView(model), self.target, self.everywhere)]
+        recipe = dataclasses.replace(candidate.recipe, statistics=self.observed(model, formats))
         result = candidate.prepared.followed_by(self._run(recipe.scaling(), model))
         return Candidate(recipe, result, result)
 
@@ -84,8 +94,7 @@ class Fitter:
         """The third step: give each node its format. The `wide` ones keep float32, as do those past its limits."""
         view = OnnxView(copy_model(candidate.prepared.model))
         groups, kept, notes = {}, set(wide), list[str]()
-        offers = [(device, device.formats) for device in self.target.backends]
-        for each, nodes in wanted_formats(view, offers, self.everywhere).items():
+        for each, nodes in _wanted(view, self.target, self.everywhere).items():
             groups[each] = frozenset(str(node.name) for node in nodes)
             if within_limits or each.is_exact:
                 limits = each.limits(view.model, nodes, candidate.recipe.statistics)
@@ -105,7 +114,7 @@ class Fitter:
     def attribution(self, candidate: Candidate) -> Attribution:
         """Where its error comes from, on the sample for which that is worst."""
         assert candidate.measured.worst is not None
-        largest = min((float(each.narrow.max) for each in self.rounded_to), default=math.inf)
+        largest = min((float(each.narrow.max) for each in self.formats if not each.is_exact), default=math.inf)
         models = candidate.prepared.model, candidate.result.model
         return Attribution(*models, self.testbed, candidate.measured.worst.feed, largest)
 
@@ -118,7 +127,7 @@ class Fitter:
             raise InputError(f"the model's values can't be observed: {failure.detail}") from failure
 
     def _off_device(self, view: OnnxView, wide: Collection[str]) -> frozenset[str]:
-        """A runtime that places nodes itself knows nothing of the user's rules and demands, nor of those kept wide."""
+        """The nodes to hide from a runtime that partitions by itself: those that the user bars, and the `wide` ones."""
         if not self.testbed.places_nodes:
             return frozenset()
         (device,) = self.target.backends

@@ -39,11 +39,13 @@ class _Move(NamedTuple):
 
 
 class Search:
+    """Climbs from the plain recipe, one move at a time. It goes on from each move that is progress."""
+
     def __init__(self, fitter: Fitter, *, approximate: bool, seconds: float) -> None:
         self._fitter, self._testbed, self._max_error = fitter, fitter.testbed, fitter.testbed.budget.max_error
         self._deadline = time.monotonic() + seconds
-        lowers = bool(fitter.target.backends) and bool(fitter.rounded_to or approximate)
-        self._start = Recipe(fitter.rounded_to, lowers, approximate)
+        lowers = bool(fitter.target.backends) and (Recipe(fitter.formats).rounds or approximate)
+        self._start = Recipe(fitter.formats, lowers, approximate)
         topics = [topic for topic in lowering_topics(approximate=True) if topic is not ranks]
         self._lowerings = [*fitter.runner.lowerings, *rules_in(topics)]
         self._aim = self._max_error * _AIM
@@ -75,9 +77,9 @@ class Search:
             yield f"each {op_type} is written in another form, which errs less on {self._testbed.name}"
         if best.is_as_given:
             yield f"the model was left as it is, since {self._testbed.name} does worse on its optimised form"
-        if self._timed_out:
+        if self._timed_out and best.error > self._aim:
             yield "the search ended at its time limit, with the best model so far"
-        if best.recipe.rounded_to and not self._testbed.samples.are_given:
+        if best.recipe.rounds and not self._testbed.samples.are_given:
             yield "ranges come from generated inputs, and real ones may overflow float16; pass some with --inputs"
 
     def _rank(self, candidate: Candidate) -> tuple[float, ...]:
@@ -102,7 +104,7 @@ class Search:
 
     def _as_given(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
         """The user's own model, where it needs no repairs, and the runtime might do better on it than on ours."""
-        is_plain = not (current.is_as_given or self._start.rounded_to or current.recipe.converting())
+        is_plain = not (current.is_as_given or self._start.rounds or current.recipe.converting())
         if is_plain and self._testbed.places_nodes and (current.error > self._aim or current.nodes_on_cpu):
             result = self._fitter.runner.run([NameNodes()], copy_model(self._testbed.original.model))
             yield _Move(
@@ -146,10 +148,9 @@ class Search:
 
     def _wider(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
         """More of the worst nodes in float32. On a device that is at most a quarter of all nodes."""
-        is_wanted = (
-            current.recipe.rounded_to and current.error > self._widens_above and current.measured.failure is None
-        )
-        if not is_wanted or self._widenings == _MOST_WIDENINGS:
+        is_wanted = current.recipe.rounds and current.error > self._widens_above and current.measured.failure is None
+        can_widen = self._testbed.places_nodes or bool(current.recipe.groups)
+        if not (is_wanted and can_widen) or self._widenings == _MOST_WIDENINGS:
             return
         with self._fitter.attribution(current) as attribution:
             shares = [each for each in attribution.by_node(_NAMED << self._widenings // 2) if each.error]
@@ -163,7 +164,7 @@ class Search:
             yield self._keeping([*wide, *added], current, lambda other: other.measured.failure is None)
 
     def _narrow_again(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
-        """Once the budget holds, each wide node in its format after all, where trying takes no compilation."""
+        """Once within the budget, try to narrow each float32 node again. Only on the reference, where that is cheap."""
         if self._testbed.is_real or current.error > self._widens_above or not 1 < len(wide) <= _MOST_NARROWED_AGAIN:
             return
         allowed = max(current.error, self._aim)

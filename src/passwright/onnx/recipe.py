@@ -23,11 +23,12 @@ Forms = Mapping[str, Sequence[str]]
 class Recipe:
     """Applying it means running `rewriting`, `scaling` and `converting`, in that order. They measure nothing.
 
-    Each of the three depends only on the fields up to its own, so a recipe can be filled in while it is applied.
+    `rewriting` reads the fields up to `forms`, `scaling` also `statistics`, and `converting` the rest. So a recipe
+    can be filled in while it is applied.
     """
 
-    rounded_to: Sequence[Format] = ()
-    """The inexact formats that the model is repaired and scaled for."""
+    formats: Sequence[Format] = ()
+    """Those that the model is repaired and scaled for."""
     lowers: bool = False
     """Whether refused nodes are lowered again, now that some approximations may be used."""
     approximate: bool = False
@@ -39,19 +40,23 @@ class Recipe:
     off_device: frozenset[str] = frozenset()
     """The names of the nodes to keep from a runtime that would take them by itself."""
 
+    @property
+    def rounds(self) -> bool:
+        return not all(each.is_exact for each in self.formats)
+
     def rewriting(self) -> list[Pass]:
-        passes = [Flatten(), *(repair for each in self.rounded_to for repair in each.repairs())]
+        passes = [Flatten(), *(repair for each in self.formats for repair in each.repairs())]
         if self.lowers:
             skipped = [name for names in self.forms.values() for name in names]
             if not self.approximate:
-                allowed = {name for each in self.rounded_to for name in each.approximations}
+                allowed = {name for each in self.formats for name in each.approximations}
                 skipped += [rule.name for rule in rules_in([approximations]) if rule.name not in allowed]
-            everywhere = bool(self.rounded_to)  # a node left in float32 costs two casts, even where it cuts nothing
+            everywhere = self.rounds  # a node left in float32 costs two casts, even where it cuts nothing
             passes.append(Lower(approximate=True, everywhere=everywhere, avoid=tuple(self.forms), skip=tuple(skipped)))
         return [*passes, NameNodes()]
 
     def scaling(self) -> list[Pass]:
-        return [scaling for each in self.rounded_to for scaling in each.scalings(self.statistics)]
+        return [scaling for each in self.formats for scaling in each.scalings(self.statistics)]
 
     def converting(self) -> list[Pass]:
         passes = [each.conversion(nodes) for each, nodes in self.groups.items()]

@@ -74,7 +74,7 @@ class Dialect:
         raise NotImplementedError
 
     def save(self, model: Any, path: StrPath) -> None:
-        """Write the model. Whatever was at `path` stays whole until the new file is."""
+        """Write the model. An existing file is replaced only once the new one is complete."""
         with self.draft(model, path) as draft:
             draft.publish()
 

@@ -47,6 +47,8 @@ class Target(Generic[_S]):
     """What "latency" is minimised by."""
 
     def __post_init__(self) -> None:
+        if self.min_size < 1:
+            raise InputError(f"the least size of a partition must be 1 or more, not {self.min_size}")
         if self.minimize not in (None, *AIMS):
             raise InputError(f"a plan can minimize {' or '.join(map(repr, AIMS))}, not {self.minimize!r}")
 

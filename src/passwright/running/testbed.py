@@ -44,6 +44,7 @@ class Testbed:
             each.name: each.runtime for each in devices if each.has_runtime and not each.runtime.skips_roundings
         }
         self.is_real = bool(self._runtimes)
+        """Whether some device has a runtime. If not, the reference stands in."""
         self.name = " and ".join(self._runtimes) or "the reference"
         self.places_nodes = self.is_real and len(devices) == 1 and devices[0].runtime.places_nodes
         """Whether its one runtime is given whole models."""
@@ -86,7 +87,7 @@ class Testbed:
 
 
 class _Segment(Executable):
-    """It is loaded on its first call, when the ranks of its inputs are known."""
+    """One segment of a plan. It loads on its first call, when the ranks of its inputs are known."""
 
     def __init__(
         self, harness: OnnxHarness, members: Members, runtime: Backend | None, stack: contextlib.ExitStack

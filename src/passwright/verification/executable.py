@@ -14,10 +14,10 @@ Values = dict[str, Any]
 
 
 class Executable(ABC):
-    """No call changes the feed or the model."""
+    """A loaded model. It is called on a feed, which it never changes."""
 
     inputs: Collection[str] = ()
-    """The names of the values that it reads. A part of a `Chain` must give them."""
+    """The names of the values that it reads. A `Chain` passes each of its parts only these."""
 
     @abstractmethod
     def __call__(self, feed: Values) -> Values:

@@ -62,7 +62,7 @@ def watched_names(watch: Watch) -> set[str]:
 
 
 def statistics_of(values: Mapping[str, Any], watch: Watch) -> Statistics:
-    """What each observer makes of those of its values that are among these, and are arrays."""
+    """Apply each observer to the arrays that it watches. Names that are missing, or are no arrays, are skipped."""
     return {
         observer: {name: observer.measure(values[name]) for name in names if isinstance(values.get(name), np.ndarray)}
         for observer, names in watch.items()

@@ -29,18 +29,23 @@ class Verified(NamedTuple):
 
 @dataclass(frozen=True)
 class VerifiedRun:
+    """A pipeline with all that it takes to verify its result, and to run it again."""
+
     pipeline: Pipeline
     runner: PassRunner
     verifier: Verifier
     checks: RewriteChecks
-    """They have seen the rewrites of the first run."""
+    """The single rewrites that were cut out during the pipeline's first run."""
     skips_culprits: bool
     """Whether to go on without the wrong steps. If not, a `MismatchError` names them."""
     strict: bool
     reproducer: StrPath | None
 
     def settle(self, result: Result, output: StrPath | None) -> Verified:
-        """Go on from the first run's result. With an `output`, each result is judged as a file, and the last stays."""
+        """Verify the first run's result. On a mismatch, find the wrong steps, and raise or run again without them.
+
+        With an `output`, each result is judged as a file, and only one that does not differ is published.
+        """
         search = CulpritSearch(self.verifier, self.pipeline, self.runner)
         drops_empty = bool(_refusing_empty(result)) and self.verifier.baseline.drop_empty_inputs()
         findings: list[Finding] = []

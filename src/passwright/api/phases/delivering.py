@@ -19,7 +19,8 @@ def take_demands(build: Build, options: CompileOptions) -> Build:
         compiles = len(devices) == 1 and devices[0].has_runtime and devices[0].runtime.can_precompile
         if build.frontend.name != "onnx" or not compiles:
             raise InputError("a precompiled model needs an ONNX model and one backend that compiles, such as qnn")
-    return dataclasses.replace(build, target=options.target(devices))
+    rounds = build.frontend.name == "onnx" and any(device.rounds_to for device in devices)
+    return dataclasses.replace(build, target=options.target(devices), must_measure=rounds or options.precompiled)
 
 
 def place(build: Build, options: CompileOptions) -> Build:
@@ -47,7 +48,7 @@ def fuse(build: Build, options: CompileOptions) -> Build:
 
 
 def write(build: Build, options: OptimizeOptions) -> Build:
-    """Check the model as it now is. With an output, it is the file that is checked, before it takes its name."""
+    """Write the model to a draft, check that file, and rename it to the output. With no output, check the model."""
     if build.is_written:
         return build
     if options.output is not None:

@@ -11,6 +11,7 @@ from passwright.base.files import as_paths
 from passwright.base.wording import as_names
 from passwright.passes.base import Pass
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
+from passwright.planning.assign import Target
 from passwright.verification.edits import Edit, EditTrial, check_edit
 
 
@@ -23,7 +24,7 @@ def aim_at_devices(build: Build, options: Options) -> Build:
     """End the pipeline with `lower`, which rewrites the nodes that the devices refuse."""
     if not (devices := build.target.backends):
         return build
-    aim: Any = build.target
+    aim: Any = Target(devices, exclude=build.target.exclude)
     if build.narrows:
         from passwright.onnx.precision.choosing import OnceNarrowed
 
@@ -66,7 +67,7 @@ def edit(build: Build, options: Options) -> Build:
 
 
 def _requested_edits(build: Build, options: Options) -> Iterator[Pass]:
-    """In an order in which all names and axes are the original's."""
+    """The passes for the edit options, in an order in which each refers to the original's names and axes."""
 
     def made(name: str, *arguments: object) -> Any:
         if (kind := build.catalog.entries().get(name)) is None:

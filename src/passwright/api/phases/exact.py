@@ -15,7 +15,7 @@ from passwright.verification.verifier import Verifier
 
 
 def run_original(build: Build, options: Options) -> Build:
-    """Run the edited model on the reference, and on the device's own partitioner. The result is held to both."""
+    """Record what the result is compared with: the edited model's outputs, and a vendor's count of its partitions."""
     if len(devices := build.target.backends) == 1 and build.runner.target is not None:
         build = dataclasses.replace(build, partitions_before=devices[0].count_partitions(build.model))
     if not options.verify:
@@ -93,7 +93,7 @@ def verify(build: Build, options: Options) -> Build:
 
 
 def verify_as_written(build: Build, options: OptimizeOptions) -> Build:
-    """Like `verify`. If no later phase can change the model, it is written now, so that only its file must be run."""
+    """Like `verify`. If no later phase can change the model, write it now and verify the file, which saves a run."""
     return _verified(build, options, None if build.narrows or options.approximate else options.output)
 
 

@@ -19,13 +19,12 @@ if TYPE_CHECKING:
 
 def fit(build: Build, options: OptimizeOptions) -> Build:
     """Search for a recipe that gives the devices the number formats that they need, within the budget."""
-    if not build.narrows:
+    if not (build.narrows or build.must_measure):
         return build
-    from passwright.fitting.fitter import formats_needed
     from passwright.fitting.search import Search
 
-    formats = formats_needed(build.model, build.target.backends, build.everywhere)
-    if not formats and not any(device.rounds_to for device in build.target.backends):
+    formats = _formats(build)
+    if not (formats or build.must_measure):
         return build
     build = dataclasses.replace(build, verifier=(verifier := verifier_of(build, options)))
     if not verifier.samples and build.everywhere is None:
@@ -60,10 +59,15 @@ def approximate(build: Build, options: OptimizeOptions) -> Build:
 def attribute_error(build: Build, options: DiagnoseOptions) -> Build:
     """Run the model in the formats that the devices need, with no repairs, and rank its nodes by their error."""
     from passwright.fitting.diagnosing import diagnosis
+
+    fitter = _fitter(build, options, _formats(build), Budget())
+    return dataclasses.replace(build, diagnosis=diagnosis(fitter, options.ranked))
+
+
+def _formats(build: Build) -> list[Format]:
     from passwright.fitting.fitter import formats_needed
 
-    formats = formats_needed(build.model, build.target.backends, build.everywhere)
-    return dataclasses.replace(build, diagnosis=diagnosis(_fitter(build, options, formats, Budget()), options.ranked))
+    return formats_needed(build.model, build.target, build.everywhere) if build.narrows else []
 
 
 def _fitter(build: Build, options: Options, formats: list[Format], budget: Budget) -> Fitter:
@@ -72,5 +76,5 @@ def _fitter(build: Build, options: Options, formats: list[Format], budget: Budge
 
     if not (verifier := verifier_of(build, options)).samples:
         raise InputError(f"the error of narrower dtypes can't be measured: {verifier.baseline.doubt}")
-    testbed, inexact = Testbed(build.target.backends, verifier, budget), [each for each in formats if not each.is_exact]
-    return Fitter(build.model, build.target, testbed, inexact, build.runner, build.pipeline, build.everywhere)
+    testbed = Testbed(build.target.backends, verifier, budget)
+    return Fitter(build.model, build.target, testbed, formats, build.runner, build.pipeline, build.everywhere)

@@ -38,7 +38,7 @@ class OpenVino(Backend):
             raise InputError(f"OpenVINO's precision must be one of {', '.join(_PRECISIONS)}, not '{precision}'")
         if self.device != "CPU" and self.device.partition(".")[0] not in (known := _devices()):
             raise InputError(f"OpenVINO finds no device '{device}'; it has {', '.join(known)}")
-        self.precision = "float16" if self.hint == "f16" else None
+        self.precision = {"f16": "float16", "bf16": "bfloat16"}.get(self.hint)
         if rtol := _PRECISIONS[self.hint]:
             from passwright.verification.tolerance import Tolerance
 

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.inputs import KEEP_VALUES
 from passwright.onnx.graph.operators import ARRAY_DTYPES
-from passwright.onnx.graph.walk import all_graphs, nested_graphs, set_input
+from passwright.onnx.graph.walk import all_graphs, nested_graphs, set_input, subgraphs
 from passwright.verification.executable import Values
 
 _KIND = ir.DataType
@@ -40,6 +41,9 @@ def force_rounding(model: ir.Model) -> None:
         for node in [
             node for node in graph if node.op_type == "Cast" or node.op_type not in (*KEEP_VALUES, "Constant")
         ]:
+            if node.op_type != "Cast" and not node.domain and not subgraphs(node):
+                if _compute_bfloat16_in_float32(node, graph, facts):
+                    continue
             is_narrow_op = any(value and facts[value].dtype in NARROW_FLOATS for value in node.inputs)
             for value in node.outputs:
                 dtype = facts[value].dtype
@@ -47,6 +51,28 @@ def force_rounding(model: ir.Model) -> None:
                     dtype in NARROW_FLOATS or (dtype is None and is_narrow_op and node.domain == "com.microsoft")
                 ):
                     _round(value, node, graph)
+
+
+def _compute_bfloat16_in_float32(node: ir.Node, graph: ir.Graph, facts: Facts) -> bool:
+    """The provider has few bfloat16 kernels, so widen the inputs and round the results. False if there are none."""
+    narrow = [value for value in dict.fromkeys(node.inputs) if value and facts[value].dtype == _KIND.BFLOAT16]
+    results = [value for value in node.outputs if facts[value].dtype == _KIND.BFLOAT16]
+    if not narrow:
+        return False
+    stem = node.outputs[0].name
+    for value in narrow:
+        cast = ir.node("Cast", [value], {"to": _KIND.FLOAT}, outputs=[ir.val(f"{value.name} (wide for {stem})")])
+        graph.insert_before(node, cast)
+        for position in [at for at, each in enumerate(node.inputs) if each is value]:
+            set_input(node, position, cast.outputs[0])
+    for value in results:
+        cast = ir.node("Cast", [None], {"to": _KIND.BFLOAT16}, outputs=[ir.val(value.name, _KIND.BFLOAT16)])
+        value.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
+        cast.replace_input_with(0, value)
+        value.name, value.type = f"{value.name} (wide)", None
+        graph.insert_after(node, cast)
+        _round(cast.outputs[0], cast, graph)
+    return True
 
 
 def _round(value: ir.Value, node: ir.Node, graph: ir.Graph) -> None:

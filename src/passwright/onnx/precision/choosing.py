@@ -10,7 +10,7 @@ from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
-from passwright.onnx.precision.float16 import Float16
+from passwright.onnx.precision.floats import BFloat16, Float16
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.int32 import Int32
 from passwright.onnx.precision.signatures import narrow_signature, narrow_twin
@@ -22,7 +22,7 @@ from passwright.planning.view import Op
 def known_formats() -> Mapping[str, Format]:
     """The built-in formats, and then those of installed packages. A backend gets the first that it takes."""
     added = (load_installed(point, "format")() for point in installed("formats").values())
-    return {each.name: each for each in (Int32(), Float16(), *added)}
+    return {each.name: each for each in (Int32(), Float16(), BFloat16(), *added)}
 
 
 def format_from(given: Format | str) -> Format:

@@ -42,7 +42,7 @@ class Format:
         return {self.wide: self.narrow}
 
     def suits(self, model: ir.Model) -> bool:
-        """Whether to repair and scale this model, for a device that rounds to the format by itself."""
+        """Whether to repair and scale this model. It is asked only for a backend whose `precision` is this format."""
         return True
 
     def repairs(self) -> Sequence[Pass]:

@@ -1,4 +1,4 @@
-"""Float16: the repairs that it needs, and the nodes that can't compute in it."""
+"""The narrow floating-point formats: the repairs that each needs, and the nodes that can't compute in it."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -12,32 +12,22 @@ from passwright.onnx.graph.operators import COMPARISONS, attribute
 from passwright.onnx.graph.walk import is_quantised, is_standard, reads, subgraphs
 from passwright.onnx.precision.formats import Format, Limits
 from passwright.onnx.precision.masks import RepairEpsilons, RepairMasks
-from passwright.onnx.precision.scaling import LARGEST, OVERFLOWS, Rescale, finite_peak
+from passwright.onnx.precision.scaling import OVERFLOWS, Rescale, finite_peak
 from passwright.onnx.precision.signatures import narrow_signature
 from passwright.passes.base import Pass
 from passwright.verification.observers import Ranges, Statistics, Watch
 
 _TAKE_BOUNDS = ("Clip", "Max", "Min", *COMPARISONS)
-"""For these, a constant beyond float16's range does what the largest float16 does."""
+"""For these, a constant beyond a format's range does what its largest number does."""
 _STEPS = ("Ceil", "Floor", "Round")
 
 
-class Float16(Format):
-    name, narrow = "float16", ir.DataType.FLOAT16
-    approximations = ("erf_by_quintic",)
+class FloatFormat(Format):
+    """A format that rounds. It keeps sizes and indices out of its reach."""
 
     def suits(self, model: ir.Model) -> bool:
         """Q and DQ nodes must stay next to the op between them, and they bound its values already."""
         return not is_quantised(model)
-
-    def repairs(self) -> Sequence[Pass]:
-        return [RepairMasks()]
-
-    def watch(self, model: ir.Model) -> Watch:
-        return {Ranges(): names_of(value for node in model.graph for value in node.outputs)}
-
-    def scalings(self, statistics: Statistics) -> Sequence[Pass]:
-        return [Rescale(statistics[Ranges()]), RepairEpsilons()]
 
     def limits(self, model: ir.Model, nodes: Collection[ir.Node], statistics: Statistics) -> Limits:
         notes = []
@@ -55,7 +45,7 @@ class Float16(Format):
             narrowed = narrow_signature(node, facts, self.narrower).inputs
             is_exact = not exact.isdisjoint(node.outputs) and all(_is_small(value, facts) for value in node.outputs)
             overflows = any(value.meta.get(OVERFLOWS) for value in (*reads(node), *node.outputs))
-            if is_exact or overflows or _has_large_constant(node, facts, narrowed):
+            if is_exact or overflows or _has_large_constant(node, facts, narrowed, float(self.narrow.max)):
                 unfit.add(node)
             to = attribute(node, "to") if is_standard(node, "Cast") else None
             is_step = is_standard(node, *_STEPS) or (to is not None and ir.DataType(to).is_integer())
@@ -67,11 +57,32 @@ class Float16(Format):
         return unfit
 
 
+class Float16(FloatFormat):
+    name, narrow = "float16", ir.DataType.FLOAT16
+    approximations = ("erf_by_quintic",)
+
+    def repairs(self) -> Sequence[Pass]:
+        return [RepairMasks()]
+
+    def watch(self, model: ir.Model) -> Watch:
+        return {Ranges(): names_of(value for node in model.graph for value in node.outputs)}
+
+    def scalings(self, statistics: Statistics) -> Sequence[Pass]:
+        return [Rescale(statistics[Ranges()]), RepairEpsilons()]
+
+
+class BFloat16(FloatFormat):
+    """It has the range of float32, so nothing needs scaling."""
+
+    name, narrow = "bfloat16", ir.DataType.BFLOAT16
+    approximations = ("erf_by_quintic", "erf_by_tanh")
+
+
 def _is_small(value: ir.Value, facts: Facts) -> bool:
     dims = facts[value].dims
     return dims is not None and math.prod(d if isinstance(d, int) else math.inf for d in dims) <= MAX_ELEMENTS
 
 
-def _has_large_constant(node: ir.Node, facts: Facts, positions: Collection[int]) -> bool:
+def _has_large_constant(node: ir.Node, facts: Facts, positions: Collection[int], largest: float) -> bool:
     tensors = (facts.tensor(node.inputs[at]) for at in positions if not is_standard(node, *_TAKE_BOUNDS))
-    return any(tensor is not None and finite_peak(tensor.numpy()) > LARGEST for tensor in tensors)
+    return any(tensor is not None and finite_peak(tensor.numpy()) > largest for tensor in tensors)
