@@ -46,15 +46,58 @@ def test_large_integers_are_right_whether_they_come_first_or_later(caplog):
     assert "add" in [fault.node for fault in runner.faults]
 
 
-def test_an_overflow_inside_a_partition_is_narrowed_and_reproduced():
+def test_an_overflow_inside_a_partition_is_narrowed_and_reproduced(tmp_path):
     square = model("g(int64[2] x) => (int64[2] y) { a = Neg(x) [square] y = Mul(a, a) }")
-    runner = pw.Runner(square, "openvino")
+    runner = pw.Runner(square, "openvino", reproducer=tmp_path)
     assert_right(runner, square, {"x": np.array([2**20, 3])})
     (fault,) = runner.faults
     assert (fault.node, fault.kind, len(runner.plan.partitions)) == ("square", "miscomputed", 1)
     small, feed = Path(fault.reproducer, "model.onnx"), dict(np.load(Path(fault.reproducer, "inputs.npz")))
     assert [node.op_type for node in onnx.load(small).graph.node] == ["Mul"]
-    assert pw.Runner(small, "openvino", check=False)(feed)["y"][0] != 2**40
+    assert [each.kind for each in faults_on(small, feed)] == ["miscomputed"]
+
+
+def faults_on(source, feed):
+    (runner := pw.Runner(source, "openvino"))(feed)
+    return runner.faults
+
+
+def test_the_cache_holds_a_reproducer_without_the_users_inputs(cache_folder):
+    (fault,) = faults_on(model("g(int64[2] x) => (int64[2] y) { y = Mul(x, x) }"), {"x": np.array([2**20, 3])})
+    assert sorted(each.name for each in Path(fault.reproducer).iterdir()) == ["fault.json", "model.onnx"]
+    assert not list(cache_folder.rglob("*.npz"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "body", "later"),
+    [
+        ("int64", "p = Mul(x, x) y = Mod(p, x)", [3, 70_001]),
+        ("int64", "y = ReduceSum(x)", [2**24 + 1, 2**28 + 3]),
+        ("int32", "n = Neg(x) a = Abs(n) s = Sign(a) t = Add(s, s) y = Mod(a, t)", [2**24 + 1, 2**28 + 3]),
+        ("int64", "f = Cast<to = 1>(x) p = Mul(f, f) y = Cast<to = 7>(p)", [3, 2**20]),
+        ("float", "y = Relu(x)", [np.nan, 1]),
+        ("float", "l = Log(x) y = Relu(l)", [-1, 1]),
+    ],
+)
+def test_a_later_call_with_values_that_openvino_gets_wrong_is_right(dtype, body, later):
+    source, kind = model(f"g({dtype}[2] x) => (y) {{ {body} }}"), dtype.replace("float", "float32")
+    runner = pw.Runner(source, "openvino")
+    assert_right(runner, source, {"x": np.array([1, 2], kind)})
+    assert runner.plan.coverage == 1
+    assert_right(runner, source, {"x": np.array(later, kind)})
+
+
+def test_a_runtime_that_rounds_is_checked_again_at_another_magnitude():
+    class Half(OnnxRuntime):
+        precision, tolerance = "float16", pw.Tolerance(0.01)
+
+        def compile(self, piece):
+            run = super().compile(piece)
+            return lambda feed: [np.clip(each, -65504, 65504) for each in run(feed)]
+
+    runner = pw.Runner(square := model("g(float[2] x) => (y) { y = Mul(x, x) }"), Half())
+    for each in ([1, 2], [1, 2000]):
+        assert_right(runner, square, {"x": np.float32(each)})
 
 
 @needs(onnxruntime="1.23")  # whose reference takes this Pad

@@ -74,27 +74,26 @@ def test_a_partition_that_only_prepares_a_mask_goes_ahead_of_the_real_one(table)
 
 def test_dimensions_keep_their_names_where_they_were_seen_to_differ(table):
     model = parse_model("(float[batch,?] x, float[batch,1] v) => (y) { y = Add(x, v) }")
-    (refused,) = pw.compile(model, table('ops = "*"\nstatic_shapes = true')).plan.fallback
-    assert "set batch of x, axis 1 of x, batch of v with" in refused.reason
+    with pytest.raises(pw.CoverageError, match="set batch of x, axis 1 of x, batch of v with --dim"):
+        pw.compile(model, table('ops = "*"\nstatic_shapes = true'))
 
 
 def test_a_placeholder_is_no_name_for_a_dimension(table):
     model = parse_model("(float[dynamic,dynamic] x) => (y) { y = Relu(x) }")
-    (refused,) = pw.partition(model, table('ops = "*"\nstatic_shapes = true')).fallback
-    assert "set axis 0 of x, axis 1 of x with" in refused.reason
+    assert "set axis 0 of x, axis 1 of x with" in pw.partition(model, table(LIMITS)).explain()
 
 
-def test_a_refusal_names_the_dynamic_dimensions_and_the_flag(table):
+def test_a_plan_names_the_dynamic_dimensions_and_the_flag_once(table):
     model = parse_model(
         "(float[batch,4] x, float[other] v) => (y, z) { r = Concat<axis = 0>(x, x) y = Relu(r) z = Neg(v) }"
     )
-    reasons = {each.op: each.reason for each in pw.partition(model, table('ops = "*"\nstatic_shapes = true')).fallback}
-    assert reasons["Relu"] == "Relu: input 0 has a dynamic shape: set batch of x with --fix-shape"
+    text = pw.partition(model, table('ops = "*"\nstatic_shapes = true')).explain()
+    assert (text.count("--dim"), "set batch of x, other of v with" in text) == (1, True)
 
 
 def test_float32_can_be_demanded(table):
-    result = pw.compile(parse_model(WINDOWS), table(LIMITS), precision="float32")
-    assert (result.accuracy, result.plan.partitions) == (None, [])
+    with pytest.raises(pw.CoverageError, match=r"no node would run .* is float32"):
+        pw.compile(parse_model(WINDOWS), table(LIMITS), precision="float32")
 
 
 QUANTISED = """(float[2,4] x) => (y, z) <float s = {0.05}, uint8 zero = {128}> {

@@ -11,7 +11,7 @@ from passwright.testing import parse_model
 from support import command, normal, run
 
 qnn = pytest.importorskip("onnxruntime_qnn")
-QNN = "qnn:soc_model=87"
+QNN = "qnn:SM8850"
 
 
 def on_npu(path, feed):
@@ -86,7 +86,51 @@ def test_nodes_that_need_float32_stay_on_the_cpu_in_plain_onnxruntime(tmp_path):
 def test_dynamic_shapes_are_refused_by_name(tmp_path, capsys):
     pw.save(parse_model("(float[batch,4] x) => (y) { y = Relu(x) }"), model := tmp_path / "in.onnx")
     printed = command(capsys, "compile", model, "-b", QNN, "-o", tmp_path / "out.onnx")
-    assert "set batch of x with --fix-shape" in printed.out
+    assert (printed.status, printed.err.count("set batch of x with --dim")) == (1, 1)
+    assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause"),
+    [
+        ("qnn", "name the chip"),
+        ("qnn:SM8851", "nearest are SM8850"),
+        ("qnn:soc_model=9999", "soc_model=88"),
+        ("qnn:soc_modle=87", "nearest are soc_model"),
+        ("qnn:SM8850,soc_model=43", "two chips"),
+    ],
+)
+def test_a_missing_or_unknown_chip_or_option_is_refused(backend, cause):
+    with pytest.raises(pw.InputError, match=cause):
+        pw.partition(parse_model(WAVE), backend)
+
+
+@pytest.mark.parametrize("name", ["SM8850", "SM8450", "SM8635", "SM7325"])
+def test_a_device_that_is_asked_gives_the_formats_that_are_listed_for_its_chip(name):
+    listed = (device := pw.backends.Qnn(name.lower())).chip
+    device.is_emulated = False
+    asked = device._own_chip()
+    assert (asked.has_float16, asked.has_16_bit_weights) == (listed.has_float16, listed.has_16_bit_weights)
+
+
+def test_it_is_asked_about_the_nodes_of_a_pytorch_program():
+    import torch
+
+    from fx.programs import export
+
+    plan = pw.partition(export(lambda x: torch.erf(x.relu()).tanh().cumprod(0), torch.ones(4)), QNN)
+    assert [each.op for each in plan.fallback] == ["aten.erf.default", "aten.cumprod.default"]
+
+
+def test_a_quantised_residual_block_loads_once_it_is_fused(tmp_path):
+    model = parse_model(
+        """(float[1,4,8,8] x) => (y) <float s = {0.05}, uint8 z = {128}> {
+        xq = QuantizeLinear(x, s, z) a = DequantizeLinear(xq, s, z) n = Neg(a) nq = QuantizeLinear(n, s, z)
+        b = DequantizeLinear(nq, s, z) j = Sub(a, b) jq = QuantizeLinear(j, s, z) y = DequantizeLinear(jq, s, z) }""",
+        opset=21,
+    )
+    _, error, partitions, _ = compiled(model, {"x": normal(1, 4, 8, 8)}, tmp_path)
+    assert (partitions, error < 0.02) == (1, True)
 
 
 def test_a_statically_quantised_model_is_no_worse_than_with_the_provider_alone(tmp_path):

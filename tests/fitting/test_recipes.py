@@ -71,8 +71,8 @@ def test_some_samples_are_held_out_of_calibration():
 
 
 def test_a_device_with_no_formats_gets_no_narrow_node():
-    result = pw.compile(parse_model(POSITIONS), pw.Device(~pw.dtypes("float32"), formats=[]), inputs=LATE)
-    assert (result.accuracy, "Tanh" in wide_ops(result.model)) == (None, True)
+    with pytest.raises(pw.CoverageError, match="float32"):
+        pw.compile(parse_model(POSITIONS), pw.Device(~pw.dtypes("float32"), formats=[]), inputs=LATE)
 
 
 def test_an_unknown_precision_gets_the_nearest():

@@ -140,3 +140,14 @@ def test_xnnpack_gives_its_stock_result_on_the_drop_ins(monkeypatch):
     names, actual = delegates_and_result(export(convolving(), IMAGE), XnnpackPartitioner(), IMAGE)
     assert names == stock[0] == ["executorch_call_delegate"]
     assert torch.equal(actual, stock[1])
+
+
+def test_a_buffer_that_the_program_writes_is_not_delegated_as_a_constant():
+    def forward(self, x):
+        self.state.copy_(new := (self.state * 0.5 + x).tanh())
+        return new * x
+
+    mine = RulePartitioner(pw.ops("add", "mul", "tanh"), DelegationSpec("XnnpackBackend", []))
+    program = export(module_of(forward, state=torch.zeros(2, 4)), torch.ones(2, 4))
+    lowered = to_edge_transform_and_lower(program, partitioner=[mine]).exported_program()
+    assert (len(mine.plan.partitions), lowered.graph_signature.buffers) == (1, ("state",))

@@ -61,10 +61,35 @@ def test_changed_weights(owned):
         lambda: setattr(model.bias, "data", torch.randn(2)),
     ]
     fast(X)
-    for change, bakings in zip(changes, (1, 2, 3, 4, 4, 4)):
+    for change, bakings in zip(changes, (1, 2, 3, 4, 4, 4) if owned else (1, 1, 2, 3, 3, 3)):
         change()
         torch.testing.assert_close(fast(X), model(X))
         assert (len(plans), len(plans[-1].partitions)) == (bakings, 1)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("share", [torch.Tensor.numpy, np.from_dlpack])
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_write_behind_torchs_back_is_seen(share, is_early):
+    fast, _ = compiled(model := nn.Linear(4, 200))
+    array = share(model.weight.detach()) if is_early else None
+    fast(X)
+    array = share(model.weight.detach()) if array is None else array
+    for row in (5, 77):
+        fast(X)
+        array[row, 3] += 100
+        torch.testing.assert_close(fast(X), model(X))
+
+
+@torch.no_grad()
+def test_later_inputs_with_nans_and_small_arguments():
+    def function(x):
+        return x.max(), x.log().argmin(), x.log1p(), x.expm1(), torch.atan2(x * 0, -x)
+
+    fast, _ = compiled(function)
+    for each in ([1.0, 2, 3], [1, float("nan"), 3], [1e-9, 1e-8, 2], [1.0, -1, 2]):
+        x = torch.tensor(each)
+        torch.testing.assert_close(fast(x), function(x), rtol=1e-3, atol=0, equal_nan=True)
 
 
 @torch.no_grad()

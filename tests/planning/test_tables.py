@@ -56,7 +56,7 @@ def test_a_dtype_in_any_spelling(spelling):
         ("[op.Neg]\nranks = [2, 4]", {"whole": "Neg: input 0 has rank 1, not 2 or 4"}),
         (
             "[op.Reshape]\nstatic_shapes = true",
-            {"reshape": "Reshape: input 0 has a dynamic shape: set N of x with --fix-shape"},
+            {"reshape": "Reshape: input 0 has a dynamic shape"},
         ),
         ("[op.Neg]\nopset = [7, 13]", {"whole": "Neg: opset 18 is outside 7 to 13"}),
         ("[op.conv]\nconstant_inputs = [1, 2]", {"grouped": "Conv: input 1 is not a constant"}),

@@ -147,3 +147,11 @@ def test_a_split_model_is_verified_from_its_files(tmp_path):
 def test_no_lowering_rounds_otherwise_before_a_step(after):
     model = parse_model(f"(float[4] x, float[4] d, bool go) => (y) {{ a = Relu(x) q = Div(a, d) {after} }}")
     assert "Div" in op_types(pw.optimize(model, backend=~pw.ops("Div")).model)
+
+
+@pytest.mark.parametrize(("inputs", "joined"), [("a", "Identity(a)"), ("ab", "Concat<axis = 1>(a, b)")])
+def test_one_name_for_height_and_width_where_both_must_be_even(inputs, joined):
+    model = parse_model(f"""({", ".join(f"float[1,1,S,S] {name}" for name in inputs)}) => (y) {{
+        j = {joined} u = SpaceToDepth<blocksize = 2>(j) t = ReduceSum(u) h = Shape<start = 2, end = 3>(a)
+        w = Shape<start = 3>(a) n = Mul(h, w) c = Cast<to = 1>(n) y = Div(t, c) }}""")
+    assert_same_results(model, pw.optimize(model).model, dict.fromkeys(inputs, normal(1, 1, 4, 8)))

@@ -131,7 +131,6 @@ def test_inputs_in_any_form(inputs):
     ("arrays", "message"),
     [
         ({"x": X}, "no array named 'i'"),
-        ({"x": X, "i": INDEX, "xx": X}, "'xx' in .* is no input of the model; did you mean 'x'"),
         ({"x": X.T, "i": INDEX}, r"has shape \[2, 3\], and the model takes \[N, 2\]"),
         ({"x": X, "i": np.array([0.5])}, "don't fit the model's int32"),
         ({"x": X, "i": np.array([2**40])}, "don't fit the model's int32"),

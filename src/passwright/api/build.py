@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from passwright.api.options import Options
+from passwright.api.options import OptimizeOptions, Options
 from passwright.backends.device import Device
 from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
-from passwright.base.files import StrPath
+from passwright.base.files import StrPath, is_same_file
+from passwright.base.files_in_use import inputs_protected, note_output
 from passwright.base.progress import report_progress
 from passwright.frontend.interface import Frontend, frontend_of
 from passwright.passes.catalog import Catalog
@@ -90,9 +91,12 @@ class Build:
 
 
 def run_phases(phases: Iterable[Callable[[Build, _O], Build]], options: _O) -> Build:
-    build = _load(options)
-    for phase in phases:
-        build = phase(build, options)
+    with inputs_protected():
+        if isinstance(options, OptimizeOptions) and options.output and not is_same_file(options.model, options.output):
+            note_output(options.output)
+        build = _load(options)
+        for phase in phases:
+            build = phase(build, options)
     return build
 
 
@@ -108,7 +112,7 @@ def _load(options: Options) -> Build:
     narrows = everywhere is not None or (precision == "auto" and bool(devices) and frontend.name == "onnx")
     pipeline = pipeline_from(options.passes, catalog)
     report_progress("reading the model")
-    model = frontend.open(options.model, private=False)
+    model = frontend.open(options.model, private=False, trust=options.trust)
     file = options.model if isinstance(options.model, str | os.PathLike) else None
     return Build(
         frontend,

@@ -19,10 +19,13 @@ from passwright.planning.planner import make_plan
 from passwright.planning.view import GraphView
 
 
-def load(path: StrPath) -> Any:
-    """Read an `.onnx` file, leaving its weights on disk until they are needed, or a `.pt2` file."""
+def load(path: StrPath, *, trust: bool = False) -> Any:
+    """Read an `.onnx` file, leaving its weights on disk until they are needed, or a `.pt2` file.
+
+    A `.pt2` file that would run code of its own is refused, unless you `trust` it.
+    """
     frontend = frontend_of(path)
-    return frontend.close(frontend.open(path, private=True), path)
+    return frontend.close(frontend.open(path, private=True, trust=trust), path)
 
 
 def save(model: Any, path: StrPath) -> None:
@@ -39,7 +42,7 @@ def partition(options: PartitionOptions) -> Plan:
     the backends are timed, on `inputs` or on generated ones. A dict of backends gives each a name.
     """
     target, frontend = options.target(devices_from(options.backend)), frontend_of(options.model)
-    view = frontend.view(frontend.open(options.model, private=False))
+    view = frontend.view(frontend.open(options.model, private=False, trust=options.trust))
     return make_plan(view, priced(target, view, options.inputs), require_all=options.require_all)
 
 

@@ -30,7 +30,8 @@ class _Subject:
     model: Any = option(MISSING, None, "A path, a ModelProto, an ir.Model, or a torch program.")
     backend: object = option(None, "--backend -b B", _BACKEND)
     _: KW_ONLY
-    inputs: object = option(None, "--inputs FEED.npz", "Real inputs to run the model on: one feed, or several.")
+    inputs: object = option(None, "--inputs PATH", "Real inputs to run the model on: one sample, several, or a folder.")
+    trust: bool = option(False, "--trust", "Let a .pt2 file run the code that it holds or names.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,7 @@ class Options(_Subject):
     dims: Mapping[str, int] | None = option(None, "--dim NAME=SIZE", "Fix named dimensions everywhere.")
     freeze_inputs: bool = option(False, "--freeze-inputs", "Make the inputs that have defaults constants.")
     channels_last: Sequence[str] = option((), "--channels-last NAME", "Take or give these images as NHWC.")
+    non_empty: bool = option(False, "--non-empty", "Promise that no batch or sequence is empty, which fusions need.")
     rename: Mapping[str, str] | None = option(None, "--rename OLD=NEW", "Rename inputs or outputs.")
     opset: int | None = option(None, "--opset N", "Convert the model to this opset, newer or older.")
     ir_version: int | None = option(None, "--ir-version N", "Set the IR version.")
@@ -94,6 +96,7 @@ class Options(_Subject):
         None, None, "When two results count as equal. It follows the dtype by default."
     )
     timeout: float | None = option(None, "--timeout SECONDS", "How long one run of an ONNX model may take.")
+    unchecked_edits: bool = option(False, "--unchecked-edits", "Make an edit even if it can't be checked.")
     strict: bool = option(False, "--strict", "Fail, and write nothing, if verification is inconclusive.")
     on_mismatch: Literal["fail", "skip"] = option(
         "fail", "--on-mismatch fail|skip", "If the results change, fail or go on without the guilty steps."

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
+from passwright.base.files import StrPath
 from passwright.base.wording import as_names
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
@@ -27,6 +28,8 @@ class Runner:
     `tune` keeps partitions only where they are measured to win. With `resident=False`, a split model has only
     one stage in memory at a time. With `ray`, each of its stages is a Ray actor: on the cluster at that address, on
     the one that the program is on, or else on a private one, which ends with `close` or the `with` block.
+    Reproducers of faults are written with their inputs into the folder `reproducer`, or else without them into the
+    cache. `trust` lets a `.pt2` file run code of its own.
     """
 
     def __init__(
@@ -47,18 +50,20 @@ class Runner:
         require_all: bool = False,
         minimize: Literal["partitions", "latency"] | None = None,
         ray: bool | str = False,
+        reproducer: StrPath | None = None,
+        trust: bool = False,
     ) -> None:
         target = Target(devices_from(backend), pin or {}, as_names(exclude), together, min_size, minimize)
         if threads is not None and threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
         if tune and (pin or require_all):
             raise InputError("tuning moves nodes to the fallback, so it can't go with pinning or requiring them")
-        settings = Settings(target, require_all, threads, check, recheck, tune, tolerance)
+        settings = Settings(target, require_all, threads, check, recheck, tune, tolerance, reproducer)
         self._engine: Engine | LocalStages | RayStages
         if (manifest := manifest_path(model)) is None:
             if ray:
                 raise InputError("Ray runs the stages of a split model; make some with split, and give their manifest")
-            self._engine = Engine(harness_for(model), settings)
+            self._engine = Engine(harness_for(model, trust=trust), settings)
         elif pin or exclude or together:
             raise InputError("nodes can be pinned, excluded or kept together only in a model that is not split")
         elif ray:
@@ -95,7 +100,7 @@ class Runner:
         self.close()
 
     def check(self, *inputs: object) -> None:
-        """Check the partitions on these feeds too, and plan again if one fails. Later calls check nothing."""
+        """Check the partitions on these feeds too, and plan again if one fails."""
         self._engine.check(inputs)
 
     @property

@@ -23,15 +23,16 @@ def verify(
     tolerance: Tolerance | None = None,
     timeout: float | None = None,
     custom_ops: StrPath | Iterable[StrPath] = (),
+    trust: bool = False,
 ) -> Verification:
     """Compare two models on the reference runtime, and name the first value where they part.
 
     Either may be the manifest of a split model. `inputs` is one feed or a list of them: an `.npz` file, a mapping
     by name or a tuple by position. Without it inputs are generated, with `shapes` for those whose dynamic sizes
     matter. `timeout` is the seconds that one run of an ONNX model may take, and `custom_ops` are libraries of
-    ops for onnxruntime to load.
+    ops for onnxruntime to load. `trust` lets a `.pt2` file run code of its own.
     """
-    (frontend, first, files), (other_frontend, second, other_files) = _opened(original), _opened(other)
+    (frontend, first, files), (other_frontend, second, other_files) = _opened(original, trust), _opened(other, trust)
     if other_frontend is not frontend:
         raise InputError("both models must be ONNX, or both PyTorch")
     if libraries := as_paths(custom_ops):
@@ -41,12 +42,15 @@ def verify(
 
         UseCustomOps(libraries).run(first := frontend.clone(first))
     harness = frontend.harness(first)
-    harness.files = files
+    harness.files = [file.absolute() for file in files]
     verifier = Verifier(harness, inputs, shapes, tolerance, timeout)
-    return verifier.located(verifier.judge(second, other_files), second)
+    verdict = verifier.judge(second, other_files)
+    if verdict and inputs is None and not shapes:
+        verifier, verdict = verifier.at_edges_of(second) or (verifier, verdict)
+    return verifier.located(verdict, second)
 
 
-def _opened(source: Any) -> tuple[Frontend, Any, list[Path]]:
+def _opened(source: Any, trust: bool) -> tuple[Frontend, Any, list[Path]]:
     if (manifest := manifest_path(source)) is not None:
         from passwright.stages.joining import joined
 
@@ -55,6 +59,6 @@ def _opened(source: Any) -> tuple[Frontend, Any, list[Path]]:
     frontend = frontend_of(source)
     return (
         frontend,
-        frontend.open(source, private=False),
+        frontend.open(source, private=False, trust=trust),
         [Path(source)] if isinstance(source, str | os.PathLike) else [],
     )

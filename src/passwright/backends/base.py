@@ -38,8 +38,16 @@ class Backend(Support):
     """The formats that a node may be converted to, if it refuses the node as it is. By default, all that are known."""
     skips_roundings = False
     """Whether it computes float16 nodes in float32. Their error is then measured on the reference, which rounds."""
+    is_emulated = False
+    """Whether a slow emulator stands in for the device. A large model then runs on it for few of the samples."""
+    emulator_rounds = True
+    """False if that emulator does not round to `precision`. The error on the reference, which does, then counts too."""
     on_host = False
     """Whether it computes on this CPU, so that a race can go by CPU time, which other programs disturb less."""
+    exact_integers: int | None = None
+    """The greatest integer that it computes exactly, if that is less than int64 holds. The runner guards each call."""
+    loses_nans = False
+    """Whether a maximum or an activation may turn a NaN into a number. The runner guards each call."""
     compiles_to_answer = False
     """Whether `refusals` costs a compilation. One node of each kind is then asked about, not the whole model."""
 
@@ -82,15 +90,19 @@ class Backend(Support):
 
     def for_model(self, view: GraphView) -> Support:
         """The backend, limited to what can be handed to it and to what its `refusals` leave."""
+        answers = vars(self).setdefault("_answers", {})
         if view.ir == "fx":
-            from passwright.backends.torch_export import Exportable
+            from passwright.backends.torch_support import AskedThroughOnnx, Exportable
 
-            return self & Exportable(view)
+            hides_refusals = self.places_nodes and not self.on_host
+            if view.will_be_tried and not hides_refusals:
+                return self & Exportable(view)
+            return self & Exportable(view) & AskedThroughOnnx(self, answers)
         if type(self).refusals is Backend.refusals:
             return self
         from passwright.backends.runtime_support import RuntimeSupport
 
-        return self & RuntimeSupport(self, view, vars(self).setdefault("_answers", {}))
+        return self & RuntimeSupport(self, view, answers)
 
     def call_in_child(self, job: Callable[..., Any], *arguments: object) -> Any:
         """Return `job(self, *arguments)` from the child process, or raise if it fails, crashes or hangs there."""

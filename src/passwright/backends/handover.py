@@ -8,6 +8,7 @@ import numpy as np
 
 from passwright.backends import trials
 from passwright.backends.base import Backend
+from passwright.backends.guards import Guards
 from passwright.backends.piece import on_disk
 from passwright.backends.runtimes.onnxruntime import OnnxRuntime
 from passwright.onnx.frontend.seeding import seeded
@@ -21,6 +22,8 @@ class Handover:
 
     most_trials = 1000
     """How many trials may go into finding the faults of one partition. If it still fails, it is given up whole."""
+    export_loses_nans = False
+    """Whether a maximum in the piece may lose a NaN that the model's own would keep."""
 
     def __init__(self, harness: Harness) -> None:
         self.harness, self.view = harness, harness.view
@@ -36,9 +39,19 @@ class Handover:
         return values
 
     def compile(self, members: Members, runtime: Backend, feed: Values, threads: int | None) -> Compiled:
-        """Make a group callable on a runtime, with the IR's own types, and from any thread."""
-        with on_disk(self.piece(members, feed), threads) as piece:
-            compiled = runtime.compile(piece)
+        """Make a group callable on a runtime, with the IR's own types, and from any thread.
+
+        The call raises on values that the runtime is known to get wrong.
+        """
+        model = self.piece(members, feed)
+        guards = Guards(
+            model,
+            in_extremes=self.export_loses_nans,
+            anywhere=runtime.loses_nans,
+            exact_integers=runtime.exact_integers,
+        )
+        with on_disk(model, threads) as piece:
+            compiled = guards.around(runtime.compile(piece))
         return compiled if runtime.reentrant else taking_turns(compiled, np.array)
 
     def compare(

@@ -32,7 +32,7 @@ class _InChild(Executable):
 def in_child(runtime: Backend, model: Any, file: Path | None = None, *, is_whole: bool = False) -> Iterator[Loaded]:
     """Load a model for a block, from its `file` if it has one. If it `is_whole`, the runtime places the nodes."""
     edges = names_of(model.graph.inputs), names_of(model.graph.outputs)
-    with contextlib.nullcontext(Piece(file, *edges)) if file else on_disk(model) as piece:
+    with contextlib.nullcontext(Piece(file.absolute(), *edges)) if file else on_disk(model) as piece:
         refusals = runtime.call_in_child(trials.load, piece, is_whole)
     try:
         yield Loaded(_InChild(runtime, piece), refusals)

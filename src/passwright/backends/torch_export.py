@@ -1,89 +1,33 @@
-"""Exporting PyTorch nodes to ONNX, and telling beforehand which can be."""
+"""Exporting PyTorch nodes to ONNX."""
 
 import contextlib
 import functools
-import importlib.util
 import logging
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from passwright.base.child_process import Failure
-from passwright.base.errors import first_line, missing_extra, root_cause
-from passwright.fx.analysis.view import FxView
-from passwright.fx.graph.nodes import candidates_for, names_of, value_of
+from passwright.base.errors import PasswrightError, first_line, root_cause
+from passwright.fx.graph.nodes import names_of, value_of
 from passwright.fx.graph.torch_internals import OpOverload, decomposition_table, is_composite, onnx_registry, pytree
+from passwright.onnx.frontend.pipelines import default
 from passwright.onnx.graph.names import Names
 from passwright.onnx.graph.walk import defined, nested_graphs
-from passwright.planning.support import Support, Verdict
-from passwright.planning.view import GraphView, Op
 
-_DTYPES = frozenset(getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 half float double".split())  # noqa: SIM905
 _CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPSET = 20
 
 
-class EffectFree(Support):
-    """The nodes that can run outside eager PyTorch, with nothing that the program could notice."""
-
-    def __init__(self, view: GraphView) -> None:
-        self._effects = cast(FxView, view).effects
-
-    def check(self, op: Op) -> Verdict:
-        effects = self._effects
-        if (behaviour := effects.behaviours.get(op.node)) is not None:
-            if not behaviour._replace(checks=False).pure:
-                return Verdict(False, "it has an effect that only eager PyTorch can have")
-            if behaviour.views and effects.has_writes and effects.memory(op.node).written():
-                return Verdict(False, "it is a view of memory that is written to")
-        return Verdict(True, "it has no effects")
-
-
-class Exportable(EffectFree):
-    """The exporter's registry errs both ways, so a yes holds only once the partition is built and checked."""
-
-    def __init__(self, view: GraphView) -> None:
-        if importlib.util.find_spec("onnxscript") is None:
-            raise missing_extra("running a PyTorch program on a runtime", "torch")
-        super().__init__(view)
-
-    def check(self, op: Op) -> Verdict:
-        if not (verdict := super().check(op)):
-            return verdict
-        reason = self._objection(op.node)
-        return Verdict(reason is None, reason or f"{op.type} has a form in ONNX")
-
-    def _objection(self, node: Node) -> str | None:
-        for value in pytree.tree_leaves([value_of(each) for each in (node, *node.all_input_nodes)]):
-            if isinstance(value, torch.Tensor):
-                if value.device.type != "cpu" or value.layout != torch.strided:
-                    return "only dense tensors on the CPU are handed over"
-                if value.dtype not in _DTYPES:
-                    return f"{value.dtype} is not handed over"
-            if isinstance(value, torch.SymFloat | torch.SymBool):
-                return "symbolic floats and bools are not handed over"
-            if isinstance(value, torch.Tensor | torch.SymInt) and free_unbacked_symbols(value):
-                return "it has a size that depends on data"
-        if not any(map(_translates, (node.target, *candidates_for(node)))):
-            return "PyTorch can't export it to ONNX"
-        return None
-
-
 def export(module: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node]) -> ir.Model:
     """The module as ONNX, with the nodes' names at its edges. Sizes cross as scalars. Raises a `Failure`."""
-    try:
-        # A new thread is in none of the caller's modes, such as those of torch.compile, which break tracing.
-        with ThreadPoolExecutor(1) as fresh:
-            model = fresh.submit(_traced, module, [value_of(node) for node in inputs]).result()
-    except Exception as error:
-        raise Failure("refused", f"PyTorch can't export it: {first_line(root_cause(error))}") from error
+    model = as_onnx(module, inputs)
     graph = model.graph
     if (len(graph.inputs), len(graph.outputs)) != (len(inputs), len(outputs)):
         raise Failure("refused", "PyTorch exports it with other inputs or outputs")
@@ -101,6 +45,25 @@ def export(module: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node])
     for step in graph:
         step.metadata_props.clear()  # stack traces, which would differ between equal models
     return model
+
+
+def as_onnx(module: GraphModule, inputs: Sequence[Node]) -> ir.Model:
+    """The module as the exporter writes it, for inputs like those that the nodes give. Raises a `Failure`."""
+    try:
+        # A new thread is in none of the caller's modes, such as those of torch.compile, which break tracing.
+        with ThreadPoolExecutor(1) as fresh:
+            return fresh.submit(_traced, module, [value_of(node) for node in inputs]).result()
+    except Exception as error:
+        raise Failure("refused", f"PyTorch can't export it: {first_line(root_cause(error))}") from error
+
+
+def simplified(model: ir.Model) -> ir.Model:
+    """An exported model after the default pipeline. Raises a `Failure`."""
+    try:
+        result: ir.Model = default()(model, in_place=True).model
+    except PasswrightError as error:
+        raise Failure("refused", f"its ONNX form is not valid: {first_line(error)}") from error
+    return result
 
 
 def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
@@ -157,7 +120,8 @@ def _dynamic(value: Any) -> Any:
 
 
 @functools.cache
-def _translates(target: Any) -> bool:
+def translates(target: Any) -> bool:
+    """Whether the exporter may know the op. Its registry errs both ways."""
     if _registry().is_registered(target):
         return True
     if not isinstance(target, OpOverload):

@@ -12,14 +12,13 @@ from torch.fx import GraphModule, Node
 from passwright.backends.base import Backend
 from passwright.backends.handover import Handover, taking_turns
 from passwright.backends.torch_backend import TorchBackend
-from passwright.backends.torch_export import export
+from passwright.backends.torch_export import export, simplified
 from passwright.base.child_process import Failure
-from passwright.base.errors import PasswrightError, first_line, root_cause
+from passwright.base.errors import first_line, root_cause
 from passwright.fx.frontend.harness import FxHarness
 from passwright.fx.graph.nodes import value_of
 from passwright.fx.graph.subgraph import bind_inputs
 from passwright.fx.io.arrays import laid_out_like, to_numpy
-from passwright.onnx.frontend.pipelines import default
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import copy_model
 from passwright.verification.executable import Values
@@ -33,6 +32,7 @@ _EXPORTS: weakref.WeakKeyDictionary[GraphModule, dict[tuple[int, ...], ir.Model]
 class TorchHandover(Handover):
     harness: FxHarness
     most_trials = 48  # each takes an export or a compilation
+    export_loses_nans = True
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
@@ -47,11 +47,7 @@ class TorchHandover(Handover):
             model.graph.inputs.remove(value)
             value.const_value = weights.from_array(_array(baked[value.name or ""].detach().clone()))
             model.graph.initializers.add(value)
-        try:
-            piece: ir.Model = default()(model, in_place=True).model  # it is checked against eager next
-        except PasswrightError as error:
-            raise Failure("refused", f"its ONNX form is not valid: {first_line(error)}") from error
-        return piece
+        return simplified(model)  # it is checked against eager next
 
     def arrays(self, values: Values) -> Values:
         return {name: _array(value) if _is_plain(value) else to_numpy(value) for name, value in values.items()}

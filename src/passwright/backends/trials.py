@@ -12,7 +12,7 @@ from passwright.backends.piece import Piece
 from passwright.base.stopwatch import timed_rounds
 from passwright.verification.executable import Values
 from passwright.verification.harness import Compiled
-from passwright.verification.inputs.feeds import write_npz
+from passwright.verification.inputs.sample_files import write_npz
 from passwright.verification.tolerance import Difference, Tolerance, differences
 
 _loaded: dict[Piece, Compiled] = {}

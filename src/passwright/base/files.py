@@ -1,6 +1,7 @@
 """Reading users' files with clear errors, and writing ours so that none is ever half there."""
 
 import contextlib
+import functools
 import os
 import secrets
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from passwright.base.errors import InputError
+from passwright.base.files_in_use import note_input
 
 StrPath = str | os.PathLike[str]
 
@@ -20,6 +22,7 @@ def as_paths(paths: StrPath | Iterable[StrPath]) -> tuple[str, ...]:
 
 def open_binary(path: StrPath) -> BinaryIO:
     """Open a model or an archive, refusing what only stands in for one."""
+    note_input(path)
     try:
         file = Path(path).open("rb")  # noqa: SIM115
     except OSError as error:
@@ -34,12 +37,21 @@ def open_binary(path: StrPath) -> BinaryIO:
 
 
 def read_text(path: StrPath) -> str:
+    note_input(path)
     try:
         return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def is_same_file(first: object, second: StrPath) -> bool:
+    """False if the first is no path, or if either does not exist."""
+    try:
+        return isinstance(first, str | os.PathLike) and Path(first).samefile(second)
+    except OSError:
+        return False
 
 
 def check_writable(path: StrPath) -> None:
@@ -69,16 +81,25 @@ def scratch_name(path: Path) -> Path:
     return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp{path.suffix[:16]}")
 
 
+def is_scratch(path: Path) -> bool:
+    return path.name.startswith(".") and ".tmp" in path.suffixes
+
+
 class Draft:
     """A file under a scratch name, which can be checked before `publish` renames it to its target.
 
     Use it in a `with` block. At the end of the block, a draft that was not published is deleted.
     """
 
-    def __init__(self, target: StrPath) -> None:
+    def __init__(self, target: StrPath, sources: Iterable[Path] = ()) -> None:
+        """A new file is no more open to other users than the `sources` of its contents."""
         check_writable(target)
         self.target = Path(target)
         self.path = scratch_name(self.target)
+        self._mode = 0o666
+        for each in (self.target, *sources):
+            with contextlib.suppress(OSError):
+                self._mode &= each.stat().st_mode | 0o600
 
     def __enter__(self) -> Self:
         return self
@@ -90,7 +111,8 @@ class Draft:
     @contextlib.contextmanager
     def opened(self) -> Iterator[BinaryIO]:
         """Create the scratch file. Its contents are on disk once the block ends."""
-        with writing_to(self.target), self.path.open("xb") as file:
+        create = functools.partial(os.open, mode=self._mode)
+        with writing_to(self.target), open(self.path, "xb", opener=create) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -113,9 +135,9 @@ def writing_to(path: StrPath) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+def atomic_write(path: StrPath, sources: Iterable[Path] = ()) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` only once it is complete and on disk."""
-    with Draft(path) as draft:
+    with Draft(path, sources) as draft:
         with draft.opened() as file:
             yield file
         draft.publish()

@@ -11,11 +11,16 @@ def printable(text: object) -> str:
     return whole if whole.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
 
 
+def nearest(word: str, known: Iterable[str]) -> list[str]:
+    """The three names that are most like the word, however unlike it they are."""
+    return difflib.get_close_matches(word, list(known), 3, cutoff=0)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest known one, if any is near."""
     spelled = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(word.lower(), spelled, n=1)
-    return f"; did you mean '{spelled[nearest[0]]}'?" if nearest else ""
+    close = difflib.get_close_matches(word.lower(), spelled, n=1)
+    return f"; did you mean '{spelled[close[0]]}'?" if close else ""
 
 
 def counted(count: int, noun: str) -> str:

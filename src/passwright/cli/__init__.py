@@ -10,8 +10,10 @@ from typing import NoReturn
 import click
 
 from passwright.base.errors import PasswrightError
+from passwright.base.files_in_use import inputs_protected
 from passwright.base.wording import printable
 from passwright.cli.startup import import_onnx_ir_without_sympy, prepare_process
+from passwright.planning.planner import CoverageError
 from passwright.verification.verdict import EXIT_STATUS, InconclusiveError, MismatchError
 
 # Each command's module is imported only when it is called, as start-up time counts.
@@ -27,7 +29,7 @@ _COMMANDS = {
     "replay": "verifying",
     "passes": "listing",
 }
-_BAD_INPUT, _INTERRUPTED = 2, 130
+_MISSED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
 class _Commands(click.Group):
@@ -48,31 +50,32 @@ class _Commands(click.Group):
 def _passwright() -> None:
     """Optimise, verify, partition and run ONNX and PyTorch models.
 
-    Exit status: 0 done, 1 results differ or miss the error budget, 2 bad input or usage, 3 inconclusive.
+    Exit status: 0 done, 1 missed (the results, the error budget or the coverage), 2 bad input or usage, 3 inconclusive.
     """
 
 
 def execute(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status."""
     try:
-        return int(_passwright.main(list(arguments), "passwright", standalone_mode=False) or 0)
+        with inputs_protected():
+            return int(_passwright.main(list(arguments), "passwright", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
-        message = error.format_message()
+        message, status = error.format_message(), _BAD_INPUT
     except (MismatchError, InconclusiveError) as error:
         click.echo(f"passwright: {printable(error)}", err=True)
         if "--json" in arguments:
             click.echo(json.dumps({"output": None, "verification": error.verification.as_json()}))
         return EXIT_STATUS[error.verification.outcome]
     except PasswrightError as error:
-        message = str(error)
+        message, status = str(error), _MISSED if isinstance(error, CoverageError) else _BAD_INPUT
         click.echo(f"passwright: {printable(message)}", err=True)
     except click.Abort:
         click.echo("passwright: interrupted", err=True)
         return _INTERRUPTED
     if "--json" in arguments:
         click.echo(json.dumps({"error": message}))
-    return _BAD_INPUT
+    return status
 
 
 def main() -> NoReturn:

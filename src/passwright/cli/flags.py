@@ -79,7 +79,7 @@ def _as_list(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> l
 
 
 _REPEATED = {
-    **dict.fromkeys(("B", "FEED.npz", "FILE.py", "LIBRARY", "NAME", "PATTERN", "VALUE"), _as_list),
+    **dict.fromkeys(("B", "FILE.py", "LIBRARY", "NAME", "PATH", "PATTERN", "VALUE"), _as_list),
     "A,B": _groups,
     "NAME=1,3,224,224": _shapes,
     "NAME=N,3,224,224": _open_shapes,

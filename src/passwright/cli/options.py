@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from passwright.base.errors import InputError
-from passwright.base.files import check_writable
+from passwright.base.files import check_writable, is_same_file
+from passwright.base.files_in_use import note_output
 from passwright.cli.flags import together
 
 if TYPE_CHECKING:
@@ -34,14 +35,16 @@ def tolerance(given: dict[str, Any]) -> Tolerance | None:
 
 
 def check_outputs(model: str, output: str | None, *others: str | None) -> None:
-    """Refuse, before any work, what can't be written, and what would overwrite a model with something else."""
+    """Refuse, before any work, what can't be written. Only the `output` may replace a file that is read: the model."""
     if output is not None and (Path(model).suffix.lower() == ".pt2") != (Path(output).suffix.lower() == ".pt2"):
         raise InputError(f"{output} must be in the format of {model}: passwright does not convert between the two")
-    taken = {os.path.realpath(path) for path in (model, output) if path is not None}
-    for path in (output, *others):
-        if path is not None:
-            check_writable(path)
+    if output is not None and not is_same_file(model, output):
+        note_output(output)
     for path in filter(None, others):
+        note_output(path)
+    taken = set[str]()
+    for path in filter(None, (output, *others)):
+        check_writable(path)
         if os.path.realpath(path) in taken:
             raise InputError(f"{path} is given for two different files")
         taken.add(os.path.realpath(path))

@@ -34,7 +34,7 @@ def partition_command(**given: Any) -> None:
     with terminal.progress() as show:
         show(f"reading {given['model']}")
         frontend = frontend_of(given["model"])
-        model = frontend.open(given["model"], private=True)
+        model = frontend.open(given["model"], private=True, trust=given["trust"])
         show("partitioning")
         if given["plan"]:
             plan = passwright.load_plan(given["plan"], model)

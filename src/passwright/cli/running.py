@@ -27,16 +27,17 @@ from passwright.running import timing
 from passwright.running.compiled_plan import CompiledPlan
 from passwright.running.engine import Engine
 from passwright.stages.manifest import manifest_path
-from passwright.verification.inputs.feeds import write_npz
+from passwright.verification.inputs.sample_files import write_npz
 
 _running_options = together(
     options.model_argument,
-    flags_of(Options, "backend"),
-    click.option("--inputs", required=True, metavar="FEED.npz", help="An array for each input, under its name."),
+    flags_of(Options, "backend", "trust"),
+    click.option("--inputs", required=True, metavar="FEED.npz", help="One sample: an array for each input."),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="How many threads each runtime may use."),
     click.option("--tune", is_flag=True, help="Keep a partition only where it is measured to win."),
     click.option("--no-check", is_flag=True, help="Trust the backends, and run them in this process at once."),
     click.option("--recheck", is_flag=True, help="Check and tune again, whatever the cache holds."),
+    click.option("--reproducer", metavar="FOLDER", help="Write a small model for each fault here, with its inputs."),
     options.tolerance_options,
     flags_of(Demands),
     options.save_plan_option,
@@ -56,7 +57,6 @@ def run_command(**given: Any) -> None:
     IN is a model, or the manifest that `split` wrote. The default backend is onnxruntime.
     """
     options.check_outputs(given["model"], None, given["output"], given["save_plan"])
-    options.check_outputs(given["inputs"], None, given["output"], given["save_plan"])
     is_split = manifest_path(given["model"]) is not None
     if is_split and given["save_plan"]:
         raise InputError("a split model has no one plan to save")
@@ -147,7 +147,7 @@ def _runner(given: dict[str, Any]) -> Runner:
         tolerance=options.tolerance(given),
         resident=False,
         ray=given.get("ray", False),
-        **{key: given[key] for key in ("threads", "recheck", "tune")},
+        **{key: given[key] for key in ("threads", "recheck", "tune", "reproducer", "trust")},
         **keywords(Demands, given),
     )
 

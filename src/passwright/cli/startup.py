@@ -4,6 +4,7 @@ import gc
 import importlib
 import io
 import os
+import signal
 import sys
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,9 @@ def prepare_process() -> None:
     # A model is a great many objects that live to the end, and NumPy is asked for no linear algebra.
     gc.set_threshold(50_000, 10, 10)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for name in ("SIGTERM", "SIGHUP"):  # they end a run as Ctrl-C does, so that its scratch files are deleted
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a terminal's code page may lack a node's name

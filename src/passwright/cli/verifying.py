@@ -11,7 +11,7 @@ from passwright.cli.flags import flags_of, keywords
 from passwright.verification.reproducer import read_reproducer
 from passwright.verification.verdict import EXIT_STATUS
 
-_VERIFYING = ("inputs", "shapes", "timeout", "custom_ops")
+_VERIFYING = ("inputs", "shapes", "timeout", "custom_ops", "trust")
 
 
 @click.command("verify")

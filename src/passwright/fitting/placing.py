@@ -13,13 +13,17 @@ from passwright.planning.view import GraphView, Op
 _NEGLIGIBLE_WORK = 0.001
 
 
-def plan_as_placed(view: GraphView, target: Target[Device], refusals: Mapping[str, str], require_all: bool) -> Plan:
-    """The plan that a runtime made by itself. `refusals` are the nodes that it left to the CPU when the model ran."""
+def plan_as_measured(
+    view: GraphView, target: Target[Device], refusals: Mapping[str, str] | None, require_all: bool
+) -> Plan:
+    """`refusals` are the nodes that the runtime left to the CPU when the model ran, if it placed them itself."""
+    if refusals is None:
+        return _plan_without_preparation(view, target, require_all)
     (device,) = target.backends
     return make_plan(view, target.with_backends([_AsPlaced(device, refusals)]), require_all=require_all)
 
 
-def plan_without_preparation(view: GraphView, target: Target[Device], require_all: bool) -> Plan:
+def _plan_without_preparation(view: GraphView, target: Target[Device], require_all: bool) -> Plan:
     """A plan whose first partitions go to the fallback, if they only prepare masks and indices for the next."""
     plan = make_plan(view, target, require_all=require_all)
     if target.pin or not (ahead := _preparatory_nodes(plan)):

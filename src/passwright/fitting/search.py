@@ -16,7 +16,7 @@ from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import label, op_name
 from passwright.onnx.lowering import ranks
 from passwright.onnx.lowering.search import lowering_topics
-from passwright.onnx.recipe import NameNodes, Recipe
+from passwright.onnx.recipe import Recipe
 from passwright.passes.catalog import rules_in
 
 _AIM = 0.65
@@ -45,7 +45,7 @@ class Search:
         self._fitter, self._testbed, self._max_error = fitter, fitter.testbed, fitter.testbed.budget.max_error
         self._deadline = time.monotonic() + seconds
         lowers = bool(fitter.target.backends) and (Recipe(fitter.formats).rounds or approximate)
-        self._start = Recipe(fitter.formats, lowers, approximate)
+        self._start = Recipe(fitter.formats, lowers, approximate, copies_dequantize=self._testbed.places_nodes)
         topics = [topic for topic in lowering_topics(approximate=True) if topic is not ranks]
         self._lowerings = [*fitter.runner.lowerings, *rules_in(topics)]
         self._aim = self._max_error * _AIM
@@ -106,9 +106,10 @@ class Search:
         """The user's own model, where it needs no repairs, and the runtime might do better on it than on ours."""
         is_plain = not (current.is_as_given or self._start.rounds or current.recipe.converting())
         if is_plain and self._testbed.places_nodes and (current.error > self._aim or current.nodes_on_cpu):
-            result = self._fitter.runner.run([NameNodes()], copy_model(self._testbed.original.model))
+            recipe = Recipe(copies_dequantize=True)
+            result = self._fitter.runner.run(recipe.rewriting(), copy_model(self._testbed.original.model))
             yield _Move(
-                Candidate(Recipe(), result, result, is_as_given=True),
+                Candidate(recipe, result, result, is_as_given=True),
                 lambda other: self._rank(other) < self._rank(current),
             )
 

@@ -12,6 +12,7 @@ from passwright.api.models import partition
 from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
 from passwright.fx.analysis.view import FxOp, FxView
+from passwright.fx.graph.program import program_of
 from passwright.planning.plan import Plan
 
 __all__ = ["RulePartitioner"]
@@ -49,4 +50,8 @@ class RulePartitioner(Partitioner):  # type: ignore[misc]
             for node in each.nodes:
                 node.meta["delegation_tag"] = tag
         tag_constant_data(exported_program)
+        for node in program_of(
+            exported_program
+        ).written_back():  # it spares only those whose reader makes the new value
+            node.meta.pop("delegation_tag", None)
         return PartitionResult(exported_program, dict.fromkeys(tags, self._delegation_spec))

@@ -15,7 +15,7 @@ from passwright.fx.analysis.effects import Effects
 from passwright.fx.frontend.harness import FxHarness
 from passwright.fx.graph.program import program_of
 from passwright.fx.graph.torch_internals import inference_backend, is_compile_weight
-from passwright.integrations.weight_changes import WeightWatch
+from passwright.integrations.weight_changes import WeightWatch, watched
 from passwright.planning.assign import Target
 from passwright.running.checking import Settings
 from passwright.running.engine import Engine
@@ -112,7 +112,8 @@ class _Graph:
                 list(last.watches) if self._bakings < _BAKINGS else same if self._bakings < _BAKINGS_OF_ANY else []
             )
         self._bakings += 1
-        baked = {self._placeholders[at]: arguments[at].detach() for at in weights}
+        weights = [at for at in weights if watched(arguments[at])]  # the others are fed on each call
+        baked = {self._placeholders[at]: arguments[at] for at in weights}
         fed = [(at, node.name) for at, node in enumerate(self._placeholders) if node not in baked]
         engine = Engine(_CapturedHarness(self._module, baked), self._settings)
         engine.check([{name: arguments[at] for at, name in fed}])

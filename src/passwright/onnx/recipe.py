@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from passwright.onnx.graph.names import name_nodes
 from passwright.onnx.lowering import approximations
+from passwright.onnx.lowering.quantised import copy_dequantize
 from passwright.onnx.lowering.search import Lower
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.narrowing import HideShapes
@@ -39,6 +40,8 @@ class Recipe:
     """The names of the nodes that are converted to each format."""
     off_device: frozenset[str] = frozenset()
     """The names of the nodes to keep from a runtime that would take them by itself."""
+    copies_dequantize: bool = False
+    """Whether each reader gets a DequantizeLinear of its own. onnxruntime sees to that too late inside a function."""
 
     @property
     def rounds(self) -> bool:
@@ -53,13 +56,15 @@ class Recipe:
                 skipped += [rule.name for rule in rules_in([approximations]) if rule.name not in allowed]
             everywhere = self.rounds  # a node left in float32 costs two casts, even where it cuts nothing
             passes.append(Lower(approximate=True, everywhere=everywhere, avoid=tuple(self.forms), skip=tuple(skipped)))
+        if self.copies_dequantize:
+            passes.append(copy_dequantize)
         return [*passes, NameNodes()]
 
     def scaling(self) -> list[Pass]:
         return [scaling for each in self.formats for scaling in each.scalings(self.statistics)]
 
     def converting(self) -> list[Pass]:
-        passes = [each.conversion(nodes) for each, nodes in self.groups.items()]
+        passes: list[Pass] = [each.conversion(nodes) for each, nodes in self.groups.items()]
         if self.off_device:
             passes.append(HideShapes(self.off_device))
         return passes

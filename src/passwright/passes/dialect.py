@@ -27,8 +27,11 @@ class Dialect:
 
     name = "object"
 
-    def open(self, source: Any, *, private: bool) -> Any:
-        """The model that passes work on. If `private`, no change to it reaches the caller's object."""
+    def open(self, source: Any, *, private: bool, trust: bool = False) -> Any:
+        """The model that passes work on. If `private`, no change to it reaches the caller's object.
+
+        A file that would run code of its own is refused, unless there is `trust`.
+        """
         return self.clone(source) if private else source
 
     def close(self, model: Any, source: Any, *, in_place: bool = False) -> Any:
@@ -60,6 +63,10 @@ class Dialect:
     def call(self, function: Callable[[Any], Any], model: Any) -> Any:
         """Call a plain function, or another library's pass, on the object that it expects."""
         return function(model)
+
+    def around_passes(self, model: Any, run: Callable[[Any], Any]) -> Any:
+        """Return `run(model)`, the result of a whole pipeline. Override it to keep what passes don't know of."""
+        return run(model)
 
     def refresh(self, model: Any) -> Any:
         """Bring what derives from the graph back in step after a pass, and return the model."""

@@ -221,7 +221,7 @@ def run_pipeline(pipeline: Pipeline, model: Any, context: Context) -> Result:
     """Run on the model itself."""
     pipeline.validate()
     context.passes = context.passes or list(pipeline.leaf_passes())
-    model = _run_member(pipeline, model, context)
+    model = context.dialect.around_passes(model, lambda given: _run_member(pipeline, given, context))
     return Result(model, any(step.changed for step in context.trace), context.trace, context.notes)
 
 

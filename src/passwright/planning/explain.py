@@ -17,12 +17,22 @@ def headline(plan: Placement) -> str:
     return f"{counted(count, 'partition')}{where}{bound}, with {covered:,} of {counted(len(plan.slots), 'node')}{time}"
 
 
+def remedies(plan: Placement) -> list[str]:
+    """What the user can do about the nodes on the fallback."""
+    refused = [(plan.view.ops[node], reason) for node, (reason, _) in plan.objections.items()]
+    if plan.backends:
+        refused = [(op, reason) for op, reason in refused if "dynamic shape" in reason]
+    names = list(dict.fromkeys(name for op, _ in refused for name in op.dynamic_dimensions()))
+    return [f"the model has dynamic sizes; set {listed(names, 6)} with --dim or --fix-shape"] if names else []
+
+
 def notes(plan: Placement) -> list[str]:
     if plan.much_fewer is None:
-        return plan.view.cautions()
+        return [*plan.view.cautions(), *remedies(plan)]
     count, left = plan.much_fewer
     better = f"{counted(count, 'partition')}, with {counted(left, 'node')} on the fallback"
-    return [*plan.view.cautions(), f"nodes were placed by priority; --minimize partitions would give {better}"]
+    by_priority = f"nodes were placed by priority; --minimize partitions would give {better}"
+    return [*plan.view.cautions(), *remedies(plan), by_priority]
 
 
 def describe(plan: Placement, limit: int | None) -> str:

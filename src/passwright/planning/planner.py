@@ -2,6 +2,7 @@
 
 from passwright.base.errors import InputError
 from passwright.base.wording import counted, printable
+from passwright.planning import explain
 from passwright.planning.assign import Objection, Target, assign
 from passwright.planning.fastest import fastest
 from passwright.planning.placement import Placement
@@ -13,12 +14,15 @@ from passwright.planning.view import OUTSIDE, Flow, GraphView
 
 
 class CoverageError(InputError):
-    """Every node had to go to a backend, and some could not. `plan` says which."""
+    """No node went to a backend, or every node had to and some could not. `plan` says which."""
 
     def __init__(self, plan: Plan) -> None:
-        first = plan.fallback[0]
-        example = printable(f"'{first.name}': {first.reason}")
-        super().__init__(f"{counted(len(plan.fallback), 'node')} would stay on the fallback, such as {example}")
+        first, count = plan.fallback[0], counted(len(plan.fallback), "node")
+        example = f"'{first.name}': {first.reason}"
+        said = f"{count} would stay on the fallback, such as {example}"
+        if not plan.partitions:
+            said = f"no node would run on the backend: {said}"
+        super().__init__(printable("; ".join([said, *explain.remedies(plan.placement)])))
         self.plan = plan
 
 

@@ -109,6 +109,8 @@ class GraphView(ABC):
     ops: list[Op]
     predecessors: list[list[int]]
     """For each node, those that must run before it: for data, and for any other effect."""
+    will_be_tried = False
+    """Whether each partition will be compiled and checked, which spares asking a runtime about each node."""
 
     @abstractmethod
     def flows(self) -> list[Flow]: ...

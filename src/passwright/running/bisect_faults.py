@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from passwright.backends import trials
 from passwright.backends.base import Backend
 from passwright.backends.handover import Handover
@@ -14,7 +16,6 @@ from passwright.base.errors import InputError
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.verification.executable import Values
 from passwright.verification.harness import Members
-from passwright.verification.inputs.feeds import read_npz
 from passwright.verification.tolerance import Difference, Tolerance
 from passwright.verification.verifier import Verifier
 
@@ -132,7 +133,7 @@ class FaultFinder:
                 )
                 raise InputError(f"{who} run the {op.type} node '{op.name}': {failure.detail}") from None
             for known, path in zip(self._known, paths):
-                known.update(read_npz(path))
+                known.update(np.load(path))
         self.unchecked += members
 
     def _is_rounding(self, members: Members, failure: Failure, tolerance: Tolerance) -> bool:

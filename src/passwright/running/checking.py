@@ -13,6 +13,7 @@ from passwright.backends.device import Device
 from passwright.backends.handover import Handover
 from passwright.base.child_process import CHILD
 from passwright.base.errors import LOG
+from passwright.base.files import StrPath
 from passwright.base.wording import printable
 from passwright.planning.assign import Target
 from passwright.planning.placement import Segment
@@ -46,6 +47,7 @@ class Settings:
     recheck: bool = False
     tune: bool = False
     tolerance: Tolerance | None = None
+    reproducer: StrPath | None = None
 
 
 class Checker:
@@ -56,6 +58,7 @@ class Checker:
         self._records: dict[str, Record] = {}
         self._ties, self._exclusions = handover.harness.ties(), handover.harness.fallback_only()
         self._told: set[str] = set()
+        handover.view.will_be_tried = settings.check
 
     @property
     def faults(self) -> list[Fault]:
@@ -160,7 +163,9 @@ class Checker:
     def _record(self, runtime: Backend) -> Record:
         if (identity := runtime.cache_identity()) not in self._records:
             tolerance = self.settings.tolerance or runtime.tolerance or Tolerance()
-            self._records[identity] = Record(self.handover, runtime, tolerance, fresh=self.settings.recheck)
+            folder = self.settings.reproducer
+            fresh = self.settings.recheck or folder is not None
+            self._records[identity] = Record(self.handover, runtime, tolerance, folder, fresh=fresh)
         return self._records[identity]
 
     def _tell(self, message: str) -> None:

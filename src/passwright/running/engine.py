@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from passwright.backends.handover import Handover
@@ -12,7 +12,7 @@ from passwright.frontend.interface import frontend_of
 from passwright.planning.plan import Plan
 from passwright.running.checking import Checker, Settings
 from passwright.running.compiled_plan import CompiledPlan
-from passwright.running.faults import Fault
+from passwright.running.faults import Fault, magnitudes
 from passwright.running.measuring import measured_costs
 from passwright.running.streaming import Pending
 from passwright.running.timing import tuned
@@ -20,9 +20,9 @@ from passwright.verification.executable import Values
 from passwright.verification.harness import Harness
 
 
-def harness_for(source: Any) -> Harness:
+def harness_for(source: Any, *, trust: bool = False) -> Harness:
     frontend = frontend_of(source)
-    return frontend.harness(frontend.open(source, private=True))
+    return frontend.harness(frontend.open(source, private=True, trust=trust))
 
 
 class Engine:
@@ -35,6 +35,8 @@ class Engine:
         self._checkers: dict[frozenset[str], Checker] = {}
         self._plans: dict[frozenset[str], CompiledPlan] = {}
         self._latest: CompiledPlan | None = None
+        self._checked: set[Hashable] = set()
+        self._rounds = settings.check and any(each.runtime.precision for each in settings.target.backends)
         self.checker({})  # a model that can't run is refused now
 
     @property
@@ -61,11 +63,11 @@ class Engine:
     def prepared(self, given: object) -> tuple[CompiledPlan, Values]:
         """The plan for a feed, checked on it if it is the first of its kind, and the values to call it with."""
         feed = self.harness.feed(given)
-        if (overridden := self._defaults.intersection(feed)) not in self._plans:
+        if (kind := self._kind(feed)) not in self._checked:
             with self._lock:
-                if overridden not in self._plans:
+                if kind not in self._checked:
                     self._settle([feed])
-        compiled = self._plans[overridden]
+        compiled = self._plans[self._defaults.intersection(feed)]
         return compiled, compiled.handover.harness.arguments(feed)
 
     def check(self, given: Sequence[object]) -> None:
@@ -80,6 +82,13 @@ class Engine:
         if (overridden := self._defaults.intersection(feed)) not in self._checkers:
             self._checkers[overridden] = Checker(self._handover(self.harness.in_groups(overridden)), self._settings)
         return self._checkers[overridden]
+
+    def _kind(self, feed: Values) -> Hashable:
+        """Equal for feeds that one check vouches for."""
+        overridden = self._defaults.intersection(feed)
+        if not self._rounds:
+            return overridden
+        return overridden, magnitudes(self.checker(feed).handover.arrays(feed))
 
     def _handover(self, harness: Harness) -> Handover:
         if harness.view.ir == "onnx":
@@ -103,3 +112,4 @@ class Engine:
         if self._settings.tune or (is_measured and is_free and len(compiled.segments) > 1):
             compiled = tuned(checker, target, compiled, arguments)
         self._latest = self._plans[self._defaults.intersection(feeds[0])] = compiled
+        self._checked.update(map(self._kind, feeds))

@@ -1,9 +1,11 @@
 """What is known about one model on one runtime: the nodes that it gets wrong, and the partitions that passed."""
 
 import contextlib
+import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,12 @@ from passwright.backends.handover import Handover
 from passwright.base.child_process import Failure, Kind
 from passwright.base.errors import InputError
 from passwright.base.file_formats import FileFormat
+from passwright.base.files import StrPath
 from passwright.onnx.io import writer
 from passwright.running.bisect_faults import FailingNodes
 from passwright.verification.executable import Values
 from passwright.verification.harness import Members
+from passwright.verification.observers import Ranges
 from passwright.verification.reproducer import reproducer_folder
 from passwright.verification.tolerance import Tolerance, is_float
 
@@ -35,7 +39,7 @@ class Fault:
     """One of "refused", "crashed" and "miscomputed"."""
     detail: str
     reproducer: str | None
-    """A folder with a small model that shows it, and its inputs. None if there is no such model."""
+    """A folder with a small model that shows it, or None. It holds the inputs only if the user chose the folder."""
 
     @property
     def reason(self) -> str:
@@ -47,8 +51,11 @@ class Fault:
 
 
 class Record:
-    def __init__(self, handover: Handover, runtime: Backend, tolerance: Tolerance, *, fresh: bool) -> None:
-        self.runtime, self.tolerance, self._handover = runtime, tolerance, handover
+    def __init__(
+        self, handover: Handover, runtime: Backend, tolerance: Tolerance, reproducers: StrPath | None, *, fresh: bool
+    ) -> None:
+        """`reproducers` is the user's folder for them. With `fresh`, the cache is not read."""
+        self.runtime, self.tolerance, self._handover, self._reproducers = runtime, tolerance, handover, reproducers
         self._key = cache.key("checks", handover.harness.digest(), runtime.cache_identity(), tolerance)
         stored = (not fresh and runtime.version is not None and cache.load(self._key)) or {"faults": {}, "passed": []}
         self.faults = {int(node): Fault(**fault) for node, fault in stored["faults"].items()}
@@ -76,20 +83,32 @@ class Record:
             cache.store(self._key, {"faults": faults, "passed": self._passed})
 
     def _kinds(self, feeds: Sequence[Values]) -> set[str]:
-        return {cache.digest(sorted((k, _kind(v)) for k, v in self._handover.arrays(feed).items())) for feed in feeds}
+        arrays, rounds = map(self._handover.arrays, feeds), self.runtime.precision is not None
+        return {
+            cache.digest(sorted((name, _kind(value)) for name, value in feed.items()), rounds and magnitudes(feed))
+            for feed in arrays
+        }
 
     def _reproducer(self, failing: FailingNodes, feeds: Sequence[Values]) -> str | None:
         handover, failure, op = self._handover, failing.failure, self._handover.view.ops[failing.culprits[-1]]
-        folder = cache.folder() / "reproducers" / cache.digest(self._key, op.name)[:12]
+        folder = Path(self._reproducers or cache.folder() / "reproducers", cache.digest(self._key, op.name)[:12])
+        inputs = list(map(handover.arrays, feeds)) if self._reproducers else []  # the cache holds no user's data
         manifest = {"backend": self.runtime.cache_identity(), "node": op.name, "op": op.type, "kind": failure.kind}
         manifest["detail"] = failure.detail
         with contextlib.suppress(Failure, InputError, OSError):  # the run goes on without one
             folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
-            with reproducer_folder(folder, FORMAT, manifest, list(map(handover.arrays, feeds))) as scratch:
+            with reproducer_folder(folder, FORMAT, manifest, inputs) as scratch:
                 writer.write(handover.piece(failing.window, feeds[0]), scratch / "model.onnx")
             return str(folder)
         return None
+
+
+def magnitudes(arrays: Values) -> tuple[object, ...]:
+    """Each array's peak, to a factor of 4. A runtime that rounds may be right at one magnitude, and not at another."""
+    numbers = sorted((name, each) for name, each in arrays.items() if isinstance(each, np.ndarray))
+    peaks = ((name, Ranges().measure(each).peak) for name, each in numbers)
+    return tuple((name, math.frexp(peak)[1] // 2 if 0 < peak < math.inf else peak) for name, peak in peaks)
 
 
 def _trial(members: Members, kind: str) -> str:

@@ -68,6 +68,8 @@ class Baseline:
             except InputError:
                 raise
             except Exception as error:
+                for _ in () if inputs is None else given_feeds(inputs, harness):
+                    pass  # bad inputs are refused all the same
                 self.doubt = f"the reference runtime can't load the original: {first_line(error)}"
                 return
             self.loads, self._kept = True, self.samples.ordinary
@@ -172,7 +174,8 @@ class Baseline:
         start = max((feed for feed, _ in self.samples.ordinary), key=shortest_axis)
         shared = edges.shared_dimensions(self._specs)
         open_names = [dim for dim in shared if dim not in self.unequal_dimensions][:_MOST_NAMES]
-        probes = {dim: list(edges.with_one_resized(start, shared[dim])) for dim in open_names}
+        tied = self._harness.tied_dimensions(shared) if any(len(shared[dim]) > 3 for dim in open_names) else []
+        probes = {dim: list(edges.with_some_resized(start, shared[dim], tied)) for dim in open_names}
         if sum(map(len, probes.values())) > _WORTH_SOLVING:
             possible = self._harness.unless_refused([feed for each in probes.values() for feed in each], shared)
             probes = {dim: [feed for feed in each if any(feed is p for p in possible)] for dim, each in probes.items()}

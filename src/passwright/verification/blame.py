@@ -133,5 +133,5 @@ class CulpritSearch:
         culprit = Culprit(step.name, node, source, verdict.first_value, step.path, verdict.reason)
         # A fused kernel adds masks up in another order, which shows where they swamp a whole row of scores.
         is_fusion = getattr(step.owner, "is_fusion", False)
-        excused = is_built_in(step.owner) and (is_fusion or self._verifier.is_on_empty_input(verdict))
+        excused = is_built_in(step.owner) and (is_fusion or self._verifier.samples.is_edge(verdict.feed_number))
         return Finding(culprit, step.owner, before, verdict.feed_number, self._verifier, excused)

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 Members = Sequence[int]
 """A group of nodes, by their numbers in the view, in an order in which they can run."""
 
+Place = tuple[str, int]
+"""An axis of an input."""
+
 Compiled = Callable[[Values], Sequence[Any]]
 """From the inputs of a group by name to its outputs in order. It must not write to the inputs."""
 
@@ -73,7 +76,8 @@ class Harness(ABC):
 
         `files` hold the model as it was written, whole or in stages. They are then what is loaded.
         """
-        self.model, self.original, self.files = model, original or self, files
+        self.model, self.original = model, original or self
+        self.files = [file.absolute() for file in files]  # the child process may be in another folder
 
     def rewritten(self, model: Any, files: Sequence[Path] = ()) -> Self:
         return type(self)(model, self, files)
@@ -101,6 +105,10 @@ class Harness(ABC):
     def unless_refused(self, feeds: Sequence[Values], unequal: Collection[str]) -> Sequence[Values]:
         """The feeds, less those whose sizes the graph shows to be wrong. The dimensions named `unequal` may differ."""
         return feeds
+
+    def tied_dimensions(self, unequal: Collection[str]) -> Sequence[Collection[Place]]:
+        """The groups of dynamic dimensions that the graph relates, if those named `unequal` may differ."""
+        return []
 
     def thresholds(self) -> list[Threshold]:
         """Those that computed values are held against."""

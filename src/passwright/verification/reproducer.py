@@ -14,7 +14,7 @@ from passwright.planning.scheduling.schedule import Edges, reverse
 from passwright.verification.blame import Finding
 from passwright.verification.executable import Values
 from passwright.verification.harness import Members
-from passwright.verification.inputs.feeds import write_npz
+from passwright.verification.inputs.sample_files import write_npz
 from passwright.verification.tolerance import Tolerance
 from passwright.verification.verifier import Verifier
 

@@ -14,9 +14,8 @@ from passwright.passes.context import Context, Site
 from passwright.passes.dialect import Dialect
 from passwright.passes.instrument import Instrument, Step, StopRun
 from passwright.passes.pipeline import Pipeline, run_pipeline
-from passwright.verification.baseline import Baseline
 from passwright.verification.blame import Finding
-from passwright.verification.verdict import Culprit, Verification
+from passwright.verification.verdict import Culprit
 from passwright.verification.verifier import Verifier
 
 _DEPTHS = (0, 1, 2, 4, 8)
@@ -71,7 +70,7 @@ class RewriteChecks:
                     alone.baseline.drop_empty_inputs()
                 verdict = alone.judge(after)
                 if verdict and not is_built_in(step.owner):
-                    alone, verdict = self._at_its_own_edges(before, after) or (alone, verdict)
+                    alone, verdict = alone.at_edges_of(after) or (alone, verdict)
             if verdict.outcome == "inconclusive":
                 self.untested.append(_described(step))
             elif verdict.outcome == "different":
@@ -79,17 +78,6 @@ class RewriteChecks:
                 culprit = Culprit(step.name, step.node, step.source, None, step.path, f"by itself, {verdict.reason}")
                 found.append(Finding(culprit, step.owner, before, verdict.feed_number, alone, is_built_in(step.owner)))
         return found
-
-    def _at_its_own_edges(self, before: Any, after: Any) -> tuple[Verifier, Verification] | None:
-        """A replacement may bring in thresholds that the original lacks. Gives what differs at those, if anything."""
-        harness = type(self._verifier.harness)
-        if not (rewritten := harness(after)).thresholds():
-            return None
-        aimed = Baseline(rewritten, None, {}, thorough=True)
-        if not (feeds := [feed for feed, _ in aimed.samples.edges]):
-            return None
-        verifier = Verifier(harness(before), feeds, None, self._verifier.tolerance)
-        return (verifier, verdict) if (verdict := verifier.judge(after)).outcome == "different" else None
 
     def _rewritten(self, step: Step, site: Site) -> Iterator[tuple[Any, Any]]:
         for depth in _DEPTHS:

@@ -78,7 +78,7 @@ class MismatchError(PasswrightError):
 
 
 class InconclusiveError(PasswrightError):
-    """Verification was inconclusive, and `strict` was asked for."""
+    """Verification was inconclusive, and `strict` was asked for; or an edit could not be checked."""
 
     def __init__(self, verification: Verification) -> None:
         self.verification = verification

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -105,6 +105,17 @@ class Verifier:
             )
         return Verification("equal", reason, amplified is not None, error_seen, untested=tuple(baseline.untested))
 
+    def at_edges_of(self, model: Any) -> tuple[Self, Verification] | None:
+        """A model may have thresholds that the original lacks. If the two differ there, give that verdict."""
+        other = type(self.harness)(model)
+        known = {(each.value, each.number) for each in self.harness.thresholds()}
+        if all((each.value, each.number) in known for each in other.thresholds()):
+            return None
+        if not (feeds := [feed for feed, _ in Baseline(other, None, {}, thorough=True).samples.edges]):
+            return None
+        verifier = type(self)(self.harness, feeds, None, self.tolerance, self.harness.timeout)
+        return (verifier, verdict) if (verdict := verifier.judge(model)).outcome == "different" else None
+
     def check_copy(self, model: Any, files: Sequence[Path] = ()) -> Verification | None:
         """What is wrong with a fused or written form of the model that was last judged, if anything."""
         if isinstance(outputs := self._outputs(self.harness.rewritten(model, files)), Verification):
@@ -127,11 +138,6 @@ class Verifier:
             return verdict
         node = None if (maker := candidate.maker(found.name)) is None else candidate.view.ops[maker].name
         return dataclasses.replace(verdict, first_value=found.name, first_node=node)
-
-    def is_on_empty_input(self, verdict: Verification) -> bool:
-        """Whether a difference showed only once an input was emptied."""
-        number = verdict.feed_number
-        return self.samples.is_edge(number) and self.samples[number].has_empty_input
 
     def within_noise(self, found: Sequence[Difference], number: int) -> bool:
         """Whether the original itself moves about as far when its weights and inputs are rounded otherwise."""

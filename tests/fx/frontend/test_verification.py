@@ -167,3 +167,26 @@ def test_a_guilty_rewrite_is_left_out_and_reproduced(tmp_path):
     assert calls(pw.load(folder / "model.pt2")) == {"sub": 1}
     with pytest.raises(pw.MismatchError):
         pw.optimize(folder / "model.pt2", passes=[swapped], inputs=folder / "inputs.npz")
+
+
+@pytest.mark.parametrize(
+    "bounded",
+    [
+        lambda x: x.clamp(max=100.0),
+        lambda x: torch.nn.functional.hardtanh(x * 0.5, -500, 500) * 2,
+        lambda x: torch.where(1 - x > 300, 0, x),
+        lambda x: torch.minimum(x, torch.tensor(70.0)),
+        lambda x: x + (x.sum(0) > 200),
+    ],
+)
+def test_a_threshold_in_either_program_is_aimed_at(bounded):
+    first, second = export(bounded, torch.ones(4)), export(lambda x: x * 1, torch.ones(4))
+    assert (pw.verify(first, second).outcome, pw.verify(second, first).outcome) == ("different", "different")
+
+
+def test_state_is_compared_over_several_calls():
+    def decaying(rate):
+        return export(module_of(lambda self, x: self.h.copy_(x + self.h * rate) + 0, h=torch.zeros(4)), torch.ones(4))
+
+    assert pw.verify(decaying(0.9), decaying(0.9))
+    assert "in call 2" in pw.verify(decaying(0.9), decaying(0.5)).reason

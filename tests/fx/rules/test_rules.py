@@ -89,7 +89,8 @@ def test_folding_drops_the_old_weight_and_spares_a_buffer_that_changes():
     model = export(module_of(forward, weight=nn.Parameter(torch.randn(4, 4)), state=torch.zeros(4)), X)
     for program in (model, model.run_decompositions({})):
         result = optimized(program)
-        assert (list(result.state_dict), len(result.constants)) == (["state"], 1)
+        assert ([each.requires_grad for each in result.parameters()], len(result.state_dict)) == ([True], 2)
+        assert "weight" not in result.state_dict
         assert (calls(result)["exp"], calls(result)["t"]) == (1, 0)
     assert list(model.state_dict) == ["weight", "state"]
 
@@ -240,3 +241,25 @@ def test_every_exact_rule_on_random_shapes_dtypes_users_and_special_values():
         "attention_as_products",
         "fold_batch_norm",
     }  # these have tests of their own
+
+
+def test_the_parameters_of_a_program_that_trains_stay_as_they_are():
+    from torch.export.experimental import _export_forward_backward
+
+    def program(forward):
+        return export(module_of(forward, weight=nn.Parameter(torch.randn(4, 4))), X)
+
+    joint = _export_forward_backward(program(lambda self, x: (x @ self.weight.t()).square().mean()))
+    for each in (joint, program(lambda self, x: F.dropout(x @ self.weight.t(), 0.5, True))):
+        assert pw.optimize(each).model.graph_signature.parameters == ("weight",)
+
+
+def test_each_reader_keeps_its_dequantize():
+    import torch.ao.quantization.fx._decomposed
+
+    def forward(x):
+        ops, form = torch.ops.quantized_decomposed, (0.05, 0, -128, 127, torch.int8)
+        levels = ops.quantize_per_tensor.default(x, *form)
+        return ops.dequantize_per_tensor.default(levels, *form) + ops.dequantize_per_tensor.default(levels, *form).erf()
+
+    assert calls(optimized(export(forward, X)))["dequantize_per_tensor"] == 2

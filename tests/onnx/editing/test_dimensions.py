@@ -58,7 +58,10 @@ def test_a_batch_of_two_with_repeated_constants():
 def test_several_dimensions_become_dynamic_at_once(tmp_path, capsys):
     body = "<int64[2] s = {4, 6}, int64[4] t = {1, 4, 2, 3}> { a = Reshape(x, s) b = Relu(a) y = Reshape(b, t) }"
     model, out = saved(tmp_path / "m.onnx", f"(float[1,4,6] x) => (y) {body}"), tmp_path / "out.onnx"
-    assert command(capsys, "optimize", model, "-o", out, "--dynamic", "x = [batch, max_length, 6]").status == 0
+    words = ["optimize", model, "-o", out, "--dynamic", "x = [batch, max_length, 6]"]
+    refused = command(capsys, *words)
+    assert (refused.status, out.exists(), "--unchecked-edits" in refused.err) == (3, False, True)
+    assert command(capsys, *words, "--unchecked-edits").status == 0
     x = normal(3, 5, 6)
     np.testing.assert_array_equal(run(out, {"x": x})[0], np.maximum(x, 0).reshape(3, 5, 2, 3))
 
@@ -83,14 +86,16 @@ def test_one_token_becomes_many_and_the_verdict_admits_that_nothing_could_be_com
     model = parse_model("""(float[1,1,6] x) => (y) <int64[2] f = {1, 6}, int64[4] s = {1, 1, 2, 3}> {
         a = Reshape(x, f) b = Softmax(a) y = Reshape(b, s) }""")
     for edit in ({"dynamic_shapes": {"x": [1, "L", 6]}}, {"fix_shapes": {"x": [1, 7, 6]}}):
-        result = pw.optimize(model, **edit)
+        result = pw.optimize(model, **edit, unchecked_edits=True)
         assert run(result.model, {"x": normal(1, 7, 6)})[0].shape == (1, 7, 2, 3)
         assert result.verification.outcome == "inconclusive" and "no answer there" in result.verification.reason
 
 
 def test_a_size_that_is_no_multiple_stays_in_a_resize():
     model = parse_model('(float[1,1,8] x) => (y) <int64[3] s = {1, 1, 4}> { y = Resize(x, "", "", s) }')
-    assert run(pw.optimize(model, dynamic_shapes={"x": ["N", 1, "W"]}).model, {"x": normal(2, 1, 12)})[0].shape == (
+    assert run(
+        pw.optimize(model, dynamic_shapes={"x": ["N", 1, "W"]}, unchecked_edits=True).model, {"x": normal(2, 1, 12)}
+    )[0].shape == (
         2,
         1,
         4,
@@ -99,10 +104,10 @@ def test_a_size_that_is_no_multiple_stays_in_a_resize():
 
 def test_rows_that_affect_each_other_leave_the_result_unverified():
     model = parse_model("(float[1,4] x) => (y) { m = ReduceMax(x) y = Sub(x, m) }")
-    verdict = pw.optimize(model, dynamic_shapes={"x": ["N", 4]}).verification
+    verdict = pw.optimize(model, dynamic_shapes={"x": ["N", 4]}, unchecked_edits=True).verification
     assert verdict.outcome == "inconclusive" and "rows of a batch affect each other" in verdict.reason
     with pytest.raises(pw.InconclusiveError):
-        pw.optimize(model, dynamic_shapes={"x": ["N", 4]}, strict=True)
+        pw.optimize(model, dynamic_shapes={"x": ["N", 4]})
 
 
 def test_a_dimension_is_fixed_by_name_everywhere(tmp_path, capsys):

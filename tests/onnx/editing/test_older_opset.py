@@ -71,3 +71,24 @@ def test_what_cannot_go_down_is_named(tmp_path, capsys, body, version, message):
     printed = command(capsys, "optimize", *words)
     assert printed.status == 2 and message in " ".join(printed.err.split())
     assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("opset", "text"),
+    [
+        (20, "(float[1,4,6,1] x) => (float[1,4,6,2] y) { y = DFT(x) }"),
+        (20, '(float[1,4,6,1] x) => (float[1,4,6,2] y) <int64 axis = {1}> { y = DFT(x, "", axis) }'),
+        *(
+            (
+                22,
+                f"""(float[1,4,6,5] x) => (float[1,4,4,3] y) {{
+                y = {pool}<kernel_shape=[3,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x) }}""",
+            )
+            for pool in ("MaxPool", "AveragePool")
+        ),
+    ],
+)
+def test_a_default_or_a_shape_that_changed_keeps_its_meaning(opset, text):
+    made = pw.optimize(model := parse_model(text, opset=opset), opset=17).model
+    onnx.checker.check_model(as_proto(made), full_check=True)
+    assert_same_results(model, made, {"x": normal(*model.graph.inputs[0].shape)})

@@ -63,7 +63,7 @@ MODELS = pytest.mark.parametrize(
 @MODELS
 def test_standard_and_native_attention_are_right_for_any_padding(kind, implementation, count):
     model, feed = exported(kind, implementation)
-    result = pw.optimize(model, opset=23)
+    result = pw.optimize(model, opset=23, non_empty=True)
     made = op_types(result.model)
     assert (made.count("Attention"), made.count("RotaryEmbedding")) == (count, 2 * (kind == "llama"))
     assert result.verification
@@ -128,10 +128,38 @@ def by_hand(masking):
 
 
 def test_a_row_that_minus_infinity_closes_stays_nan_at_any_batch():
-    result = pw.optimize(model := by_hand("m = Where(seen, s, minus)"))
+    result = pw.optimize(model := by_hand("m = Where(seen, s, minus)"), non_empty=True)
     assert result.verification and "Attention" in op_types(result.model)
     seen = np.tile(np.tri(3, k=-1, dtype=bool), (2, 1, 1, 1))
     assert_same_results(model, result.model, {"x": normal(2, 2, 3, 4), "seen": seen, "also": seen})
+
+
+def test_by_default_attention_is_fused_only_where_no_size_can_be_0():
+    model = by_hand("m = Where(seen, s, minus)")
+    feed = {"x": normal(0, 2, 3, 4), "seen": np.ones((0, 1, 3, 3), bool), "also": np.ones((0, 1, 3, 3), bool)}
+    assert_same_results(model, pw.optimize(model).model, feed)
+    assert "Attention" in op_types(pw.optimize(model, dims={"N": 2}).model)
+
+
+def test_unused_keys_that_a_where_hides_may_be_nan():
+    model = parse_model(
+        """(float[1,2,3,4] q, float[1,2,3,4] k, float[1,2,3,4] v, bool[1,1,3,3] seen) => (y) <float low = {-inf}> {
+        t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) m = Where(seen, s, low) p = Softmax(m) y = MatMul(p, v) }""",
+        opset=23,
+    )
+    feed = {name: normal(1, 2, 3, 4) for name in "qkv"} | {"seen": np.tile([True, True, False], (1, 1, 3, 1))}
+    feed["k"][:, :, 2] = np.nan
+    assert_same_results(model, pw.optimize(model).model, feed)
+
+
+def test_multi_query_attention_raises_no_false_alarm():
+    repeated = """{0}1 = Unsqueeze({0}, two) {0}2 = Expand({0}1, times) {0}b = Shape<end=1>({0})
+        {0}r = Shape<start=2>({0}) {0}s = Concat<axis=0>({0}b, four, {0}r) {0}3 = Reshape({0}2, {0}s)"""
+    model = parse_model(f"""(float[B,4,S,16] q, float[B,1,T,16] k, float[B,1,T,16] v, float[B,1,S,T] m) => (y)
+        <int64[1] two = {{2}}, int64[5] times = {{1,1,4,1,1}}, int64[1] four = {{4}}> {{ {repeated.format("k")}
+        {repeated.format("v")} t = Transpose<perm=[0,1,3,2]>(k3) z = MatMul(q, t) s = Add(z, m) p = Softmax(s)
+        o = MatMul(p, v3) y = Relu(o) }}""")
+    assert pw.optimize(model).verification
 
 
 def test_two_masks_never_fail_the_run():

@@ -8,7 +8,7 @@ from passwright.api.models import priced
 from passwright.api.options import CompileOptions, OptimizeOptions
 from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
-from passwright.planning.planner import make_plan
+from passwright.planning.planner import CoverageError, make_plan
 from passwright.verification.verdict import MismatchError
 
 
@@ -24,17 +24,19 @@ def take_demands(build: Build, options: CompileOptions) -> Build:
 
 
 def place(build: Build, options: CompileOptions) -> Build:
-    """Plan which nodes run on which device."""
+    """Plan which nodes run on which device. A plan that places none is a failure."""
     report_progress("partitioning")
     view = build.frontend.view(build.model)
     target = priced(build.target, view, options.inputs)
     if build.measured is None:
-        return dataclasses.replace(build, plan=make_plan(view, target, require_all=options.require_all))
-    from passwright.fitting.placing import plan_as_placed, plan_without_preparation
+        plan = make_plan(view, target, require_all=options.require_all)
+    else:
+        from passwright.fitting.placing import plan_as_measured
 
-    if (refusals := build.measured.refusals) is not None:
-        return dataclasses.replace(build, plan=plan_as_placed(view, target, refusals, options.require_all))
-    return dataclasses.replace(build, plan=plan_without_preparation(view, target, options.require_all))
+        plan = plan_as_measured(view, target, build.measured.refusals, options.require_all)
+    if plan.fallback and not plan.partitions and options.minimize != "latency":
+        raise CoverageError(plan)
+    return dataclasses.replace(build, plan=plan)
 
 
 def fuse(build: Build, options: CompileOptions) -> Build:

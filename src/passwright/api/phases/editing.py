@@ -13,6 +13,7 @@ from passwright.passes.base import Pass
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.planning.assign import Target
 from passwright.verification.edits import Edit, EditTrial, check_edit
+from passwright.verification.verdict import InconclusiveError, Verification
 
 
 def take_over_model(build: Build, options: OptimizeOptions) -> Build:
@@ -61,7 +62,9 @@ def edit(build: Build, options: Options) -> Build:
         if options.verify and isinstance(each, Edit) and result.changed:
             settings = options.inputs, options.shapes, options.tolerance, options.timeout
             trial = EditTrial(build.frontend.harness(before), result.model, *settings)
-            build = dataclasses.replace(build, doubt=check_edit(each, trial) or build.doubt)
+            if (doubt := check_edit(each, trial)) and not options.unchecked_edits:
+                raise InconclusiveError(Verification("inconclusive", f"{doubt}; --unchecked-edits makes it anyway"))
+            build = dataclasses.replace(build, doubt=doubt or build.doubt)
         build = build.after(result, owns_model=True)
     return dataclasses.replace(build, pipeline=exact)
 
@@ -90,6 +93,8 @@ def _requested_edits(build: Build, options: Options) -> Iterator[Pass]:
         yield made("freeze_inputs")
     if options.channels_last:
         yield made("channels_last", as_names(options.channels_last))
+    if options.non_empty:
+        yield made("assume_non_empty")
     if options.rename:
         yield made("rename", dict(options.rename))
     if (opset := options.opset) is not None:

@@ -1,11 +1,13 @@
 """OpenVINO."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
@@ -13,6 +15,9 @@ from passwright.base.errors import InputError, missing_extra
 from passwright.planning.support import Verdict
 from passwright.planning.view import Op
 from passwright.verification.harness import Compiled
+
+if TYPE_CHECKING:
+    from passwright.onnx.analysis.view import OnnxOp
 
 _PRECISIONS = {"f32": None, "f16": 1e-2, "bf16": 5e-2}
 """The relative tolerance of each."""
@@ -24,7 +29,8 @@ class OpenVino(Backend):
     """It computes in float32 unless `precision` is "f16" or "bf16". Left alone, it would choose less by itself."""
 
     name = "openvino"
-    reentrant = True
+    reentrant = loses_nans = True
+    exact_integers = 2**24  # it keeps them in 32 bits, and divides and reduces them in float32
 
     def __init__(self, device: str = "CPU", *, precision: str = "f32") -> None:
         from importlib import metadata
@@ -45,8 +51,14 @@ class OpenVino(Backend):
             self.tolerance = Tolerance(rtol)
 
     def check(self, op: Op) -> Verdict:
+        from passwright.onnx.analysis.view import OnnxOp
+
         if op.type in _DRAWING:
             return Verdict(False, f"{op.type} would draw other numbers than the reference, so it can't be checked")
+        if any(each and each.dtype == "float64" for each in op.inputs):
+            return Verdict(False, f"{op.type} would be computed in float32, not float64")
+        if isinstance(op, OnnxOp) and (cause := _unguarded_integers(op)):
+            return Verdict(False, f"{op.type} {cause}, and OpenVINO keeps integers in 32 bits")
         return super().check(op)
 
     def refusals(self, piece: Piece) -> Mapping[str, str]:
@@ -76,6 +88,22 @@ class OpenVino(Backend):
             if piece.threads:
                 config["INFERENCE_NUM_THREADS"] = piece.threads
         return config
+
+
+def _unguarded_integers(op: OnnxOp) -> str | None:
+    """How the node may come by a large integer that no guard would see."""
+    from passwright.backends.guards import is_data_integer
+    from passwright.onnx.graph.walk import inner_nodes
+
+    node, facts = op.node, op.facts
+    if op.type != "Slice" and facts[node.outputs[0]].elements is None:  # a Slice's large bounds mean "to the end"
+        for tensor in filter(None, map(facts.tensor, node.inputs)):
+            if tensor.dtype.is_integer() and tensor.dtype.bitwidth == 64 and tensor.size:
+                if tensor.numpy().min() < -(2**31) or tensor.numpy().max() >= 2**31:
+                    return "reads a larger constant"
+    if any(each.op_type in ("Mul", "Pow") and is_data_integer(each.outputs[0], facts) for each in inner_nodes(node)):
+        return "multiplies integers in its body"
+    return None
 
 
 class _Requests:

@@ -1,38 +1,69 @@
 """Qualcomm's NPU, through the plug-in provider `onnxruntime-qnn`. On x86 Linux that brings an emulator."""
 
+import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from passwright.backends.piece import Piece
+from passwright.backends.piece import Piece, on_disk
 from passwright.backends.runtimes.onnxruntime import OnnxRuntime
-from passwright.base.errors import missing_extra
+from passwright.backends.runtimes.qnn_chips import CHIPS, Chip, chip_called
+from passwright.base.errors import InputError, missing_extra
+from passwright.base.wording import nearest
 from passwright.passes.rules import Rule
 from passwright.planning.support import Verdict
 from passwright.planning.tables.table import Constraints
 from passwright.planning.view import Op
 from passwright.verification.tolerance import DEFAULT_RTOL, Tolerance
 
+_OPTIONS = """backend_path backend_type device_id disable_file_mapped_weights dump_json_qnn_graph
+    dump_qnn_ep_input_graph dump_qnn_ep_input_graph_dir dump_qnn_ir_dlc dump_qnn_ir_dlc_dir
+    enable_block_quant_weight_optimization
+    enable_dx12_shared_memory_allocator enable_framework_op_trace enable_htp_fp16_clamp_overflow
+    enable_htp_fp16_precision enable_htp_graph_splitting enable_htp_monolithic_lstm enable_htp_prepare_and_load
+    enable_htp_prepare_only enable_htp_shared_memory_allocator enable_htp_spill_fill_buffer
+    enable_vtcm_backup_buffer_sharing extended_udma framework_op_trace_dir htp_arch htp_bf16_enable
+    htp_graph_finalization_optimization_mode htp_graph_splitting_num_prepare_threads htp_performance_mode
+    htp_reused_io_limit_mb htp_share_resource_optimization json_qnn_graph_dir num_graph_prepare_threads
+    offload_graph_io_quantization op_affinity op_packages optimize profiling_file_path profiling_level
+    qnn_context_priority qnn_ir_backend_path qnn_saver_path rpc_control_latency skip_backend_op_validation
+    skip_qnn_version_check soc_model vtcm_mb""".split()  # noqa: SIM905
+"""The provider ignores an option that it does not know, so a misspelt one would go unnoticed."""
 _STATIC = Constraints(static_shapes=True)
-_SMALLEST_MODEL = '<ir_version: 8, opset_import: ["" : 17]> idle (float[1] x) => (float[1] y) { y = Relu(x) }'
+_HEADER = '<ir_version: 10, opset_import: ["" : 21]> probe (float[1,1] x) => (float[1,1] y)'
+_IN_FLOATS = f"{_HEADER} {{ y = MatMul(x, x) }}"
+_WITH_16_BIT_WEIGHTS = f"""{_HEADER} <float s = {{1}}, uint16 z = {{0}}, int16[1,1] q = {{1}}, int16 o = {{0}}> {{
+    a = QuantizeLinear(x, s, z) b = DequantizeLinear(a, s, z) w = DequantizeLinear(q, s, o) product = MatMul(b, w)
+    c = QuantizeLinear(product, s, z) y = DequantizeLinear(c, s, z) }}"""
 _idle_sessions: dict[str, Any] = {}
 
 
 class Qnn(OnnxRuntime):
-    """The `options` are the provider's own, such as `soc_model=87`."""
+    """`chip` is a name such as "SM8850". On a Qualcomm device it may be left out. The `options` are the provider's."""
 
-    precision = "float16"
     compiles_to_answer = True
     tolerance = Tolerance(DEFAULT_RTOL["float16"])
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, chip: str | int | None = None, **options: Any) -> None:
         try:
             import onnxruntime_qnn as plugin
         except ImportError:
             raise missing_extra("the backend 'qnn'", "qnn") from None
+        for name in options.keys() - set(_OPTIONS):
+            raise InputError(f"qnn has no option '{name}'; the nearest are {', '.join(nearest(name, _OPTIONS))}")
+        named = {chip_called(each) for each in (chip, options.pop("soc_model", None)) if each is not None}
+        if len(named) > 1:
+            raise InputError(f"qnn is given two chips: {' and '.join(sorted(each.name for each in named))}")
+        known = named.pop() if named else None
+        if known is not None:
+            options["soc_model"] = known.soc_model
         if "backend_type" not in options:
             options = {"backend_path": plugin.get_qnn_htp_path()} | options
         super().__init__(plugin.EP_NAME, library=plugin.get_library_path(), **options)
         self.version = f"{self.version} {plugin.__version__}"
+        self.is_emulated = platform.machine() == "x86_64"
+        self.chip = known or self._own_chip()
+        self.precision = "float16" if self.chip.has_float16 else None
+        self.emulator_rounds = self.chip.emulator_rounds
 
     def check(self, op: Op) -> Verdict:
         problem = _STATIC.broken_by(op)
@@ -47,6 +78,24 @@ class Qnn(OnnxRuntime):
         if self.cache_identity() not in _idle_sessions:
             import onnx.parser
 
-            model = onnx.parser.parse_model(_SMALLEST_MODEL).SerializeToString()
+            model = onnx.parser.parse_model(_IN_FLOATS).SerializeToString()
             _idle_sessions[self.cache_identity()] = self.session(model, self.settings(optimize=False))
         return super().refusals(piece)
+
+    def _own_chip(self) -> Chip:
+        """Ask the device that this program runs on which formats it has."""
+        if self.is_emulated:
+            raise InputError(
+                "name the chip to compile for, as in qnn:SM8850 or qnn:soc_model=87; without one the emulator computes "
+                f"in float32, as no device does. The chips are {', '.join(sorted(chip.name for chip in CHIPS))}"
+            )
+        return Chip("this device", 0, self._takes(_IN_FLOATS, "y"), self._takes(_WITH_16_BIT_WEIGHTS, "product"))
+
+    def _takes(self, text: str, value: str) -> bool:
+        """Whether the compiler takes the node that makes this value."""
+        from passwright.onnx.graph.names import name_nodes
+        from passwright.onnx.io.reader import from_proto, parse_text
+
+        name_nodes((model := from_proto(parse_text(text))).graph)
+        with on_disk(model) as piece:
+            return value not in self.call_in_child(Qnn.refusals, piece)

@@ -13,13 +13,15 @@ from torch.fx import Node
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from passwright.base.errors import InputError, first_line
+from passwright.fx.analysis.thresholds import landmarks_of
 from passwright.fx.graph.nodes import SYMBOLS, argument, attribute_of, names_of, nodes_in, value_of
 from passwright.fx.graph.program import Program
 from passwright.fx.graph.torch_internals import example_sizes, pytree, subtrees
 from passwright.fx.io.arrays import laid_out_like, numpy_dtype, to_numpy, to_tensor
 from passwright.verification.executable import Values
 from passwright.verification.harness import InputSpec
-from passwright.verification.inputs.feeds import conformed, read_npz
+from passwright.verification.inputs.feeds import conformed
+from passwright.verification.inputs.sample_files import read_sample
 
 _KEEP_INDICES = frozenset({
     "_to_copy", "_unsafe_view", "clone", "contiguous", "expand", "flatten", "long", "permute", "reshape", "select",
@@ -33,6 +35,7 @@ class Inputs:
 
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._spec = functools.cache(self._new_spec)
         self.nodes = {str(node.target).lstrip("*"): node for node in program.inputs()}
         self._tensors = {name: found for name, node in self.nodes.items() if (found := _tensor(node)) is not None}
         sizes = (size for tensor in self._tensors.values() for size in tensor.shape)
@@ -45,9 +48,12 @@ class Inputs:
     def feed(self, given: Any) -> Values:
         """Read a file, a mapping by name, a tuple by position, a pair of both, or one tensor."""
         if isinstance(given, str | os.PathLike):
-            return self._conformed(read_npz(given))
+            required = [name for name in self.nodes if self._is_required(name)]
+            stored = read_sample(given, required)
+            return self._conformed(stored) if isinstance(stored, dict) else conformed(given, self.specs())
         if isinstance(given, Mapping):
-            flat = all(name in self.nodes for name in given) and all(map(pytree.tree_is_leaf, given.values()))
+            has_all = all(name in given for name in self.nodes if self._is_required(name))
+            flat = (has_all or given.keys() <= self.nodes.keys()) and all(map(pytree.tree_is_leaf, given.values()))
             return self._conformed(
                 dict(given) if flat or not self._program.input_structure() else self._bind((), given)
             )
@@ -96,12 +102,13 @@ class Inputs:
             return True
         return not (node.args or value_of(node) is not None or "val" in node.meta or str(node.target).startswith("*"))
 
-    def _spec(self, name: str, node: Node) -> InputSpec:
+    def _new_spec(self, name: str, node: Node) -> InputSpec:
         bound = min(self._table_sizes(node), default=None)
         if (tensor := self._tensors.get(name)) is None:
             return InputSpec(name, np.dtype(np.float32 if bound is None else np.int64), None, bound)
         dims = tuple(str(size.node.expr) if _is_dynamic(size) else int(size) for size in tensor.shape)
-        return InputSpec(name, numpy_dtype(tensor.dtype), dims, bound)
+        landmarks = landmarks_of(node, self._program, is_integer=not tensor.dtype.is_floating_point)
+        return InputSpec(name, numpy_dtype(tensor.dtype), dims, bound, landmarks=landmarks)
 
     def _table_sizes(self, node: Node) -> Iterator[int]:
         """The size of each table that the value indexes, also once it is reshaped."""

@@ -50,9 +50,9 @@ class FxDialect(Frontend):
         self._settled: weakref.WeakKeyDictionary[Graph, dict[str, Hashable]] = weakref.WeakKeyDictionary()
         """The calls in each graph when its recorded values were last known to be true."""
 
-    def open(self, source: Any, *, private: bool) -> Any:
+    def open(self, source: Any, *, private: bool, trust: bool = False) -> Any:
         if isinstance(source, str | os.PathLike):
-            return self._settle(archives.load(source))
+            return self._settle(archives.load(source, trust=trust))
         return self.clone(source) if private else source
 
     def close(self, model: Any, source: Any, *, in_place: bool = False) -> Any:
@@ -112,6 +112,10 @@ class FxDialect(Frontend):
             return returned
         result = model if result is program.module else program.with_module(result)
         return result if changed is None else (result, bool(changed))
+
+    def around_passes(self, model: Any, run: Callable[[Any], Any]) -> Any:
+        archives.inherit_origin(result := run(model), model)
+        return result
 
     def refresh(self, model: Any) -> Any:
         program = program_of(model)

@@ -1,6 +1,7 @@
 """Running PyTorch programs in eager mode, whole or a group of nodes at a time."""
 
 import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -10,13 +11,22 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from passwright.base.errors import InputError, first_line
 from passwright.base.wording import counted
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.analysis.inputs import Inputs
+from passwright.fx.analysis.thresholds import thresholds_in
 from passwright.fx.analysis.view import FxView
-from passwright.fx.frontend.interpreter import interpret, isolated, random_state_kept, results_of, written_state
+from passwright.fx.frontend.interpreter import (
+    Interceptor,
+    interpret,
+    isolated,
+    random_state_kept,
+    results_of,
+    written_state,
+)
 from passwright.fx.graph.nodes import (
     layout,
     tensor_digest,
@@ -28,7 +38,10 @@ from passwright.fx.graph.torch_internals import FakeTensor, pytree
 from passwright.fx.io import archives
 from passwright.fx.io.arrays import to_numpy, to_tensor
 from passwright.verification.executable import Executable, Values
-from passwright.verification.harness import Compiled, Harness, InputSpec, Members
+from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Threshold
+from passwright.verification.observers import Statistics, Watch, merged, statistics_of, watched_names
+
+_CALLS_WITH_STATE = 4
 
 
 class FxHarness(Harness):
@@ -70,6 +83,13 @@ class FxHarness(Harness):
     def sizes(self, wanted: dict[str, int], fixed: Collection[str]) -> Iterable[dict[str, int]]:
         return [self.signature.nearest_sizes(wanted)]
 
+    def thresholds(self) -> list[Threshold]:
+        return list(thresholds_in(self.program))
+
+    def sizes_follow_values(self) -> bool:
+        sizes = (value_of(node) for node in self.program.graph.nodes)
+        return any(isinstance(each, torch.SymInt) and free_unbacked_symbols(each) for each in sizes)
+
     def interface_change(self) -> str | None:
         before, after = self.original.program, self.program
         for side, had, has in (
@@ -82,7 +102,7 @@ class FxHarness(Harness):
 
     def load(self, watched: Collection[str] = (), fill: int = 0) -> contextlib.AbstractContextManager[Executable]:
         is_written = self.files and self.original is not self
-        program = program_of(archives.load(self.files[0])) if is_written else self.program
+        program = program_of(archives.load(self.files[0], is_draft=True)) if is_written else self.program
         program.check()
         return contextlib.nullcontext(_Eager(program, self))
 
@@ -236,9 +256,31 @@ class _Eager(Executable):
         self._unexpected = [path for path in written_state(self._effects) if path not in self._state]
 
     def __call__(self, feed: Values) -> Values:
-        signature, private = self._harness.signature, isolated(self._effects)
+        return self.observe(feed, {})[0]
+
+    def observe(self, feed: Values, watch: Watch) -> tuple[Values, Statistics]:
+        """A program that holds state is called several times, as what it does with that shows only later."""
+        private, names, statistics = isolated(self._effects), watched_names(watch), Statistics()
+
+        def intercept(node: Node, value: Any) -> Any:
+            nonlocal statistics
+            if node.name in names:
+                statistics = merged(statistics, statistics_of({node.name: to_numpy(value)}, watch))
+            return value
+
+        outputs = self._call(private, feed, intercept)
+        for number in range(2, _CALLS_WITH_STATE + 1) if self._state else ():
+            feed = pytree.tree_map_only(np.ndarray, lambda array: np.roll(array, 1), feed)
+            try:
+                outputs |= {f"{k}, in call {number}": v for k, v in self._call(private, feed, intercept).items()}
+            except Exception:  # as when its cache is full. The other program must then fail at the same call
+                return outputs | {"the call that fails": np.asarray(number)}, statistics
+        return outputs | {"the call that fails": np.asarray(0)}, statistics
+
+    def _call(self, private: Program, feed: Values, intercept: Interceptor) -> Values:
+        signature = self._harness.signature
         arguments = signature.arguments(feed)
-        results = interpret(private, arguments, lambda node, value: value)
+        results = interpret(private, arguments, intercept)
         outputs: Values = {}
         for name, result in zip(self._harness.output_names, results):
             outputs[name] = to_numpy(result if pytree.tree_is_leaf(result) else pytree.tree_leaves(result))
@@ -248,7 +290,8 @@ class _Eager(Executable):
         before, after = self._program.tensors(), private.tensors()
         outputs |= {f"{path} after the call": to_numpy(after.get(path)) for path in self._state}
         changed = sum(not torch.allclose(before[p], after[p], 0, 0, equal_nan=True) for p in self._unexpected)
-        return outputs | {"count of other weights that the call changed": np.asarray(changed)}
+        outputs["count of other weights that the call changed"] = np.asarray(changed)
+        return copy.deepcopy(outputs) if self._state else outputs  # the next call may write to their memory
 
 
 def _restored(node: Node, value: Any) -> Any:

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -271,5 +272,6 @@ def tensor_digest(tensor: torch.Tensor) -> Hashable:
     if tensor.is_meta or isinstance(tensor, FakeTensor):
         return layout(tensor)
     dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    raw = dense.resolve_conj().reshape(-1).contiguous().view(torch.uint8).numpy(force=True)
+    # `Tensor.numpy` would mark the user's memory as shared for good.
+    raw = np.from_dlpack(dense.resolve_conj().reshape(-1).contiguous().view(torch.uint8).cpu())
     return tensor.dtype, tuple(tensor.shape), zlib.crc32(raw.data)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -24,12 +25,13 @@ from torch.export.graph_signature import (
 from torch.fx import Graph, GraphModule, Node
 
 from passwright.fx.graph.copying import Memo, copy_module, copy_state
-from passwright.fx.graph.nodes import attribute_of, fetch, value_of
+from passwright.fx.graph.nodes import argument, attribute_of, fetch, op_of, value_of
 from passwright.fx.graph.torch_internals import MODULE_TABLES, input_tree, set_fields
 
 Model = GraphModule | ExportedProgram
 
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
+_OF_TRAINING = (OutputKind.LOSS_OUTPUT, OutputKind.GRADIENT_TO_PARAMETER, OutputKind.GRADIENT_TO_USER_INPUT)
 _ARGUMENTS = {torch.SymInt: SymIntArgument, torch.SymFloat: SymFloatArgument, torch.SymBool: SymBoolArgument}
 
 
@@ -47,10 +49,12 @@ class Program:
     def graph(self) -> Graph:
         return self.module.graph
 
-    @property
+    @functools.cached_property
     def trains(self) -> bool:
         """Whether its parameters are still to change. The module of an export is always flagged as training."""
-        return self.module.training and not hasattr(self.module, "range_constraints")
+        if hasattr(self.module, "range_constraints"):
+            return _has_training_call(self.graph)
+        return self.module.training
 
     def clone(self, graph: Graph | None = None) -> Any:
         """A copy with its own weights, around a copy of the graph or the one given."""
@@ -122,9 +126,10 @@ class Exported(Program):
         super().__init__(model, model.graph_module)
         self._read_signature()
 
-    @property
+    @functools.cached_property
     def trains(self) -> bool:
-        return False
+        gradients = (spec.kind in _OF_TRAINING for spec in self.model.graph_signature.output_specs)
+        return any(gradients) or _has_training_call(self.graph)
 
     def clone(self, graph: Graph | None = None) -> Any:
         memo: Memo = {}
@@ -233,13 +238,21 @@ class Exported(Program):
                 with self.graph.inserting_before(first):
                     placeholder = lifted[path] = self.graph.placeholder(f"c_{node.name}")
                 placeholder.target, placeholder.meta["val"] = placeholder.name, value_of(node)
-                self.model.constants[path] = attribute_of(node).detach()
-                argument = TensorArgument(placeholder.name)
-                self._specs[placeholder.name] = InputSpec(InputKind.CONSTANT_TENSOR, argument, path)
+                if isinstance(weight := attribute_of(node), torch.nn.Parameter):
+                    kind, self.model.state_dict[path] = InputKind.PARAMETER, weight
+                else:
+                    kind, self.model.constants[path] = InputKind.CONSTANT_TENSOR, weight.detach()
+                self._specs[placeholder.name] = InputSpec(kind, TensorArgument(placeholder.name), path)
             node.replace_all_uses_with(lifted[path])
         for node in held:
             self.graph.erase_node(node)
         self.forget(set(lifted))
+
+
+def _has_training_call(graph: Graph) -> bool:
+    """Whether it was exported in training mode, as far as a dropout or a batch norm tells."""
+    calls = (node for node in graph.nodes if node.op == "call_function" and op_of(node))
+    return any(argument(node, "train", "training") is True for node in calls if "instance" not in str(node.target))
 
 
 def _prefixes(path: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Every private name of torch that passwright uses, each with the reason that no public one will do."""
 
+import contextlib
 import copy
 import importlib
 import operator
@@ -44,6 +45,7 @@ enable_python_dispatcher = _private("torch._dispatch.python:enable_python_dispat
 qualified_name = _private("torch.fx.node:_get_qualified_name")  # the names that torch's partitioner takes
 tensor_metadata = _private("torch.fx.passes.shape_prop:_extract_tensor_metadata")  # ShapeProp runs whole graphs
 _side_effectful_functions = _private("torch.fx.node:_side_effectful_functions")  # `Node.is_impure` needs a node
+size_functions = _private("torch.utils._sympy.functions:__dict__")  # what a stored size may call, beside sympy's own
 _effect_of = _private(  # schemas don't say that an op prints
     "torch._higher_order_ops.effects:_get_effect", "torch._higher_order_ops.effects:SIDE_EFFECTS.get"
 )
@@ -67,9 +69,9 @@ def mark_copy_on_write(tensor: torch.Tensor) -> None:
     tensor.detach()._lazy_clone()
 
 
-def write_count(tensor: torch.Tensor) -> int:
-    """Autograd's counter, for memory that can't be marked."""
-    return 0 if tensor.is_inference() else tensor._version
+def storage_holders(tensor: torch.Tensor) -> int:
+    """How many tensors share its memory, itself included."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1  # the storage object is one too
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
@@ -175,9 +177,42 @@ def set_fields(program: torch.export.ExportedProgram, **fields: Any) -> None:
     vars(program).update({f"_{name}": value for name, value in fields.items()})
 
 
-def load_programs(file: Any) -> dict[str, torch.export.ExportedProgram]:
+def load_archive(file: Any) -> Any:
     """`torch.export.load` would log the cause of a failure, and raise another error in its place."""
-    return dict(_private("torch.export.pt2_archive._package:load_pt2")(file).exported_programs)
+    return _private("torch.export.pt2_archive._package:load_pt2")(file)
+
+
+def register_quantised_ops() -> None:
+    """The ops that PT2E quantisation leaves come with torch, which defines them only on this import."""
+    _private("torch.ao.quantization.fx._decomposed:quantized_decomposed_lib")
+
+
+@contextlib.contextmanager
+def stand_in_for_tree_type(name: str) -> Iterator[None]:
+    """In the block, read the container class of this name as a tuple that is written back under the name."""
+
+    class StandIn(tuple[Any, ...]):
+        context: Any
+
+    def unflatten(items: Any, context: Any) -> StandIn:
+        made = StandIn(items)
+        made.context = context
+        return made
+
+    pytree.register_pytree_node(
+        StandIn,
+        lambda made: (list(made), made.context),
+        unflatten,
+        serialized_type_name=name,
+        to_dumpable_context=lambda context: context,
+        from_dumpable_context=lambda context: context,
+        flatten_with_keys_fn=lambda made: ([(pytree.SequenceKey(at), x) for at, x in enumerate(made)], made.context),
+    )
+    try:
+        yield
+    finally:  # the real class may be imported later
+        del pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
+        pytree.treespec_loads.cache_clear()
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -21,6 +21,7 @@ class Builder:
         """The nodes that the rule has built so far."""
         self.workspace = draft.workspace
         """The program, with its effects and its inference."""
+        self._has_read_trainable = False
 
     def __getattr__(self, name: str) -> Any:
         if not hasattr(torch.ops.aten, name):
@@ -40,8 +41,11 @@ class Builder:
         return node
 
     def constant(self, tensor: torch.Tensor) -> Node:
-        """A new weight."""
-        node = self.draft.add("get_attr", self.workspace.hold(tensor.detach(), self.draft.node.name))
+        """A new weight. It is a trainable parameter if the rule has read one."""
+        weight = tensor.detach()
+        if self._has_read_trainable and weight.is_floating_point():
+            weight = torch.nn.Parameter(weight)
+        node = self.draft.add("get_attr", self.workspace.hold(weight, self.draft.node.name))
         self.workspace.inference.infer(node)
         return node
 
@@ -52,6 +56,7 @@ class Builder:
             return None
         if held.requires_grad and self.workspace.program.trains:
             return None
+        self._has_read_trainable |= held.requires_grad
         effects = self.workspace.effects
         return None if effects.memory_of_state(held).written() else held.detach()
 

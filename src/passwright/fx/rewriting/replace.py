@@ -129,7 +129,8 @@ class Rewriter(Workspace):
             return False
         if node.op in CALLS:
             return self.effects.behaviours[node].pure
-        return self.program.state_behind(node) is not None
+        held = self.program.state_behind(node)
+        return held is not None and not (isinstance(held, torch.nn.Parameter) and self.program.trains)
 
     def _pairs(self, draft: Draft, replacement: Any) -> Pairs | None:
         node = draft.node

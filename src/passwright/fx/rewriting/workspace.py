@@ -29,7 +29,9 @@ class Workspace:
     def hold(self, state: torch.Tensor | torch.nn.Module, name: str) -> str:
         """Put a new weight or submodule on the module, and return its name."""
         name = self.program.free_name(f"{name}_{type(state).__name__.lower()}")
-        if isinstance(state, torch.Tensor):
+        if isinstance(state, torch.nn.Parameter):
+            self.program.module.register_parameter(name, state)
+        elif isinstance(state, torch.Tensor):
             self.program.module.register_buffer(name, state)
         else:
             self.program.module.add_module(name, state)

@@ -1,6 +1,6 @@
 """The axes, bounds and amounts that a node is given, whatever the opset."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -41,6 +41,59 @@ def pad_amounts(node: ir.Node, facts: Facts, *, symbolic: bool = False) -> list[
     axes = axes_in(facts.argument(node, "axes") or range(rank), rank)
     amounts = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :])))
     return [amounts.get(axis, (0, 0)) for axis in range(rank)]
+
+
+class PoolWindow(NamedTuple):
+    """How a pool's window moves along one axis of a fixed size."""
+
+    size: int
+    kernel: int
+    dilation: int
+    stride: int
+    before: int
+    after: int
+    """The padding at each end."""
+    rounds_up: bool
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def drops_last(self) -> bool:
+        """Whether rounding up would give a window that starts in the padding, which runtimes leave out."""
+        return self.rounds_up and self._steps * self.stride >= self.size + self.before
+
+    @property
+    def results(self) -> int:
+        return self._steps + 1 - self.drops_last
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches beyond the padding."""
+        return max((self.results - 1) * self.stride + self.reach - self.before - self.size - self.after, 0)
+
+    @property
+    def _steps(self) -> int:
+        span = self.before + self.size + self.after - self.reach
+        return -(-span // self.stride) if self.rounds_up else span // self.stride
+
+
+def pool_windows(node: ir.Node, facts: Facts) -> list[PoolWindow]:
+    """For each spatial axis of a MaxPool, an AveragePool or an LpPool."""
+    space, kernel = static(facts.dims(node.inputs[0])[2:]), attribute(node, "kernel_shape")
+    rank, padding = len(space), attribute(node, "auto_pad", "NOTSET")
+    pads, ones = attribute(node, "pads", [0] * 2 * rank), [1] * rank
+    steps = zip(space, kernel, attribute(node, "dilations", ones), attribute(node, "strides", ones))
+    windows = []
+    for axis, step in enumerate(steps):
+        window = PoolWindow(*step, pads[axis], pads[rank + axis], bool(attribute(node, "ceil_mode")))
+        if padding.startswith("SAME"):
+            total = max((window.size - 1) // window.stride * window.stride + window.reach - window.size, 0)
+            before = total // 2 if padding == "SAME_UPPER" else total - total // 2
+            window = window._replace(before=before, after=total - before, rounds_up=False)
+        windows.append(window)
+    return windows
 
 
 def slice_index(node: ir.Node, facts: Facts) -> tuple[slice, ...]:

@@ -14,6 +14,7 @@ from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.sizes import Dim, Size
 from passwright.onnx.graph.operators import BROADCASTING, attribute
 from passwright.passes.errors import Unknown
+from passwright.planning.scheduling.groups import DisjointSets
 
 _ARITHMETIC: dict[type, Any] = {
     ast.Add: operator.add,
@@ -127,6 +128,17 @@ class SizeCheck:
             for _, left, right, broadcasts in equalities(facts)
             if known >= sizes.symbols(left) | sizes.symbols(right)
         }
+
+    def tied(self) -> list[list[tuple[str, int]]]:
+        """The axes of the inputs, in groups of those whose sizes meet in some demand."""
+        places = [(str(name), axis, dim) for name, dims in self._inputs.items() for axis, dim in enumerate(dims)]
+        numbers = {atom: at for at, (_, _, dim) in enumerate(places) for atom in sizes.symbols(dim)}
+        sets, groups = DisjointSets(), dict[int, list[tuple[str, int]]]()
+        for left, right, _ in self._equalities:
+            sets.join(numbers[atom] for atom in sizes.symbols(left) | sizes.symbols(right))
+        for at, (name, axis, _) in enumerate(places):
+            groups.setdefault(sets.find(at), []).append((name, axis))
+        return list(groups.values())
 
     def refuses(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         given = {str(dim): size for name, shape in shapes.items() for dim, size in zip(self._inputs[name], shape)}

@@ -23,6 +23,9 @@ UNEQUAL_DIMENSIONS = "passwright.unequal_dimensions"
 INFERRED_DIMENSIONS = "passwright.inferred_dimensions"
 """In the `Model.meta` of a part of a model, whose inputs share a name only for sizes that the whole makes equal."""
 
+NON_EMPTY = "passwright.non_empty"
+"""In the `Model.meta` of a model whose user promises that no batch and no sequence is empty."""
+
 _LONGEST_SIZE = 160
 ANONYMOUS = frozenset((None, "", "?", "-1", "*", "None", "none", "null", "unk", "unknown", "dynamic"))
 

@@ -8,6 +8,7 @@ from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.operators import ARRAY_DTYPES, COMPARISONS, RESHAPES, attribute
 from passwright.onnx.graph.walk import label, op_name, reads
 from passwright.verification.harness import InputSpec, Threshold
+from passwright.verification.inputs.landmarks import LARGEST_BOUND, Line, landmarks, line_with_constant
 
 KEEP_VALUES = RESHAPES | {"Cast", "Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
 _LOOKUPS = ("Gather", "GatherElements", "ScatterElements", "GatherBlockQuantized")
@@ -17,8 +18,6 @@ _KEEP_EXTREMES = frozenset(
 _BOUND_ATTRIBUTES = {"Clip": ("min", "max"), "Shrink": ("lambd",), "ThresholdedRelu": ("alpha",)}
 _SIZING = {"ConstantOfShape": 0, "Expand": 1, "Loop": 0, "Pad": 1, "Range": 0, "Resize": 1, "Tile": 1}
 """The first input from which on an op's inputs decide how much it makes."""
-_LARGEST_BOUND = 1e30
-"""A bound beyond this stands for none."""
 _WIDEST_SEARCH = 2000
 
 
@@ -31,7 +30,6 @@ def input_specs(facts: Facts) -> list[InputSpec]:
         kind, dims, _ = facts[value]
         is_integer = kind and kind.is_integer() and default is None
         bounds, is_mask = _roles(value, facts) if is_integer else ([], False)
-        landmarks = _landmarks(value, facts) if kind and default is None else set()
         specs.append(
             InputSpec(
                 value.name or "",
@@ -39,7 +37,7 @@ def input_specs(facts: Facts) -> list[InputSpec]:
                 None if dims is None else tuple(dim if isinstance(dim, int) else dim.text for dim in dims),
                 bound=min(bounds, default=None),
                 is_mask=is_mask and not bounds,
-                landmarks=tuple(sorted(landmarks)),
+                landmarks=_landmarks(value, facts) if kind and default is None else (),
                 default=None if default is None else default.numpy,
             )
         )
@@ -68,48 +66,34 @@ def _roles(start: ir.Value, facts: Facts) -> tuple[list[int], bool]:
     return bounds, is_mask
 
 
-def _landmarks(start: ir.Value, facts: Facts) -> set[float]:
-    """The values of an input at which it meets a threshold, following it through `scale * x + shift`."""
-    found, lines, pending = set[float](), {start: (1.0, 0.0)}, [start]
-    while pending and len(lines) < _WIDEST_SEARCH:
-        value = pending.pop()
-        scale, shift = lines[value]
+def _landmarks(start: ir.Value, facts: Facts) -> tuple[float, ...]:
+    def bounds_on(value: ir.Value) -> list[float]:
+        return [bound for node, position in value.uses() for at, bound in _bounds(node, facts) if at == position]
+
+    def lines_from(value: ir.Value) -> Iterator[tuple[ir.Value, Line]]:
         for node, position in value.uses():
-            found.update((bound - shift) / scale for at, bound in _bounds(node, facts) if at == position)
-            if (step := _line(node, position, facts)) is not None and step[0] * scale:
-                for output in (each for each in node.outputs if each not in lines):
-                    lines[output] = step[0] * scale, step[0] * shift + step[1]
-                    pending.append(output)
-    if facts.dtype(start).is_integer():
-        return {
-            round(each) + side
-            for each in found
-            if abs(each) < 2**62
-            for side in ((0,) if each.is_integer() else (-1, 1))
-        }
-    return {each for each in found if abs(each) < _LARGEST_BOUND}
+            if (line := _line(node, position, facts)) is not None:
+                yield from ((output, line) for output in node.outputs)
+
+    return landmarks(start, bounds_on, lines_from, is_integer=facts.dtype(start).is_integer())
 
 
-def _line(node: ir.Node, position: int, facts: Facts) -> tuple[float, float] | None:
-    """The scale and the shift that a node applies to this input, or to its largest or its typical element."""
+def _line(node: ir.Node, position: int, facts: Facts) -> Line | None:
     kind = op_name(node)
     if (kind in KEEP_VALUES or kind in _KEEP_EXTREMES) and (position == 0 or kind in ("Concat", "Max", "Min")):
-        return 1, 0
+        return Line()
     if kind == "Neg":
-        return -1, 0
+        return Line(-1)
     if kind not in ("Add", "Div", "Mul", "Sub") or len(numbers := _numbers(node.inputs[1 - position], facts)) != 1:
         return None
-    (number,) = numbers
-    if kind == "Div":
-        return (1 / number, 0) if number and not position else None
-    return {"Add": (1, number), "Mul": (number, 0), "Sub": (-1, number) if position else (1, -number)}[kind]
+    return line_with_constant(kind.lower(), position, numbers[0])
 
 
 def _numbers(value: ir.Value | None, facts: Facts) -> list[float]:
     tensor = facts.tensor(value)
     if tensor is None or tensor.size > 8 or tensor.dtype not in ARRAY_DTYPES or tensor.dtype == ir.DataType.STRING:
         return []
-    return [number for number in dict.fromkeys(map(float, facts.array(value).flat)) if abs(number) < _LARGEST_BOUND]
+    return [number for number in dict.fromkeys(map(float, facts.array(value).flat)) if abs(number) < LARGEST_BOUND]
 
 
 def _bounds(node: ir.Node, facts: Facts) -> list[tuple[int, float]]:
@@ -121,7 +105,7 @@ def _bounds(node: ir.Node, facts: Facts) -> list[tuple[int, float]]:
         return [(0, 0.5)]
     held = [each.value for name in _BOUND_ATTRIBUTES.get(kind, ()) if (each := node.attributes.get(name))]
     given = [number for value in node.inputs[1:] for number in _numbers(value, facts)] if kind == "Clip" else []
-    return [(0, number) for number in (*held, *given) if number is not None and abs(number) < _LARGEST_BOUND]
+    return [(0, number) for number in (*held, *given) if number is not None and abs(number) < LARGEST_BOUND]
 
 
 def thresholds_in(facts: Facts) -> Iterator[Threshold]:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
 from passwright.onnx.analysis.constraints import equalities
+from passwright.onnx.analysis.facts import NON_EMPTY
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.editing.interface import named
 from passwright.onnx.editing.unpinning import unpin
@@ -92,6 +93,17 @@ class FixDimensions(Pass):
                 raise InputError(f"the size of '{name}' must be a whole number, not {size!r}")
         _substitute(model, {ir.SymbolicDim(name): size for name, size in self.sizes.items()})
         return bool(self.sizes)
+
+
+@dataclass(frozen=True)
+class AssumeNonEmpty(Pass):
+    """Let later rules make ops that refuse an empty batch or sequence. A cache may still be empty."""
+
+    changes_interface = True
+
+    def run(self, model: ir.Model) -> bool:
+        model.meta[NON_EMPTY] = True
+        return False
 
 
 def _set_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> bool:

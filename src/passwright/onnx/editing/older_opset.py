@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passwright.base.errors import InputError
+import onnx
+from passwright.base.errors import InputError, first_line
 from passwright.onnx.analysis import sizes
-from passwright.onnx.analysis.arguments import pad_amounts
+from passwright.onnx.analysis.arguments import pad_amounts, pool_windows
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.editing.storage import least_ir_version
 from passwright.onnx.graph.operators import INT64_MAX, MOVED_TO_INPUT, attribute, optional_input, schema
 from passwright.onnx.graph.walk import label, nested_graphs
+from passwright.onnx.io import writer
 from passwright.onnx.lowering.conditions import is_in_opset
 from passwright.onnx.lowering.search import OnnxChains, lowering_topics
 from passwright.onnx.rewriting.builder import Builder, Replacement
@@ -54,6 +56,7 @@ class DowngradeOpset(Edit):
         if not _OLDEST <= self.version < current:
             raise InputError(f"an older opset must be from {_OLDEST} to the model's own, {current}, not {self.version}")
         inline_functions(model)
+        was_consistent = _inconsistency(model) is None
         simplifiers = [constant_folding.FoldConstants(), shapes.fold_known_size, algebra.cast_to_known_dtype]
         apply_rules(model, [*simplifiers, *rules_in([no_ops]), _older_form(self.version)])
         LiftConstants().run(model)
@@ -70,8 +73,19 @@ class DowngradeOpset(Edit):
             node.version = None
         model.opset_imports[""] = self.version
         DeadCode().run(model)
+        if was_consistent and (fault := _inconsistency(model)):
+            raise InputError(f"the model can't go down to opset {self.version}, where its shapes differ: {fault}")
         model.ir_version = min(model.ir_version, least_ir_version(model)[0])
         return True
+
+
+def _inconsistency(model: ir.Model) -> str | None:
+    """What ONNX's full check of types and shapes objects to."""
+    try:
+        onnx.shape_inference.infer_shapes(writer.without_weights(model), check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        return first_line(error)
+    return None
 
 
 class _ToOlderOps(OnnxChains):
@@ -159,7 +173,21 @@ def _slice_for_split(node: ir.Node, op: Builder, version: int) -> Replacement:
     return [op.Slice(node.inputs[0], start, end, axes) for start, end in itertools.pairwise(bounds)]
 
 
+def _without_dropped_window(node: ir.Node, op: Builder, version: int) -> Replacement:
+    """From opset 22, `ceil_mode` drops a last window that starts in the padding. Before it, the shape counts that."""
+    if not version < 22 <= op.opset or not attribute(node, "ceil_mode"):
+        return None
+    windows = pool_windows(node, op.facts)
+    if not any(each.drops_last for each in windows):
+        return None
+    if attribute(node, "count_include_pad") and any(each.overhang for each in windows):
+        return None
+    pads = [each.before for each in windows] + [each.after + each.overhang for each in windows]
+    return op.copy(node, *node.inputs, ceil_mode=0, pads=pads, auto_pad=None)
+
+
 _FORMS: dict[str, Callable[[ir.Node, Builder, int], Replacement]] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _without_dropped_window),
     "Pad": _pad_all_axes,
     "Resize": _resize_all_axes,
     "Shape": _whole_shape,
@@ -187,6 +215,10 @@ def _respelled(node: ir.Node, op: Builder, version: int) -> tuple[list[ir.Value 
             except Unknown:
                 raise refusal(f"it computes its {name}, which must be fixed there") from None
     attributes |= dict(_changed_defaults(node, op.opset, version))
+    if node.op_type == "DFT" and version < 20 <= op.opset:
+        if (axis := optional_input(node, 2)) is not None and not op.is_constant(axis):
+            raise refusal("it computes its axis, which must be fixed there")
+        attributes["axis"], operands[2:] = -2 if axis is None else op.array(axis).item(), []
     for name, held in node.attributes.items():
         if isinstance(held.value, str) and version < _NEW_CHOICES.get((node.op_type, held.value), 0):
             raise refusal(f"it has no {name} '{held.value}' there")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,8 +23,7 @@ from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.fingerprint import fingerprint
 from passwright.onnx.graph.validity import check_expansion, first_fault, put_in_order
 from passwright.onnx.graph.walk import all_graphs, is_standard, op_name
-from passwright.onnx.io import reader, writer
-from passwright.onnx.io.extras import TRAINING
+from passwright.onnx.io import reader, training, writer
 from passwright.onnx.rewriting.driver import apply_rules
 from passwright.passes.context import Context
 from passwright.passes.dialect import Fingerprint
@@ -40,7 +39,7 @@ _MANY_DEFAULTS = 8
 class OnnxDialect(Frontend):
     name = "onnx"
 
-    def open(self, source: Any, *, private: bool) -> ir.Model:
+    def open(self, source: Any, *, private: bool, trust: bool = False) -> ir.Model:
         with full_collections_deferred():
             if isinstance(source, str | os.PathLike):
                 return reader.read(source)
@@ -98,9 +97,8 @@ class OnnxDialect(Frontend):
     def is_model(self, candidate: object) -> bool:
         return isinstance(candidate, ir.Model)
 
-    def refresh(self, model: ir.Model) -> ir.Model:
-        model.meta.pop(TRAINING, None)  # it names weights that a pass may fold, merge or remove
-        return model
+    def around_passes(self, model: ir.Model, run: Callable[[ir.Model], ir.Model]) -> ir.Model:
+        return training.keeping_its_values(model, run)
 
     def with_unequal_dimensions(self, model: ir.Model, names: Collection[str]) -> ir.Model:
         model.meta[UNEQUAL_DIMENSIONS] = frozenset(names)
@@ -136,8 +134,6 @@ class OnnxDialect(Frontend):
             notes.append(
                 f"{defaults} weights are also inputs, so they stay overridable; --freeze-inputs lets passes fold them"
             )
-        if model.meta.get(TRAINING):
-            notes.append("the model's training information is left out, as it names values that may not remain")
         return notes
 
 

@@ -8,7 +8,7 @@ from passwright.onnx.graph.copying import Copier, model_like
 from passwright.onnx.graph.names import Names, rename_shadowing
 from passwright.onnx.graph.subgraph import subgraph
 from passwright.onnx.graph.walk import inner_nodes, is_standard, outer_reads, reads
-from passwright.onnx.io.extras import TRAINING
+from passwright.onnx.io import training
 from passwright.planning.plan import Plan
 
 _FIRST_IR_WITH_FUNCTIONS = 8
@@ -20,7 +20,7 @@ def fuse(model: ir.Model, plan: Plan) -> ir.Model:
     segments = [
         (segment.backend, [view.ops[member].node for member in segment.members]) for segment in plan.placement.segments
     ]
-    readers: dict[ir.Value, set[int]] = {value: {-1} for value in graph.outputs}
+    readers: dict[ir.Value, set[int]] = {value: {-1} for value in (*graph.outputs, *training.values_named(model))}
     for number, (backend, nodes) in enumerate(segments):
         for node in nodes:
             for value in reads(node):
@@ -60,7 +60,6 @@ def fuse(model: ir.Model, plan: Plan) -> ir.Model:
         body.append(ir.Node(functions[-1].domain, name, copier.mapped(arguments), outputs=results, name=name))
 
     fused = model_like(model, Copier.graph_like(graph, inputs, copier.mapped(graph.outputs), body, initializers))
-    fused.meta.pop(TRAINING, None)
     rename_shadowing(fused.graph)
     fused.functions.update({function.identifier(): function for function in functions})
     fused.opset_imports.update({function.domain: 1 for function in functions})

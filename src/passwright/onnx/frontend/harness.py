@@ -45,7 +45,7 @@ from passwright.onnx.io.reference_session import fill_new_memory
 from passwright.onnx.io.writer import model_digest
 from passwright.onnx.rules.control import inline_functions
 from passwright.verification.executable import Executable, Values
-from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Threshold
+from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Place, Threshold
 from passwright.verification.inputs.feeds import conformed
 from passwright.verification.inputs.generated import is_mask
 
@@ -55,6 +55,7 @@ class OnnxHarness(Harness):
 
     def __init__(self, model: ir.Model, original: Self | None = None, files: Sequence[Path] = ()) -> None:
         super().__init__(model, original, files)
+        self._size_checks: dict[frozenset[str], SizeCheck] = {}
         REFERENCE.start()  # it gets ready while we do
 
     @functools.cached_property
@@ -79,10 +80,11 @@ class OnnxHarness(Harness):
         yield from self._solver.solutions(wanted, fixed)
 
     def unless_refused(self, feeds: Sequence[Values], unequal: Collection[str]) -> Sequence[Values]:
-        apart = copy_model(self.model)
-        apart.meta[UNEQUAL_DIMENSIONS] = frozenset(unequal)
-        check = SizeCheck(facts_about(apart))
+        check = self._size_check(frozenset(unequal))
         return [feed for feed in feeds if not check.refuses({name: np.shape(each) for name, each in feed.items()})]
+
+    def tied_dimensions(self, unequal: Collection[str]) -> Sequence[Collection[Place]]:
+        return self._size_check(frozenset(unequal)).tied()
 
     def thresholds(self) -> list[Threshold]:
         return list(thresholds_in(self.view.facts))
@@ -236,6 +238,13 @@ class OnnxHarness(Harness):
     @functools.cached_property
     def _solver(self) -> SizeSolver:
         return SizeSolver(self.view.facts, self._dimensions)
+
+    def _size_check(self, unequal: frozenset[str]) -> SizeCheck:
+        if unequal not in self._size_checks:
+            apart = copy_model(self.model)
+            apart.meta[UNEQUAL_DIMENSIONS] = unequal
+            self._size_checks[unequal] = SizeCheck(facts_about(apart))
+        return self._size_checks[unequal]
 
     def _loaded(self, **options: Any) -> ReferenceRun:
         if fault := first_fault(self.model):

@@ -1,7 +1,8 @@
 """From a file or a ModelProto to an `ir.Model` whose large weights are not read."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx_ir as ir
@@ -18,6 +19,8 @@ from passwright.onnx.io.extras import deserialize
 
 DATA_FILES = "passwright.data_files"
 """The key, in `Model.meta`, of the external data files that a model was loaded from."""
+OWN_FILE = "passwright.own_file"
+"""The key, in `Model.meta`, of the path that a model was loaded from."""
 
 
 def read(path: StrPath) -> ir.Model:
@@ -34,8 +37,20 @@ def read(path: StrPath) -> ir.Model:
         raise InputError(f"cannot read {path}: it is damaged, or not an ONNX model") from error
     except (wire.WireError, InputError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-    model.meta[DATA_FILES] = list(files.external.values())
+    model.meta[DATA_FILES], model.meta[OWN_FILE] = list(files.external.values()), own.path
     return model
+
+
+def models_reading(data: Path) -> Iterator[Path]:
+    """The models in a file's folder that keep weights in it, whatever they are called."""
+    entry = onnx.StringStringEntryProto(key="location", value=data.name).SerializeToString()
+    for path in data.parent.iterdir():
+        with contextlib.suppress(OSError, wire.WireError):
+            if path.is_file() and path != data:
+                with path.open("rb") as file:
+                    is_model = file.read(1) == wire.MODEL_START
+                    if is_model and entry in wire.skim(file, path.stat().st_size):
+                        yield path
 
 
 def parse_text(text: str) -> onnx.ModelProto:

@@ -10,6 +10,8 @@ IN_MODEL_FILE = "\0"
 """The external data location of a weight that `skim` left in the model's own file. No path can spell it."""
 
 MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_RAW_DATA = 7, 5, 9
+MODEL_START = b"\x08"
+"""The key of `ir_version`, which is the first field of a model."""
 
 _DELIMITED, _FIXED_WIDTHS = 2, {1: 8, 5: 4}
 _MAX_DEPTH = 100

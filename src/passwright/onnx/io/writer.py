@@ -5,6 +5,7 @@ import copy
 import itertools
 import os
 import secrets
+import shutil
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,14 +14,14 @@ import onnx_ir as ir
 
 import onnx
 from passwright.base.errors import InputError
-from passwright.base.files import Draft, StrPath, atomic_write, locked, writing_to
+from passwright.base.files import Draft, StrPath, atomic_write, is_scratch, locked, writing_to
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import Copier
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.walk import nested_graphs
 from passwright.onnx.io import wire
 from passwright.onnx.io.extras import serialize
-from passwright.onnx.io.reader import DATA_FILES, malformed
+from passwright.onnx.io.reader import DATA_FILES, OWN_FILE, malformed, models_reading
 
 _EMBEDDED_LIMIT = 2**31 - 2**26
 """Protobuf's 2 GiB, less room for the graph."""
@@ -39,7 +40,9 @@ def drafted(model: ir.Model, path: StrPath) -> Iterator[Draft]:
     """Write the model under a scratch name, from which it can be published as `path`."""
     large, is_text = large_weights(model), Path(path).suffix.lower() == ".onnxtxt"
     is_pair = _wants_data_file(model, large) and not is_text
-    with _PairDraft(path, model) if is_pair else Draft(path) as draft:
+    if (owner := _other_reader(model, Path(path), Path(path))) is not None:
+        raise InputError(f"cannot write {path}: {owner} keeps its weights there")
+    with _PairDraft(path, model) if is_pair else Draft(path, _sources(model)) as draft:
         try:
             with draft.opened() as file:
                 if isinstance(draft, _PairDraft):
@@ -179,7 +182,7 @@ class _PairDraft(Draft):
     """
 
     def __init__(self, target: StrPath, model: ir.Model) -> None:
-        super().__init__(target)
+        super().__init__(target, _sources(model))
         self._model, self._data = model, _data_path(model, self.target)
         self._interim = self._data.with_name(f"{self._data.name}.{secrets.token_hex(4)}")
         self._offsets: dict[ir.Value, int] = {}
@@ -192,8 +195,10 @@ class _PairDraft(Draft):
 
     def with_data_written(self, large: Mapping[ir.Value, ir.TensorProtocol]) -> bytes:
         """Write the weights, and return the model that refers to them."""
-        with atomic_write(self._interim) as file:
+        with atomic_write(self._interim, [self.target, self._data, *_sources(self._model)]) as file:
             self._offsets = _write_data(large, file)
+        if self._data.exists():
+            shutil.copymode(self._data, self._interim)
         return self._referring_to(self._interim)
 
     def publish(self) -> None:
@@ -214,22 +219,37 @@ class _PairDraft(Draft):
                 self._is_interim_in_use = True
 
     def _point_at_data(self) -> None:
-        with atomic_write(self.target) as file:
+        with atomic_write(self.target, _sources(self._model)) as file:
             file.write(self._referring_to(self._data))
 
     def _referring_to(self, data: Path) -> bytes:
         return bytes(skeleton(self._model, data.name, self._offsets).SerializeToString())
 
 
-def _data_path(model: ir.Model, path: Path) -> Path:
-    """`<name>.data`, unless another model, the one that was loaded, keeps its weights there."""
-    taken = {
-        file.path.parent.resolve() / file.path.name
-        for file in model.meta.get(DATA_FILES, ())
-        if file.model.parent.resolve() / file.model.name != path.parent.resolve() / path.name
-    }
-    names = (f"{path.name}.{number}.data" if number else f"{path.name}.data" for number in itertools.count())
-    return next(path.with_name(name) for name in names if path.parent.resolve() / name not in taken)
+def _sources(model: ir.Model) -> list[Path]:
+    """The files that the model was read from."""
+    own = [model.meta[OWN_FILE]] if OWN_FILE in model.meta else []
+    return [*own, *(file.path for file in model.meta.get(DATA_FILES, ()))]
+
+
+def _data_path(model: ir.Model, target: Path) -> Path:
+    """`<name>.data`, unless another model than the target keeps its weights there."""
+    names = (f"{target.name}.{number}.data" if number else f"{target.name}.data" for number in itertools.count())
+    return next(path for path in map(target.with_name, names) if _other_reader(model, path, target) is None)
+
+
+def _other_reader(model: ir.Model, data: Path, target: Path) -> Path | None:
+    """A model, other than the target, whose weights are in this file: the one that was loaded, or one beside it."""
+    if not data.exists():
+        return None
+    loaded = (file.model for file in model.meta.get(DATA_FILES, ()) if _entry(file.path) == _entry(data))
+    readers = itertools.chain(loaded, (path for path in models_reading(data) if not is_scratch(path)))
+    return next((path for path in readers if _entry(path) != _entry(target)), None)
+
+
+def _entry(path: Path) -> Path:
+    """The path with the links in its folder resolved. A link itself is replaced, and not what it points to."""
+    return path.parent.resolve() / path.name
 
 
 def model_digest(model: ir.Model, *, with_weights: bool) -> str:

@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from passwright.onnx.analysis import sizes
+from passwright.onnx.analysis.facts import NON_EMPTY
 from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.patterns import rule
@@ -15,6 +17,7 @@ from passwright.onnx.rules.attention_match import (
     unpacked,
     with_caches,
 )
+from passwright.passes.errors import Unknown
 
 _JUST_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 
@@ -25,6 +28,9 @@ def fuse_attention(node: ir.Node, op: Builder) -> Replacement:
     if op.opset < 23:
         return None
     found = match_attention(node, op)
+    may_be_empty = any(sizes.least(dim) < 1 for each in found[:3] for dim in op.dims(each))
+    if may_be_empty and not op.facts.model.meta.get(NON_EMPTY):
+        raise Unknown("onnxruntime's Attention refuses an empty batch or sequence; fix the sizes, or pass --non-empty")
     operands, heads = found[:3], [op.dims(each)[1] for each in found[:2]]
     # onnxruntime reads the lowest float as -inf, and gives zeros for a row of it where the graph gave a mean.
     bias = found.bias and op.Mul(found.bias, _JUST_BELOW_ONE)
@@ -61,4 +67,4 @@ def fuse_rotary_embedding(node: ir.Node, op: Builder) -> Replacement:
     return unpacked(op.RotaryEmbedding(packed(x, op), *tables, num_heads=heads), heads, size, op)
 
 
-fuse_rotary_embedding.is_fusion = fuse_rotary_embedding.needs_elements = True
+fuse_rotary_embedding.is_fusion = True

@@ -12,7 +12,7 @@ from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.analysis.facts import static
 from passwright.onnx.analysis.sizes import Dim
 from passwright.onnx.graph.operators import attribute
-from passwright.onnx.graph.walk import use_count
+from passwright.onnx.graph.walk import reads, use_count
 from passwright.onnx.rewriting.builder import Builder
 from passwright.onnx.rewriting.conditions import both_ways, inputs, made_by, private_to, scalar, uniform
 from passwright.onnx.rewriting.rounding import require_smooth_users
@@ -33,6 +33,8 @@ class Scores(NamedTuple):
     transposed_key: ir.Value
     scale: float = 1.0
     bias: Any = None
+    hides_scores: bool = False
+    """Whether a Where drops the masked scores. Adding the bias would keep a NaN among them."""
 
 
 class Attention(NamedTuple):
@@ -69,7 +71,9 @@ def match_attention(node: ir.Node, op: Builder) -> Attention:
     if op.dtype(value) != ir.DataType.FLOAT:
         raise Unknown("it is not in float32")
     require_smooth_users(node, op)
-    query, transposed_key, scale, bias = _scores(inputs(softmax)[0], op, _LONGEST_CHAIN)
+    query, transposed_key, scale, bias, hides_scores = _scores(inputs(softmax)[0], op, _LONGEST_CHAIN)
+    if hides_scores and not _float_inputs_behind(transposed_key, op) <= _float_inputs_behind(value, op):
+        raise Unknown("its Where may hide NaNs in unused keys, which a fused op would spread")
     if not 0 < scale < math.inf or any(len(op.dims(each)) != 4 for each in (query, transposed_key, value)):
         raise Unknown("its scale is not positive, or an operand is not of rank 4")
     key, (_, heads, rows, size) = _transposed(transposed_key, [0, 1, 3, 2], op), op.dims(query)
@@ -85,6 +89,16 @@ def match_attention(node: ir.Node, op: Builder) -> Attention:
     if first and second and first is not second and _is_cache(first, node) and _is_cache(second, node):
         return Attention(query, inputs(first)[1], inputs(second)[1], scale, bias, (first, second), closed)
     return Attention(query, key, value, scale, bias, None, closed)
+
+
+def _float_inputs_behind(value: ir.Value, op: Builder) -> set[ir.Value]:
+    """The model's inputs from which a NaN could come. One that reaches the values too spoils the result anyway."""
+    seen, pending = {value}, [value]
+    while pending:
+        if (maker := pending.pop().producer()) is not None and maker.op_type not in ("Shape", "Size"):
+            pending += (new := [each for each in reads(maker) if each not in seen])
+            seen.update(new)
+    return {each for each in seen if each.is_graph_input() and op.dtype(each).is_floating_point()}
 
 
 def _with_one_batch(operands: list[ir.Value], bias: ir.Value | None, node: ir.Node, op: Builder) -> list[ir.Value]:
@@ -119,7 +133,7 @@ def _scores(value: ir.Value, op: Builder, reach: int) -> Scores:
             raise Unknown("its mask's fill is too small to swallow the scores")
         inner = _scores(sides[1 - filled], op, reach - 1)
         sides[1 - filled] = inner.bias or op.constant(0.0)
-        return inner._replace(bias=op.Where(condition, *sides))
+        return inner._replace(bias=op.Where(condition, *sides), hides_scores=True)
     for product, other in both_ways(node):
         if node.op_type == "Add" and _leads_to_product(product, reach - 1):
             inner = _scores(product, op, reach - 1)

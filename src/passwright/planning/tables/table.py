@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from passwright.base.wording import listed
 from passwright.passes.matcher import same_value
 from passwright.planning.support import Support, Verdict, op_key
 from passwright.planning.view import GraphView, Op, Operand
@@ -69,8 +68,7 @@ class Constraints:
         if self.max_rank is not None and rank > self.max_rank:
             return f"has rank {rank}, above {self.max_rank}"
         if self.static_shapes and None in operand.shape:
-            names = op.dynamic_dimensions()
-            return f"has a dynamic shape: set {listed(names, 4)} with --fix-shape" if names else "has a dynamic shape"
+            return "has a dynamic shape"
         return None
 
 

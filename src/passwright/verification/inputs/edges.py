@@ -1,11 +1,11 @@
 """Variations of a feed that aim at what random inputs miss: thresholds, closed masks, and dimensions of one name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from passwright.verification.executable import Values
-from passwright.verification.harness import InputSpec
+from passwright.verification.harness import InputSpec, Place
 from passwright.verification.inputs.generated import is_mask
 from passwright.verification.tolerance import is_float
 
@@ -51,9 +51,9 @@ def scaled(feed: Values, specs: Sequence[InputSpec], factor: float) -> Iterator[
         yield feed | changed
 
 
-def shared_dimensions(specs: Sequence[InputSpec]) -> dict[str, list[tuple[str, int]]]:
+def shared_dimensions(specs: Sequence[InputSpec]) -> dict[str, list[Place]]:
     """For each name that several dimensions of the inputs have, the inputs and axes."""
-    places: dict[str, list[tuple[str, int]]] = {}
+    places: dict[str, list[Place]] = {}
     for spec in specs:
         for axis, dim in enumerate(spec.dims or ()):
             if isinstance(dim, str) and spec.default is None:
@@ -67,10 +67,17 @@ def unequal_dimensions(feed: Values, specs: Sequence[InputSpec]) -> set[str]:
     return {dim for dim, places in shared if len({np.shape(feed[name])[axis] for name, axis in places}) > 1}
 
 
-def with_one_resized(feed: Values, places: Sequence[tuple[str, int]]) -> Iterator[Values]:
-    """Feeds in which one of these dimensions is longer than the others, or is 1 and so may broadcast."""
-    tried = dict.fromkeys([*places[: _MOST_PLACES - 1], places[-1]])
-    for grow in (True, False):
-        for name, axis in tried:
-            if (size := np.shape(feed[name])[axis]) > (0 if grow else 1):
-                yield feed | {name: np.take(feed[name], np.arange(size + 1 if grow else 1) % size, axis)}
+def with_some_resized(feed: Values, places: Sequence[Place], tied: Iterable[Collection[Place]]) -> Iterator[Values]:
+    """Feeds in which dimensions of one name differ: one of them is resized, or all those that the graph has `tied`.
+
+    One longer may be refused where twice as long is not, and a size of 1 may broadcast.
+    """
+    groups = [[place] for place in dict.fromkeys([*places[: _MOST_PLACES - 1], places[-1]])]
+    groups += [group for each in tied if 1 < len(group := [at for at in places if at in each]) < len(places)]
+    size = np.shape(feed[places[0][0]])[places[0][1]]
+    for length in dict.fromkeys([size + 1, 2 * size, 1]) if size else ():
+        for group in groups if length != size else ():
+            resized = dict(feed)
+            for name, axis in group:
+                resized[name] = np.take(resized[name], np.arange(length) % size, axis)
+            yield resized

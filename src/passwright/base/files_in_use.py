@@ -1,0 +1,50 @@
+"""Keeping a run from replacing a file that it reads, whatever names the two are given by."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from passwright.base.errors import InputError
+
+_Identity = tuple[int, int]
+
+
+class _Files(NamedTuple):
+    read: set[_Identity]
+    replaced: set[_Identity]
+
+
+_files: ContextVar[_Files | None] = ContextVar("files in use", default=None)
+
+
+@contextlib.contextmanager
+def inputs_protected() -> Iterator[None]:
+    """In this block, `note_input` and `note_output` refuse a file that the other has seen. Blocks may nest."""
+    token = _files.set(_files.get() or _Files(set(), set()))
+    try:
+        yield
+    finally:
+        _files.reset(token)
+
+
+def note_input(path: str | os.PathLike[str]) -> None:
+    if (files := _files.get()) is not None:
+        _add(path, files.read, files.replaced)
+
+
+def note_output(path: str | os.PathLike[str]) -> None:
+    """Call it before the work begins, so that a clash is refused before anything is written."""
+    if (files := _files.get()) is not None:
+        _add(path, files.replaced, files.read)
+
+
+def _add(path: str | os.PathLike[str], alike: set[_Identity], others: set[_Identity]) -> None:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return  # what does not exist can't be lost
+    if (identity := (status.st_dev, status.st_ino)) in others:
+        raise InputError(f"{path} is given for two different files: the run reads it, and would replace it")
+    alike.add(identity)
