@@ -15,7 +15,7 @@ TOKENS = np.array([[101, 1996, 4248, 2829, 4419, 14523, 2058, 1996, 13971, 3899,
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", help="an .onnx file; by default Xenova/all-MiniLM-L6-v2 is downloaded")
-parser.add_argument("--backend", default="qnn:soc_model=87" if importlib.util.find_spec("onnxruntime_qnn") else "nnapi")
+parser.add_argument("--backend", default="qnn:SM8850" if importlib.util.find_spec("onnxruntime_qnn") else "nnapi")
 arguments = parser.parse_args()
 
 Path("build").mkdir(exist_ok=True)

@@ -9,6 +9,7 @@ from passwright.base.display import Displayable
 from passwright.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from passwright.accuracy.budget import Accuracy
     from passwright.api.jobs import Compilation, Optimized, compile, diagnose, optimize
     from passwright.api.models import fuse, load, load_plan, partition, save
     from passwright.api.runner import Runner
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from passwright.planning.tables.reader import table
     from passwright.planning.view import Op
     from passwright.running.faults import Fault
-    from passwright.verification.budget import Accuracy
     from passwright.verification.diagnosis import Diagnosis
     from passwright.verification.observers import Observer, Ranges
     from passwright.verification.tolerance import Tolerance
@@ -58,7 +58,7 @@ else:
             "planning.tables.reader": "table",
             "planning.view": "Op",
             "running.faults": "Fault",
-            "verification.budget": "Accuracy",
+            "accuracy.budget": "Accuracy",
             "verification.diagnosis": "Diagnosis",
             "verification.observers": "Observer Ranges",
             "verification.tolerance": "Tolerance",

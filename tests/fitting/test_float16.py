@@ -98,13 +98,12 @@ def test_a_branch_reads_outer_values_as_they_were():
     assert rounded_error(model, result.model, {"x": normal(4, seed=1), "c": np.array(True)}) < 0.005
 
 
-def test_the_command_halves_the_weights_and_says_where_its_ranges_come_from(tmp_path, capsys):
+def test_the_command_halves_the_weights_and_gives_its_ranges(tmp_path, capsys):
     onnx.save(weighty_model(width=128), before := tmp_path / "in.onnx")
-    printed = command(
-        capsys, "optimize", before, "-o", after := tmp_path / "out.onnx", "--precision", "FLOAT16", "--json"
-    )
-    assert printed.status == 0
-    assert "ranges come from generated inputs" in printed.err
+    words = ["optimize", before, "-o", after := tmp_path / "out.onnx", "--precision", "FLOAT16", "--range", "h0=-1, 2"]
+    assert "it holds for h0 from -1 to 2" in command(capsys, *words).out
+    printed = command(capsys, *words, "--json")
+    assert printed.json["accuracy"]["ranges"] == {"h0": [-1, 2]}
     assert 0 < printed.json["accuracy"]["error"] < printed.json["accuracy"]["max_error"] == 0.02
     assert after.stat().st_size < 0.51 * before.stat().st_size
 
@@ -112,7 +111,8 @@ def test_the_command_halves_the_weights_and_says_where_its_ranges_come_from(tmp_
 def test_a_budget_that_a_table_cannot_meet_names_the_nodes_and_writes_nothing(tmp_path, capsys):
     onnx.save(weighty_model(layers=12), before := tmp_path / "in.onnx")
     (table := tmp_path / "half.toml").write_text('ops = "*"\ndtypes = ["float16"]')
-    printed = command(capsys, "compile", before, "-b", table, "-o", tmp_path / "out.onnx", "--max-error", "1e-6")
+    words = ["-b", table, "-o", tmp_path / "out.onnx", "--max-error", "1e-6", "--range", "h0=-3,3"]
+    printed = command(capsys, "compile", before, *words)
     assert (printed.status, (tmp_path / "out.onnx").exists()) == (1, False)
     assert "most of it comes from 'm" in printed.err
 

@@ -34,7 +34,7 @@ WINDOWS = """(float[1,8,8,6] x) => (float[4,2,16,16] y) <int64[6] windows = {1,2
 
 
 def test_window_attention_with_packed_queries_fits_rank_4_and_float16(table):
-    result = pw.compile(model := parse_model(WINDOWS), table(LIMITS))
+    result = pw.compile(model := parse_model(WINDOWS), table(LIMITS), ranges={"x": (-4, 4)})
     assert (len(result.plan.partitions), left_out(result)) == (1, {"Cast"})
     assert rounded_error(model, result.model, {"x": normal(1, 8, 8, 6)}) < 0.005
 
@@ -55,7 +55,8 @@ LOOKUP = """(int64[4] ids) => (float[4] y) <float[6] w = {{1,2,3,4,5,6}}, int64 
 def test_int32_says_which_range_of_the_inputs_it_rests_on(table):
     result = pw.compile(parse_model(LOOKUP.format(k=1000)), table(LIMITS), inputs={"ids": np.arange(4)})
     assert left_out(result) == {"Cast"}
-    assert "int32 is right as long as 'ids' stay within ±32,768" in result.notes
+    assert result.accuracy.ranges == {"ids": (0, 32767)}
+    assert "Mul" in left_out(pw.compile(parse_model(LOOKUP.format(k=1000)), table(LIMITS), ranges={"ids": (0, 2**30)}))
 
 
 def test_arithmetic_that_may_leave_int32_stays_in_int64(table):
@@ -68,7 +69,7 @@ def test_arithmetic_that_may_leave_int32_stays_in_int64(table):
 def test_a_partition_that_only_prepares_a_mask_goes_ahead_of_the_real_one(table):
     model = parse_model("""(int64[2] mask, float[64,64] x) => (y) {
         m = Cast<to = 1>(mask) n = Neg(m) e = Erf(n) s = ReduceSum(e) p = MatMul(x, x) y = Add(p, s) }""")
-    result = pw.compile(model, table(LIMITS + 'except = ["Erf", "Tanh", "Sigmoid", "Exp"]'))
+    result = pw.compile(model, table(LIMITS + 'except = ["Erf", "Tanh", "Sigmoid", "Exp"]'), ranges={"x": (-1, 1)})
     assert [[node.op_type for node in each.nodes] for each in result.plan.partitions] == [["ReduceSum", "Gemm"]]
 
 

@@ -85,7 +85,7 @@ def test_nodes_that_need_float32_stay_on_the_cpu_in_plain_onnxruntime(tmp_path):
 
 def test_dynamic_shapes_are_refused_by_name(tmp_path, capsys):
     pw.save(parse_model("(float[batch,4] x) => (y) { y = Relu(x) }"), model := tmp_path / "in.onnx")
-    printed = command(capsys, "compile", model, "-b", QNN, "-o", tmp_path / "out.onnx")
+    printed = command(capsys, "compile", model, "-b", QNN, "-o", tmp_path / "out.onnx", "--range", "x=0,1")
     assert (printed.status, printed.err.count("set batch of x with --dim")) == (1, 1)
     assert not (tmp_path / "out.onnx").exists()
 
@@ -180,6 +180,31 @@ def test_a_chip_with_a_rule_is_still_a_device(precompiled, tmp_path):
 def test_an_excluded_node_is_off_the_npu(tmp_path):
     _, error, partitions, on_cpu = compiled(parse_model(WAVE), {"x": normal(1, 8)}, tmp_path, exclude="sin")
     assert (partitions, "Sin" in on_cpu, error < 0.005) == (2, True, True)
+
+
+def test_an_excluded_node_on_a_scalar_is_off_the_npu(tmp_path):
+    model = parse_model("(float[1,8] x) => (y) { a = ReduceMax<keepdims = 0>(x) [sin] s = Sin(a) y = Mul(s, x) }")
+    assert "Sin" in compiled(model, {"x": normal(1, 8)}, tmp_path, exclude="sin")[3]
+
+
+def test_a_node_that_is_pinned_elsewhere_is_off_the_npu(tmp_path):
+    feed, out = {"x": normal(1, 8)}, tmp_path / "out.onnx"
+    pw.compile(parse_model(WAVE), [QNN, "onnxruntime"], pin={"sin": "onnxruntime"}, inputs=feed, output=out)
+    assert "Sin" in on_npu(out, feed)[2]
+
+
+def test_a_chip_whose_emulator_does_not_round_is_held_to_float16_all_the_same():
+    assert pw.compile(parse_model(WAVE), "qnn:SM8350", inputs={"x": normal(1, 8)}).accuracy.error > 1e-5
+
+
+def test_a_fed_mask_and_silence_before_a_log_are_right_in_one_partition(tmp_path):
+    model = parse_model("""(float[4,4] x, float[4,4] mask) => (p, l) <float least = {1e-10}> {
+        z = MatMul(x, x) s = Add(z, mask) p = Softmax(s) q = Mul(x, x) a = Max(q, least) l = Log(a) }""")
+    _, _, partitions, on_cpu = compiled(model, {"x": normal(4, 4), "mask": np.zeros((4, 4), "f")}, tmp_path)
+    feed = {"x": normal(4, 4, seed=1) * np.float32([1, 1, 1, 0]), "mask": np.zeros((4, 4), "f")}
+    feed["mask"][0, 1], feed["mask"][1], feed["mask"][2] = -np.inf, -1e9, -1e4
+    assert (partitions, on_cpu) == (1, [])
+    assert distance(run(model, feed), on_npu(tmp_path / "out.onnx", feed)[0]) < 0.01
 
 
 def test_a_chip_is_measured_even_where_float32_is_asked_for():

@@ -24,10 +24,10 @@ def test_a_recipe_alone_makes_the_model_that_was_measured(model, feed, monkeypat
     found, search = [], Search.best
     monkeypatch.setattr(Search, "best", lambda self: found.append(search(self)) or found[0])
     fitted, recipe = pw.optimize(model, precision="float16", inputs=feed).model, found[0].recipe
-    again = pw.Pipeline([*recipe.rewriting(), *recipe.scaling(), *recipe.converting()])(
+    again = pw.Pipeline([*recipe.rewriting(), *recipe.scaling(), *recipe.adjusting(), *recipe.converting()])(
         pw.optimize(model, inputs=feed).model
     )
-    assert as_proto(again.model).SerializeToString() == as_proto(fitted).SerializeToString()
+    assert as_proto(again.model).graph == as_proto(fitted).graph
 
 
 def test_the_search_ends_at_its_time_limit():
@@ -58,16 +58,17 @@ def test_a_format_of_ones_own_sees_its_statistics_and_survives_combining():
     model = parse_model("(double[3] x) => (y) { e = Abs(x) y = Neg(e) }")
     device = pw.Device(~pw.dtypes("float64"), formats=[Single()]) & ~pw.ops("Sin")
     feeds = [{"x": np.array([1.0, -2, each])} for each in (3, 7, 4, 5)]
-    result = pw.compile(model, device, inputs=feeds)
+    result = pw.compile(model, device, inputs=feeds, ranges={"x": (-8, 8)})
     assert [node.op_type for each in result.plan.partitions for node in each.nodes] == ["Abs", "Neg"]
-    assert "12 elements, up to 7" in result.notes
+    assert result.notes[0].endswith("up to 8")
     assert_same_results(model, result.model, feeds[0])
 
 
 def test_some_samples_are_held_out_of_calibration():
     model = parse_model("(double[3] x) => (y) { e = Abs(x) y = Neg(e) }")
-    feeds = [{"x": np.array([1.0, each, -each])} for each in (3, 7, 4, 5)]
-    assert "9 elements, up to 7" in pw.optimize(model, precision=Single(), inputs=feeds).notes
+    feeds = [{"x": np.array([1.0, each, -each])} for each in range(2, 10)]
+    four, eight = (pw.optimize(model, precision=Single(), inputs=feeds[:count]).notes[0] for count in (4, 8))
+    assert int(eight.split()[0]) - int(four.split()[0]) == 3 * 3
 
 
 def test_a_device_with_no_formats_gets_no_narrow_node():

@@ -82,12 +82,16 @@ def test_compile_shows_the_passes_and_the_plan_of_their_result(report):
 
 def test_approximate_results_are_not_called_equal(report):
     Path("smooth.toml").write_text('name = "smooth"\nops = "*"\nexcept = ["Erf", "Gelu"]')
-    page = report("compile", chain("Sin", "Erf", "Sin"), "-b", "smooth.toml", "-o", "out.onnx", "--approximate")
+    page = report(
+        "compile", chain("Sin", "Erf", "Sin"), "-b", "smooth.toml", "-o", "out.onnx", "--approximate", "--range=v0=-2,2"
+    )
     expect(page.locator("#verdict strong")).to_have_text("Results are approximate")
 
 
 def test_the_error_budget_and_the_nodes_kept_in_float32_are_shown(report):
     model = ir.to_proto(parse_model("(float[64] x) => (y) <float k = {3000}> { a = Mul(x, k) [wave] y = Sin(a) }"))
-    page = report("optimize", model, "-o", "out.onnx", "--precision", "float16", "--max-error", "0.01")
+    page = report(
+        "optimize", model, "-o", "out.onnx", "--precision", "float16", "--max-error", "0.01", "--range=x=-2,2"
+    )
     expect(page.locator("#verdict")).to_contain_text("within the budget of 0.01")
     expect(page.locator("#kept")).to_contain_text("wave")

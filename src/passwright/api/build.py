@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from passwright.accuracy.budget import Accuracy
 from passwright.api.options import OptimizeOptions, Options
 from passwright.backends.device import Device
 from passwright.backends.targets import devices_from
@@ -22,7 +23,6 @@ from passwright.passes.pipeline import Pipeline, Result, pipeline_from
 from passwright.passes.runner import PassRunner
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
-from passwright.verification.budget import Accuracy
 from passwright.verification.diagnosis import Diagnosis
 from passwright.verification.rewrite_checks import RewriteChecks
 from passwright.verification.verdict import Culprit, Verification

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from passwright.accuracy.budget import Accuracy
 from passwright.api.build import Build, run_phases
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
 from passwright.api.phases import delivering, editing, exact, inexact
@@ -11,7 +12,6 @@ from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
 from passwright.passes.pipeline import Result
 from passwright.planning.plan import Plan
-from passwright.verification.budget import Accuracy
 from passwright.verification.diagnosis import Diagnosis
 from passwright.verification.verdict import Culprit, Verification
 
@@ -27,6 +27,7 @@ OPTIMIZE = (
     exact.verify_as_written,
     inexact.fit,
     inexact.approximate,
+    delivering.state_ranges,
     delivering.write,
 )
 COMPILE = (
@@ -43,6 +44,7 @@ COMPILE = (
     inexact.approximate,
     delivering.place,
     delivering.fuse,
+    delivering.state_ranges,
     delivering.write,
 )
 DIAGNOSE = (

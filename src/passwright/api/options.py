@@ -146,6 +146,9 @@ class OptimizeOptions(Options):
     max_error: float | None = option(
         None, "--max-error E", "The budget for all inexact changes: a relative L2 distance, 0.02 by default."
     )
+    ranges: Mapping[str, Sequence[float]] | None = option(
+        None, "--range NAME=LOW,HIGH", "The values that an input will take. It outranks the graph and the samples."
+    )
     time_limit: float = option(
         600, "--time-limit SECONDS", "How long the search for a model within the budget may take."
     )

@@ -52,6 +52,14 @@ def _sizes(context: click.Context, parameter: click.Parameter, given: tuple[str,
     return {name: int(size) for name, size in pairs.items()}
 
 
+def _ranges(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, list[float]]:
+    try:
+        pairs = _pairs(context, parameter, given).items()
+        return {name: [float(end) for end in re.split(r"\s*[,:\s]\s*", ends.strip(" []()"))] for name, ends in pairs}
+    except ValueError:
+        raise click.BadParameter("write NAME=LOW,HIGH, with two numbers") from None
+
+
 def _pins(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     if not all("=" in each for each in given):
         raise click.BadParameter("write PATTERN=BACKEND")
@@ -82,6 +90,7 @@ _REPEATED = {
     **dict.fromkeys(("B", "FILE.py", "LIBRARY", "NAME", "PATH", "PATTERN", "VALUE"), _as_list),
     "A,B": _groups,
     "NAME=1,3,224,224": _shapes,
+    "NAME=LOW,HIGH": _ranges,
     "NAME=N,3,224,224": _open_shapes,
     "NAME=SIZE": _sizes,
     "NAMES": names_in,

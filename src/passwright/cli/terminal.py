@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from passwright.base.progress import progress_shown
-from passwright.base.wording import counted, printable
+from passwright.base.wording import counted, listed, printable
 from passwright.report.summary import Summary
 
 _LISTED = 8
@@ -110,5 +110,7 @@ def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: boo
         say(f"verification{' of the exact changes' * bool(summary.accuracy)}: {summary.verification}")
     if summary.accuracy is not None:
         say(f"inexact changes: {summary.accuracy}")
+        if ranges := [f"{name} from {low:g} to {high:g}" for name, (low, high) in summary.accuracy.ranges.items()]:
+            say(f"it holds for {listed(ranges, _LISTED)}")
     for path in filter(None, (summary.output, report, summary.reproducer)):
         say(f"wrote {path}")

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from passwright.accuracy.cases import Case
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
 from passwright.onnx.analysis.boundary import Cutter
@@ -27,6 +28,7 @@ from passwright.verification.executable import Executable, Values
 
 _MOST_RUNS = 160
 _NEARBY = 3
+_SHOWN = (ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64)
 
 
 class Share(NamedTuple):
@@ -37,7 +39,9 @@ class Share(NamedTuple):
 
 
 class _LocalError(NamedTuple):
-    """A node's error: its result is `where(kept, exact, 0) + added`. `kept` is False where the value overflowed."""
+    """A node's error: its result is `where(kept, exact, 0) + added`. `kept` is False where a float overflowed,
+    and where an integer is wrong.
+    """
 
     kept: np.ndarray
     added: np.ndarray
@@ -49,14 +53,14 @@ _NO_ERROR = _LocalError(np.ones((), bool), np.zeros((), np.float32))
 class Attribution(contextlib.ExitStack):
     """Use it in a `with` block, for which it keeps a model loaded."""
 
-    def __init__(self, wide: ir.Model, on_device: ir.Model, testbed: Testbed, feed: Values, largest: float) -> None:
+    def __init__(self, wide: ir.Model, on_device: ir.Model, testbed: Testbed, case: Case, largest: float) -> None:
         """`wide` is the model in float32, and `on_device` is what the testbed runs. They share their names.
 
         A number above `largest` overflows on the device.
         """
         super().__init__()
         self._reference, self._on_device, self._testbed = testbed.original.rewritten(wide), on_device, testbed
-        self._feed, self._budget, self._largest = feed, testbed.budget, largest
+        self._case, self._feed, self._budget, self._largest = case, case.feed, testbed.budget, largest
         self._nodes: list[ir.Node] = [op.node for op in self._reference.view.ops]
         self._values = {value.name: value for node in on_device.graph for value in node.outputs}
         self._facts = facts_about(on_device)
@@ -114,15 +118,16 @@ class Attribution(contextlib.ExitStack):
         return self._budget.error(self._clean, self._reference.values(self._feed, seen) | seen)
 
     def _seen_on_device(self, values: Collection[ir.Value]) -> Values:
-        """What the device computes for these values, in one run. Only float32 values are shown."""
+        """What the device computes for these values, in one run. Only float32, integers and booleans are shown."""
         facts = self._reference.view.facts
-        shown = [self._values[v.name] for v in values if v.name in self._values and facts[v].dtype == ir.DataType.FLOAT]
+        shown = [self._values[v.name] for v in values if v.name in self._values and facts[v].dtype in _SHOWN]
         if not shown:
             return {}
         model = Cutter(self._facts, folds_sizes=False).cut(list(self._on_device.graph), shown)
         with self._testbed.load(model) as loaded:
             outputs = loaded.executable(self._feed)
-        return {name: np.asarray(array, np.float32) for name, array in outputs.items()}
+        dtypes = {value.name: facts[value].dtype for value in values}
+        return {name: np.asarray(array, dtypes[name].numpy()) for name, array in outputs.items()}  # type: ignore[union-attr]
 
     @functools.cached_property
     def _local_errors(self) -> dict[str | None, _LocalError]:
@@ -131,21 +136,29 @@ class Attribution(contextlib.ExitStack):
         computed, errors = self._reference.values(self._feed, seen), dict[str | None, _LocalError]()
         for name, got in seen.items():
             if isinstance(want := computed.get(name), np.ndarray) and want.shape == got.shape:
-                overflowed = np.isfinite(want) & (np.abs(want) > self._largest) & (got != want)
-                with np.errstate(invalid="ignore"):
-                    added = np.where(overflowed, got, np.where(np.isfinite(want), got - want, np.float32(0)))
-                if added.any():
-                    errors[name] = _LocalError(~overflowed if overflowed.any() else _NO_ERROR.kept, added)
+                if (error := self._local_error(want, got)) is not None:
+                    errors[name] = error
         return errors
+
+    def _local_error(self, want: np.ndarray, got: np.ndarray) -> _LocalError | None:
+        is_replaced = got != want
+        if want.dtype == np.float32:
+            is_replaced &= np.isfinite(want) & (np.abs(want) > self._largest)
+        want, got = want.astype(np.float32), got.astype(np.float32)
+        with np.errstate(invalid="ignore"):
+            added = np.where(is_replaced, got, np.where(np.isfinite(want), got - want, np.float32(0)))
+        if is_replaced.any():
+            return _LocalError(np.asarray(~is_replaced), added)
+        return _LocalError(_NO_ERROR.kept, added) if added.any() else None
 
     @functools.cached_property
     def _erring(self) -> list[ir.Node]:
         return [node for node in self._nodes if any(value.name in self._local_errors for value in node.outputs)]
 
     @functools.cached_property
-    def _clean(self) -> Values:
+    def _clean(self) -> Case:
         with self._reference.load() as run:
-            return run(self._feed)
+            return self._case._replace(expected=run(self._feed))
 
     @functools.cached_property
     def _run_with_errors(self) -> Executable:
@@ -159,7 +172,9 @@ class Attribution(contextlib.ExitStack):
                     for part, dtype in zip(_LocalError._fields, (ir.DataType.BOOL, ir.DataType.FLOAT))
                 )
                 editor.graph.inputs.extend([kept, added])
-                wrong = editor.insert(following, "Add", editor.insert(following, "Where", kept, value, 0.0), added)
+                real = editor.insert(following, "Cast", value, to=ir.DataType.FLOAT)
+                wrong = editor.insert(following, "Add", editor.insert(following, "Where", kept, real, 0.0), added)
+                wrong = editor.insert(following, "Cast", wrong, to=editor.facts.dtype(value))
                 for user, position in uses:
                     editor.set_input(user, position, wrong)
                 if value.is_graph_output():

@@ -10,9 +10,9 @@ from passwright.fitting.fitter import Fitter
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.walk import label, op_name
 from passwright.onnx.precision.overflows import overflows_in
+from passwright.onnx.precision.scaling import Peaks
 from passwright.onnx.recipe import Recipe
 from passwright.verification.diagnosis import Diagnosis, ErrorSource
-from passwright.verification.observers import Ranges
 
 _NEGLIGIBLE = 1e-6
 
@@ -32,14 +32,14 @@ def diagnosis(fitter: Fitter, ranked: int) -> Diagnosis:
     except Failure as failure:
         raise InputError(f"{testbed.name} can't run the model: {failure.detail}") from failure
     notes = []
-    if not testbed.samples.are_given:
+    if not testbed.cases.are_given:
         notes.append("it was measured on generated inputs; pass real ones with --inputs")
     if candidate.nodes_on_cpu:
         notes.append(f"{testbed.name} leaves {counted(candidate.nodes_on_cpu, 'node')} to the CPU")
     overflows = []
     if halves := [each for each in fitter.formats if each.narrow == ir.DataType.FLOAT16]:
         model = plain.prepared.model
-        overflows = list(overflows_in(OnnxView(model), fitter.observed(model, halves)[Ranges()]))
+        overflows = list(overflows_in(OnnxView(model), fitter.observed(model, halves)[Peaks()]))
     return Diagnosis(
         testbed.name,
         candidate.error,

@@ -93,47 +93,59 @@ class Fitter:
     def converted(self, candidate: Candidate, wide: Collection[str] = (), *, within_limits: bool = True) -> Candidate:
         """The third step: give each node its format. The `wide` ones keep float32, as do those past its limits."""
         view = OnnxView(copy_model(candidate.prepared.model))
-        groups, kept, notes = {}, set(wide), list[str]()
-        for each, nodes in _wanted(view, self.target, self.everywhere).items():
-            groups[each] = frozenset(str(node.name) for node in nodes)
-            if within_limits or each.is_exact:
-                limits = each.limits(view.model, nodes, candidate.recipe.statistics)
-                unfit = groups[each].intersection(node.name for node in limits.unfit)
-                groups[each] -= unfit if each.is_exact else unfit.union(wide)
-                kept |= set() if each.is_exact else unfit
-                notes += limits.notes
-        recipe = dataclasses.replace(candidate.recipe, groups=groups, off_device=self._off_device(view, wide))
+        wanted, unfit, notes = _wanted(view, self.target, self.everywhere), dict[Format, set[str]](), list[str]()
+        for each, nodes in wanted.items():
+            limits = each.limits(view.model, nodes, candidate.recipe.statistics)
+            is_held = within_limits or each.is_exact
+            unfit[each] = {str(node.name) for node in set(nodes).intersection(limits.unfit) if is_held}
+            notes += limits.notes if is_held else ()
+        kept = frozenset(wide).union(*(names for each, names in unfit.items() if not each.is_exact))
+        recipe = dataclasses.replace(candidate.recipe, wide=kept)
+        if (adjusted := self._run(recipe.adjusting(), view.model)).changed:
+            wanted = _wanted(view := OnnxView(adjusted.model), self.target, self.everywhere)
+        groups = {
+            each: frozenset(str(node.name) for node in nodes) - (unfit.get(each, set()) if each.is_exact else kept)
+            for each, nodes in wanted.items()
+        }
+        recipe = dataclasses.replace(recipe, groups=groups, off_device=self._off_device(view, wide))
         in_order = tuple(op.name for op in view.ops if op.name in kept)
-        result = candidate.prepared.followed_by(self._run(recipe.converting(), view.model))
+        result = candidate.prepared.followed_by(adjusted).followed_by(self._run(recipe.converting(), view.model))
         result.notes.extend(notes)
         return Candidate(recipe, candidate.prepared, result, in_order)
 
     def measured(self, candidate: Candidate) -> Candidate:
-        return dataclasses.replace(candidate, measured=self.testbed.measure(candidate.result.model))
+        measured = self.testbed.measure(model := candidate.result.model)
+        for node in model.graph if measured.refusals is not None else ():
+            if node.name in candidate.recipe.off_device and node.outputs[0].name not in (measured.refusals or ()):
+                failure = f"it takes the node '{node.name}' all the same, which was to stay off it"
+                return dataclasses.replace(candidate, measured=Measurement(failure=failure))
+        return dataclasses.replace(candidate, measured=measured)
 
     def attribution(self, candidate: Candidate) -> Attribution:
         """Where its error comes from, on the sample for which that is worst."""
         assert candidate.measured.worst is not None
         largest = min((float(each.narrow.max) for each in self.formats if not each.is_exact), default=math.inf)
         models = candidate.prepared.model, candidate.result.model
-        return Attribution(*models, self.testbed, candidate.measured.worst.feed, largest)
+        return Attribution(*models, self.testbed, candidate.measured.worst, largest)
 
     def observed(self, model: ir.Model, formats: Sequence[Format]) -> Statistics:
         """The ranges of the inputs, and all that the formats watch, from one run over the calibration samples."""
         watch = joined(each.watch(model) for each in formats)
         try:
-            return self.testbed.samples.statistics(self.testbed.original.rewritten(model), watch)
+            return self.testbed.cases.statistics(self.testbed.original.rewritten(model), watch)
         except Failure as failure:
             raise InputError(f"the model's values can't be observed: {failure.detail}") from failure
 
     def _off_device(self, view: OnnxView, wide: Collection[str]) -> frozenset[str]:
-        """The nodes to hide from a runtime that partitions by itself: those that the user bars, and the `wide` ones."""
-        if not self.testbed.places_nodes:
+        """The nodes to hide from a runtime that partitions by itself: those meant for others, and the `wide` ones."""
+        devices = self.target.backends
+        greedy = next((each for each in devices if each.runtime.places_nodes and not each.runtime.on_host), None)
+        if greedy is None:
             return frozenset()
-        (device,) = self.target.backends
-        demands = dataclasses.replace(self.target, minimize=None).with_backends([device.restriction])
-        barred = [each.name for each in make_plan(view, demands).fallback]
-        return frozenset([*barred, *(wide if device.rounds_to else ())])
+        asked = [each.restriction if each is greedy else each for each in devices]
+        placement = make_plan(view, dataclasses.replace(self.target, minimize=None).with_backends(asked)).placement
+        barred = [at for backend, members in placement.segments if backend != greedy.name for at in members]
+        return frozenset([*(view.ops[at].name for at in barred), *(wide if greedy.rounds_to else ())])
 
     def _run(self, passes: Sequence[Pass], model: ir.Model) -> Result:
         return self.runner.run(passes, model, after=self.exact_passes)

@@ -1,5 +1,6 @@
 """The search for a recipe within the error budget: measure, find the nodes that err, change the worst, and repeat."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -79,8 +80,6 @@ class Search:
             yield f"the model was left as it is, since {self._testbed.name} does worse on its optimised form"
         if self._timed_out and best.error > self._aim:
             yield "the search ended at its time limit, with the best model so far"
-        if best.recipe.rounds and not self._testbed.samples.are_given:
-            yield "ranges come from generated inputs, and real ones may overflow float16; pass some with --inputs"
 
     def _rank(self, candidate: Candidate) -> tuple[float, ...]:
         """Lower is better. Within the budget, nodes that are off the device or in float32 count more than the error."""
@@ -91,7 +90,7 @@ class Search:
     def _moves(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
         """The changes that may improve a candidate, cheapest first. They end at the deadline."""
         try:
-            for kind in (self._as_given, self._in_other_forms, self._wider, self._narrow_again):
+            for kind in (self._as_given, self._without_repairs, self._in_other_forms, self._wider, self._narrow_again):
                 moves = kind(current, wide)
                 while not self._is_late() and (move := next(moves, None)):
                     yield move
@@ -113,6 +112,16 @@ class Search:
                 lambda other: self._rank(other) < self._rank(current),
             )
 
+    def _without_repairs(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
+        """Where a repair is itself wrong, as a smaller fill is for huge scores, no wider node would mend that."""
+        worst, recipe = current.measured.worst, current.recipe
+        if wide or worst is None or not (recipe.rounds and recipe.repairs) or current.error <= self._widens_above:
+            return
+        if (error := self._testbed.error_unrounded(current.prepared.model, worst)) > self._aim:
+            other = self._fitter.rewritten(dataclasses.replace(self._start, repairs=False), recipe.forms)
+            if self._testbed.error_unrounded(other.prepared.model, worst) < error / 2:
+                yield _Move(self._fitter.converted(self._fitter.scaled(other)), lambda _: True)
+
     def _in_other_forms(self, current: Candidate, wide: Sequence[str]) -> Iterator[_Move]:
         """Each other way to write an op type that the device errs on."""
 
@@ -129,7 +138,10 @@ class Search:
                     continue
                 self._tried_forms.add((op_type, name))
                 report_progress(f"the error is {current.error:.2g}; trying '{name}' on each {op_type}")
-                other = self._fitter.rewritten(self._start, {**current.recipe.forms, op_type: names[:at]})
+                other = self._fitter.rewritten(
+                    dataclasses.replace(self._start, repairs=current.recipe.repairs),
+                    {**current.recipe.forms, op_type: names[:at]},
+                )
                 is_used = any(step.name == name for step in other.prepared.trace)
                 if is_used and _count(op_type, other) < _count(op_type, current):
                     self._forms_left -= 1

@@ -31,6 +31,10 @@ class Frontend(RewritingDialect):
     def harness(self, model: Any, file: StrPath | None = None) -> Harness:
         """`file` is where the model was read from, if it has not changed since."""
 
+    @abstractmethod
+    def state_ranges(self, model: Any, text: str) -> None:
+        """Write the ranges of the inputs into the model's metadata, from where its harness reads them."""
+
     def advice(self, model: Any) -> list[str]:
         """What the user could do for a better result."""
         return []

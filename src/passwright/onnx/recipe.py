@@ -22,10 +22,9 @@ Forms = Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """Applying it means running `rewriting`, `scaling` and `converting`, in that order. They measure nothing.
+    """Applying it means running `rewriting`, `scaling`, `adjusting` and `converting`, which measure nothing.
 
-    `rewriting` reads the fields up to `forms`, `scaling` also `statistics`, and `converting` the rest. So a recipe
-    can be filled in while it is applied.
+    Each reads more of the fields, in the order in which they stand. So a recipe can be filled in while it is applied.
     """
 
     formats: Sequence[Format] = ()
@@ -34,21 +33,25 @@ class Recipe:
     """Whether refused nodes are lowered again, now that some approximations may be used."""
     approximate: bool = False
     """Whether all approximations may be used, and not only those that are finer than the formats."""
+    copies_dequantize: bool = False
+    """Whether each reader gets a DequantizeLinear of its own. onnxruntime sees to that too late inside a function."""
+    repairs: bool = True
+    """Whether the formats' repairs are made."""
     forms: Forms = field(default_factory=dict)
     statistics: Statistics = field(default_factory=dict)
+    wide: frozenset[str] = frozenset()
+    """The names of the nodes that stay in float32."""
     groups: Mapping[Format, frozenset[str]] = field(default_factory=dict)
     """The names of the nodes that are converted to each format."""
     off_device: frozenset[str] = frozenset()
     """The names of the nodes to keep from a runtime that would take them by itself."""
-    copies_dequantize: bool = False
-    """Whether each reader gets a DequantizeLinear of its own. onnxruntime sees to that too late inside a function."""
 
     @property
     def rounds(self) -> bool:
         return not all(each.is_exact for each in self.formats)
 
     def rewriting(self) -> list[Pass]:
-        passes = [Flatten(), *(repair for each in self.formats for repair in each.repairs())]
+        passes = [Flatten(), *(repair for each in self.formats for repair in each.repairs() if self.repairs)]
         if self.lowers:
             skipped = [name for names in self.forms.values() for name in names]
             if not self.approximate:
@@ -62,6 +65,9 @@ class Recipe:
 
     def scaling(self) -> list[Pass]:
         return [scaling for each in self.formats for scaling in each.scalings(self.statistics)]
+
+    def adjusting(self) -> list[Pass]:
+        return [adjustment for each in self.formats for adjustment in each.adjustments(self.wide)]
 
     def converting(self) -> list[Pass]:
         passes: list[Pass] = [each.conversion(nodes) for each, nodes in self.groups.items()]

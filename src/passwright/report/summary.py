@@ -14,7 +14,7 @@ from passwright.planning.plan import Plan
 from passwright.verification.verdict import Culprit, Verification
 
 if TYPE_CHECKING:
-    from passwright.verification.budget import Accuracy
+    from passwright.accuracy.budget import Accuracy
 
 
 class PassRow(NamedTuple):

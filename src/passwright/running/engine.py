@@ -6,6 +6,7 @@ import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from passwright.accuracy.ranges import check_in_range
 from passwright.backends.handover import Handover
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
@@ -31,6 +32,7 @@ class Engine:
     def __init__(self, harness: Harness, settings: Settings) -> None:
         self.harness, self._settings = harness, settings
         self._defaults = frozenset(spec.name for spec in harness.inputs if spec.default)
+        self._ranges = harness.stated_ranges()
         self._lock = threading.RLock()
         self._checkers: dict[frozenset[str], Checker] = {}
         self._plans: dict[frozenset[str], CompiledPlan] = {}
@@ -63,6 +65,7 @@ class Engine:
     def prepared(self, given: object) -> tuple[CompiledPlan, Values]:
         """The plan for a feed, checked on it if it is the first of its kind, and the values to call it with."""
         feed = self.harness.feed(given)
+        check_in_range(feed, self._ranges)
         if (kind := self._kind(feed)) not in self._checked:
             with self._lock:
                 if kind not in self._checked:

@@ -1,45 +1,77 @@
 """Where an inexact ONNX model is measured: on its devices' runtimes, or on the reference where they are only tables."""
 
+from __future__ import annotations
+
 import contextlib
+import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import onnx_ir as ir
 
+from passwright.accuracy.budget import Accuracy, Budget
+from passwright.accuracy.cases import Case, Cases
 from passwright.backends.base import Backend
 from passwright.backends.device import Device
 from passwright.backends.isolated import Loaded, in_child
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError, PasswrightError, first_line
 from passwright.base.progress import report_progress
+from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.frontend.harness import OnnxHarness
+from passwright.onnx.frontend.ties import Ties
+from passwright.onnx.graph.copying import copy_model
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
-from passwright.verification.budget import Accuracy, Budget
 from passwright.verification.executable import Chain, Executable, Values
-from passwright.verification.harness import Members
-from passwright.verification.inputs.samples import Sample
-from passwright.verification.verifier import Verifier
+from passwright.verification.harness import Harness, Members
+
+_EMULATED_WORK, _MOST_EMULATED = 2e8, 16
+"""An emulator runs as many cases as take this many operations, and at least one. The stand-in runs them all."""
+
+
+class CaseError(NamedTuple):
+    error: float
+    case: Case
 
 
 class Measurement(NamedTuple):
-    error: float = math.inf
-    """On the sample for which it is worst."""
-    worst: Sample | None = None
+    errors: Sequence[CaseError] = ()
+    """The worst of the cases without slack and, if there are any, the worst of those with some."""
     refusals: Mapping[str, str] | None = None
     """The nodes that the runtime left to the CPU, if it placed them itself."""
     failure: str | None = None
     """Why the model could not be run."""
+    confirmed: Case | None = None
+    """A case that ran on the device itself, with the ties decided as they were there."""
+
+    @property
+    def error(self) -> float:
+        return max((each.error for each in self.errors), default=math.inf)
+
+    @property
+    def worst(self) -> Case | None:
+        return max(self.errors, key=lambda each: each.error).case if self.errors else None
+
+
+def _worst_by_slack(errors: Iterable[CaseError]) -> list[CaseError]:
+    worst: dict[float, CaseError] = {}
+    for each in errors:
+        worst[each.case.slack] = max(worst.get(each.case.slack, each), each, key=lambda pair: pair.error)
+    return [worst[slack] for slack in sorted(worst)]
 
 
 class Testbed:
     """Measures models against one original. Runtimes run in a child process."""
 
-    def __init__(self, devices: Sequence[Device], verifier: Verifier, budget: Budget) -> None:
-        self.devices, self.samples, self.budget = devices, verifier.samples, budget
-        self.original = cast(OnnxHarness, verifier.harness)
+    def __init__(self, devices: Sequence[Device], original: Harness, cases: Cases, budget: Budget) -> None:
+        self.devices, self.cases, self.budget = devices, cases, budget
+        self.original = cast(OnnxHarness, original)
         self._runtimes = {
             each.name: each.runtime for each in devices if each.has_runtime and not each.runtime.skips_roundings
         }
@@ -48,24 +80,87 @@ class Testbed:
         self.name = " and ".join(self._runtimes) or "the reference"
         self.places_nodes = self.is_real and len(devices) == 1 and devices[0].runtime.places_nodes
         """Whether its one runtime is given whole models."""
+        self._emulator = devices[0] if self.places_nodes and devices[0].runtime.is_emulated else None
 
-    def measure(self, model: Any, file: Path | None = None, *, on: Sample | None = None) -> Measurement:
-        """Run a model, or the file that it was written to, `on` one sample or on all."""
+    def measure(self, model: Any) -> Measurement:
+        """The worst error of a model over the cases."""
         report_progress(f"measuring the error on {self.name}")
         try:
-            with self.load(model, file) as (executable, refusals):
-                samples = self.samples.ordinary if on is None else [on]
-                return Measurement(*self.budget.worst(executable, samples), refusals)
+            with _Judge(self, model, self.load) as judge:
+                if self._emulator is not None:
+                    return self._measure_on_emulator(self._emulator, model, judge)
+                errors = _worst_by_slack(map(judge.error, self.cases))
+                return Measurement(errors, judge.refusals, confirmed=errors[0].case)
         except Failure as failure:
             return Measurement(failure=failure.detail)
 
+    def confirm(self, model: Any, file: Path | None, measured: Measurement) -> Measurement:
+        """Run the final form of a model that was measured, or the file that it was written to, on one case again."""
+        assert measured.confirmed is not None
+        report_progress(f"checking the result on {self.name}")
+        try:
+            with self.load(model, file) as (executable, _):
+                error = self.budget.error(measured.confirmed, executable(measured.confirmed.feed))
+        except Failure as failure:
+            return Measurement(failure=failure.detail)
+        return Measurement([CaseError(error, measured.confirmed)])
+
+    def error_unrounded(self, model: Any, case: Case) -> float:
+        """The error of a model on the reference, which is that of its repairs and approximations alone."""
+        with _Judge(self, model, self._load_on_reference) as judge:
+            return judge.error(case).error
+
     def accepted(self, measured: Measurement, kept: Sequence[str] = (), causes: Sequence[str] = ()) -> Accuracy:
         """The accuracy of a model within the budget. For any other, raise an error that names the `causes`."""
-        if measured.failure is not None:
+        if not measured.errors:
             raise InputError(f"{self.name} can't run the model: {measured.failure}")
-        accuracy = Accuracy(measured.error, self.budget.max_error, self.name, not self.samples.are_given, tuple(kept))
+        (error, case), max_error = measured.errors[0], self.budget.max_error
+        accuracy = Accuracy(
+            error, max_error, self.name, not self.cases.are_given, tuple(kept), self.cases.ranges, case.description
+        )
+        for error, edge in measured.errors[1:]:
+            accuracy = dataclasses.replace(
+                accuracy,
+                edge_error=error * edge.slack,
+                max_edge_error=max_error * edge.slack,
+                worst_edge=edge.description,
+            )
         self.budget.enforce(accuracy, causes)
         return accuracy
+
+    def _measure_on_emulator(self, device: Device, model: ir.Model, judge: _Judge) -> Measurement:
+        """Run as many of the stand-in's worst cases as are affordable, and any that it finds over the budget."""
+        view = OnnxView(model)
+        affordable = min(max(int(_EMULATED_WORK / (sum(map(view.work, range(len(view.ops)))) + 1)), 1), _MOST_EMULATED)
+        rounds = device.runtime.emulator_rounds
+        estimates = [0.0] * len(self.cases)
+        if affordable < len(self.cases) or not rounds:
+            with _Judge(self, self._stand_in(device, model, judge.refusals), self._load_on_reference) as stand_in:
+                estimates = [stand_in.error(case).error for case in self.cases]
+        order = sorted(range(len(self.cases)), key=lambda number: -estimates[number])
+        first = next(number for number in order if number < self.cases.sample_count)
+        results: dict[int, CaseError] = {}
+        for number in dict.fromkeys([first, *order]):
+            is_settled = any(error > self.budget.max_error for error, _ in results.values())
+            if len(results) >= affordable and (is_settled or estimates[number] <= self.budget.max_error):
+                break
+            results[number] = judge.error(self.cases[number])
+        estimated = (CaseError(estimates[at], self.cases[at]) for at in order if at not in results or not rounds)
+        errors = _worst_by_slack(itertools.chain(results.values(), estimated))
+        return Measurement(errors, judge.refusals, confirmed=results[first].case)
+
+    def _stand_in(self, device: Device, model: ir.Model, refusals: Mapping[str, str] | None) -> ir.Model:
+        """The model with the nodes that the device takes in the format that it rounds them to."""
+        if (rounding := device.rounds_to) is None or not rounding.suits(model):
+            return model
+        taken = [str(node.name) for node in model.graph if node.outputs[0].name not in (refusals or ())]
+        rounding.conversion(frozenset(taken)).run(copy := copy_model(model))
+        return copy
+
+    @contextlib.contextmanager
+    def _load_on_reference(self, model: Any, file: Path | None = None) -> Iterator[Loaded]:
+        with _as_failure(), self.original.rewritten(model, [file] if file else []).load() as executable:
+            yield Loaded(executable)
 
     @contextlib.contextmanager
     def load(self, model: ir.Model, file: Path | None = None) -> Iterator[Loaded]:
@@ -76,14 +171,46 @@ class Testbed:
             elif self.is_real:
                 yield Loaded(self._partitioned(model, stack))
             else:
-                yield Loaded(stack.enter_context(self.original.rewritten(model, [file] if file else []).load()))
+                yield stack.enter_context(self._load_on_reference(model, file))
 
     def _partitioned(self, model: ir.Model, stack: contextlib.ExitStack) -> Executable:
-        overridden = [spec.name for spec in self.original.inputs if spec.default and spec.name in self.samples.ranges]
+        overridden = [spec.name for spec in self.original.inputs if spec.default and spec.name in self.cases[0].feed]
         harness = self.original.rewritten(model).in_groups(overridden)
         segments = make_plan(harness.view, Target(self.devices)).placement.segments
         parts = [_Segment(harness, members, self._runtimes.get(backend or ""), stack) for backend, members in segments]
         return _WholeModel([part for part in parts if part.has_outputs], harness)
+
+
+class _Judge(contextlib.ExitStack):
+    """Gives a model's error on one case after another, and forgives the decisions that it turns at ties."""
+
+    def __init__(self, testbed: Testbed, model: Any, load: Callable[[Any], AbstractContextManager[Loaded]]) -> None:
+        super().__init__()
+        self._budget, self._original, self._model, self._load = testbed.budget, testbed.original, model, load
+        self._run, self.refusals = self.enter_context(load(model))
+
+    def error(self, case: Case) -> CaseError:
+        """The error, and the case with the outputs that it is the distance from."""
+        actual = self._run(case.feed)
+        error = self._budget.error(case, actual)
+        if error > self._budget.max_error / 2 and self._showing_decisions is not None:
+            ties, run = self._showing_decisions
+            with contextlib.suppress(Failure):  # the original may refuse a wrong decision
+                if (expected := ties.expected(case.feed, run(case.feed))) is not None:
+                    decided_alike = case._replace(expected=expected)
+                    if (less := self._budget.error(decided_alike, actual)) < error:
+                        return CaseError(less, decided_alike)
+        return CaseError(error, case)
+
+    @functools.cached_property
+    def _showing_decisions(self) -> tuple[Ties, Executable] | None:
+        if not isinstance(self._model, ir.Model):
+            return None
+        ties = self.enter_context(Ties(self._original, self._budget.max_error))
+        if (shown := ties.shown_by(self._model)) is None:
+            return None
+        shows_all = len(shown.graph.outputs) == len(self._model.graph.outputs)
+        return ties, self._run if shows_all else self.enter_context(self._load(shown)).executable
 
 
 class _Segment(Executable):

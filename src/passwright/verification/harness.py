@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from passwright.base.errors import InputError, first_line
+from passwright.base.interval import Interval
 from passwright.planning.view import GraphView
 from passwright.verification.executable import Executable, Values
 
@@ -43,6 +44,12 @@ class InputSpec:
     """Reads the value that it has when it is not fed."""
     landmarks: tuple[float, ...] = ()
     """The values at which it meets a bound or a comparison, such as the padding token, which a draw would miss."""
+    limits: Interval | None = None
+    """All the values that the graph can tell apart: the indices of its table, or the range of its quantiser."""
+    is_additive_mask: bool = False
+    """Whether it is added to the scores of a Softmax."""
+    sets_sizes: bool = False
+    """Whether its values decide how large some tensor is, or how long a loop runs."""
 
 
 class Threshold(NamedTuple):
@@ -125,6 +132,14 @@ class Harness(ABC):
     def keeps_random_state(self) -> bool:
         """Whether what a call draws depends on the calls before it."""
         return False
+
+    def stated_ranges(self) -> dict[str, Interval]:
+        """The ranges of inputs that an inexact model says it was made for."""
+        return {}
+
+    def quantised_outputs(self) -> dict[str, float]:
+        """The zero point of each output whose integers stand for real numbers."""
+        return {}
 
     def narrowest_float(self) -> str | None:
         """The dtype whose default tolerance holds for every output, if that is not each output's own."""

@@ -75,8 +75,10 @@ def test_a_graph_without_shapes_says_why_it_is_not_lowered():
 def test_approximations_are_opt_in_and_measured():
     model, support = export(lambda x: F.gelu(x.tanh() * 3).tanh(), X), pw.ops("tanh", "mul", "add")
     assert lowered(model, support)[1] == 2
-    result, count = lowered(model, support, approximate=True)
+    result, count = lowered(model, support, approximate=True, inputs=X)
     assert count == 1
+    with pytest.raises(pw.InputError, match="wider --range"):
+        pw.Runner(result.model, check=False)((100 * X,))
     assert 0 < result.accuracy.error < 1e-3
 
 

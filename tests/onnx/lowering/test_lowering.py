@@ -104,7 +104,7 @@ def test_approximations_are_opt_in_and_measured(node, listed, bound):
     model = parse_model(f"(float[64] x, bool[64] c) => (y) {{ a = Add(x, x) b = {node} y = Sin(b) }}")
     backend = pw.ops("Add", "Mul", "Sin", *listed)
     assert count(pw.optimize(model, backend=backend).model, backend) == 2
-    result = pw.optimize(model, backend=backend, approximate=True)
+    result = pw.optimize(model, backend=backend, approximate=True, ranges={"x": (-4, 4)})
     assert count(result.model, backend) == 1
     largest = pw.verify(model, result.model, tolerance=pw.Tolerance(0, 1)).largest_difference
     assert (1e-5 if "Erf" in node else 0) <= largest <= bound

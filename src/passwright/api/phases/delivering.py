@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from passwright.accuracy import ranges
 from passwright.api.build import Build
 from passwright.api.models import priced
 from passwright.api.options import CompileOptions, OptimizeOptions
@@ -19,7 +20,7 @@ def take_demands(build: Build, options: CompileOptions) -> Build:
         compiles = len(devices) == 1 and devices[0].has_runtime and devices[0].runtime.can_precompile
         if build.frontend.name != "onnx" or not compiles:
             raise InputError("a precompiled model needs an ONNX model and one backend that compiles, such as qnn")
-    rounds = build.frontend.name == "onnx" and any(device.rounds_to for device in devices)
+    rounds = build.frontend.name == "onnx" and any(device.rounds_to or device.runtime.is_emulated for device in devices)
     return dataclasses.replace(build, target=options.target(devices), must_measure=rounds or options.precompiled)
 
 
@@ -49,6 +50,13 @@ def fuse(build: Build, options: CompileOptions) -> Build:
     return dataclasses.replace(build, model=precompiled(build.model, build.target.backends[0].runtime), file=None)
 
 
+def state_ranges(build: Build, options: OptimizeOptions) -> Build:
+    """Write the ranges of inputs that an inexact model was made for into its metadata."""
+    if build.accuracy is not None and build.accuracy.ranges:
+        build.frontend.state_ranges(build.model, ranges.as_text(build.accuracy.ranges))
+    return build
+
+
 def write(build: Build, options: OptimizeOptions) -> Build:
     """Write the model to a draft, check that file, and rename it to the output. With no output, check the model."""
     if build.is_written:
@@ -66,6 +74,6 @@ def write(build: Build, options: OptimizeOptions) -> Build:
 def _check(build: Build, file: Path | None) -> None:
     """An inexact model must keep the budget, and an exact one must give the results that were verified."""
     if build.testbed is not None and build.measured is not None:
-        build.testbed.accepted(build.testbed.measure(build.model, file, on=build.measured.worst))
+        build.testbed.accepted(build.testbed.confirm(build.model, file, build.measured))
     elif build.verifier and (problem := build.verifier.check_copy(build.model, [file] if file else [])) is not None:
         raise MismatchError(problem, [], ["the passes were right, but the fused or written model is not"])

@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from passwright.base.errors import InputError, first_line
+from passwright.base.interval import Interval
 from passwright.fx.analysis.thresholds import landmarks_of
 from passwright.fx.graph.nodes import SYMBOLS, argument, attribute_of, names_of, nodes_in, value_of
 from passwright.fx.graph.program import Program
@@ -108,7 +109,8 @@ class Inputs:
             return InputSpec(name, np.dtype(np.float32 if bound is None else np.int64), None, bound)
         dims = tuple(str(size.node.expr) if _is_dynamic(size) else int(size) for size in tensor.shape)
         landmarks = landmarks_of(node, self._program, is_integer=not tensor.dtype.is_floating_point)
-        return InputSpec(name, numpy_dtype(tensor.dtype), dims, bound, landmarks=landmarks)
+        limits = None if bound is None else Interval(0, bound - 1)
+        return InputSpec(name, numpy_dtype(tensor.dtype), dims, bound, landmarks=landmarks, limits=limits)
 
     def _table_sizes(self, node: Node) -> Iterator[int]:
         """The size of each table that the value indexes, also once it is reshaped."""

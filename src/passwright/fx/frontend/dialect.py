@@ -31,7 +31,7 @@ from passwright.fx.graph.nodes import (
     unpacks,
     value_of,
 )
-from passwright.fx.graph.program import Exported, Program, program_of
+from passwright.fx.graph.program import INPUT_RANGES, Exported, Program, program_of
 from passwright.fx.io import archives
 from passwright.passes.base import read_outcome, takes_program
 from passwright.passes.context import Context
@@ -140,6 +140,10 @@ class FxDialect(Frontend):
         from passwright.fx.frontend.pipelines import builtins
 
         return builtins()
+
+    def state_ranges(self, model: Any, text: str) -> None:
+        meta = program_of(model).module.meta
+        meta["custom"] = {**meta.get("custom", {}), INPUT_RANGES: text}  # the only key that a file keeps
 
     def advice(self, model: Any) -> list[str]:
         return FxView(model).cautions()

@@ -13,7 +13,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from passwright.accuracy import ranges
 from passwright.base.errors import InputError, first_line
+from passwright.base.interval import Interval
 from passwright.base.wording import counted
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.analysis.inputs import Inputs
@@ -32,7 +34,7 @@ from passwright.fx.graph.nodes import (
     tensor_digest,
     value_of,
 )
-from passwright.fx.graph.program import Program, program_of
+from passwright.fx.graph.program import INPUT_RANGES, Program, program_of
 from passwright.fx.graph.subgraph import Subgraph, bind_inputs, subgraph
 from passwright.fx.graph.torch_internals import FakeTensor, pytree
 from passwright.fx.io import archives
@@ -89,6 +91,9 @@ class FxHarness(Harness):
     def sizes_follow_values(self) -> bool:
         sizes = (value_of(node) for node in self.program.graph.nodes)
         return any(isinstance(each, torch.SymInt) and free_unbacked_symbols(each) for each in sizes)
+
+    def stated_ranges(self) -> dict[str, Interval]:
+        return ranges.from_text(self.program.module.meta.get("custom", {}).get(INPUT_RANGES, "{}"))
 
     def interface_change(self) -> str | None:
         before, after = self.original.program, self.program

@@ -30,6 +30,9 @@ from passwright.fx.graph.torch_internals import MODULE_TABLES, input_tree, set_f
 
 Model = GraphModule | ExportedProgram
 
+INPUT_RANGES = "passwright.input_ranges"
+"""The key, in a module's `meta["custom"]`, of the ranges of inputs that it was made for."""
+
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 _OF_TRAINING = (OutputKind.LOSS_OUTPUT, OutputKind.GRADIENT_TO_PARAMETER, OutputKind.GRADIENT_TO_USER_INPUT)
 _ARGUMENTS = {torch.SymInt: SymIntArgument, torch.SymFloat: SymFloatArgument, torch.SymBool: SymBoolArgument}

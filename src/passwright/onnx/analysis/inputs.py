@@ -1,12 +1,14 @@
 """Inferring from a graph which values its inputs may take."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
+from passwright.base.interval import EMPTY, Interval
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.operators import ARRAY_DTYPES, COMPARISONS, RESHAPES, attribute
-from passwright.onnx.graph.walk import label, op_name, reads
+from passwright.onnx.graph.walk import is_standard, label, op_name, reads
 from passwright.verification.harness import InputSpec, Threshold
 from passwright.verification.inputs.landmarks import LARGEST_BOUND, Line, landmarks, line_with_constant
 
@@ -18,25 +20,34 @@ _KEEP_EXTREMES = frozenset(
 _BOUND_ATTRIBUTES = {"Clip": ("min", "max"), "Shrink": ("lambd",), "ThresholdedRelu": ("alpha",)}
 _SIZING = {"ConstantOfShape": 0, "Expand": 1, "Loop": 0, "Pad": 1, "Range": 0, "Resize": 1, "Tile": 1}
 """The first input from which on an op's inputs decide how much it makes."""
+_SIZING_COUNT = {"Loop": 1, "Pad": 1}
 _WIDEST_SEARCH = 2000
+_UNKNOWN_TABLE = 2
+"""How many rows a table of dynamic size is taken to have."""
+_LEAST_FILL, _MOST_SPECIAL_VALUES = 1000, 8
 
 
 def input_specs(facts: Facts) -> list[InputSpec]:
-    model, specs = facts.model, []
+    model, specs, sizing = facts.model, [], _behind_sizes(facts.model.graph)
     for value in model.graph.inputs:
         default = value.const_value if value.is_initializer() else None
         if default is not None and model.ir_version < 4:
             continue
         kind, dims, _ = facts[value]
         is_integer = kind and kind.is_integer() and default is None
-        bounds, is_mask = _roles(value, facts) if is_integer else ([], False)
+        tables, is_mask = _roles(value, facts) if is_integer else ([], False)
+        bounds = [_UNKNOWN_TABLE if size is None else size for size in tables]
+        is_real = kind is not None and kind.is_floating_point()
         specs.append(
             InputSpec(
                 value.name or "",
                 kind.numpy() if kind else None,
                 None if dims is None else tuple(dim if isinstance(dim, int) else dim.text for dim in dims),
                 bound=min(bounds, default=None),
-                is_mask=is_mask and not bounds,
+                is_mask=_multiplies_a_fill(value, facts) if is_real else is_mask and not bounds,
+                limits=_quantised_range(value, facts) if is_real else _indices(tables) or _classes(value, facts),
+                is_additive_mask=is_real and _is_additive_mask(value),
+                sets_sizes=value in sizing,
                 landmarks=_landmarks(value, facts) if kind and default is None else (),
                 default=None if default is None else default.numpy,
             )
@@ -44,9 +55,9 @@ def input_specs(facts: Facts) -> list[InputSpec]:
     return specs
 
 
-def _roles(start: ir.Value, facts: Facts) -> tuple[list[int], bool]:
+def _roles(start: ir.Value, facts: Facts) -> tuple[list[int | None], bool]:
     """The sizes of the tables that an input indexes, and whether it is used as truth values."""
-    bounds, is_mask, seen = [], False, {start}
+    bounds, is_mask, seen = list[int | None](), False, {start}
     pending = [start]
     while pending and len(seen) < _WIDEST_SEARCH:
         for node, position in pending.pop().uses():
@@ -58,12 +69,114 @@ def _roles(start: ir.Value, facts: Facts) -> tuple[list[int], bool]:
             elif node.op_type in _LOOKUPS and position == 1 and (table := node.inputs[0]) is not None:
                 dims, axis = facts[table].dims or table.shape or (), attribute(node, "axis", 0)
                 size = dims[axis] if -len(dims) <= axis < len(dims) else None
-                bounds.append(size if isinstance(size, int) else 2)
+                bounds.append(size if isinstance(size, int) else None)
             elif node.op_type == "Cast" and (to := node.attributes.get("to")) and to.value == ir.DataType.BOOL:
                 is_mask, onward = True, ()
             pending += [value for value in onward if value not in seen]
             seen.update(onward)
     return bounds, is_mask
+
+
+def _indices(tables: list[int | None]) -> Interval | None:
+    """A negative index counts from the end."""
+    known = [size for size in tables if size is not None]
+    return Interval(-min(known), min(known) - 1) if known else None
+
+
+def _classes(start: ir.Value, facts: Facts) -> Interval | None:
+    """For an input that is only made one-hot, by that op or by comparing it with a list of all its values."""
+    found = EMPTY
+    for node in _readers(start):
+        constants = [tensor.numpy() for tensor in map(facts.tensor, node.inputs) if tensor is not None]
+        if is_standard(node, "OneHot") and len(constants) == 2:
+            found = found.hull(Interval(-int(constants[0].item()), int(constants[0].item()) - 1))
+        elif is_standard(node, "Equal") and constants and len(np.unique(constants[0])) > _MOST_SPECIAL_VALUES:
+            found = found.hull(Interval(constants[0].min().item(), constants[0].max().item()))
+        else:
+            return None
+    return None if found == EMPTY else found
+
+
+def with_copies(start: ir.Value) -> list[ir.Value]:
+    """The value, and all that hold only its elements."""
+    found = [start]
+    for value in found:
+        for node, position in value.uses():
+            if op_name(node) in KEEP_VALUES and position == 0 and node.op_type != "Concat":
+                found += node.outputs
+    return found
+
+
+def _readers(start: ir.Value) -> list[ir.Node]:
+    """The nodes that compute something from the value's elements."""
+    nodes = (node for value in with_copies(start) for node in value.consumers())
+    return [node for node in nodes if node.op_type not in ("Shape", "Size", *KEEP_VALUES - {"Concat"})]
+
+
+def _quantised_range(start: ir.Value, facts: Facts) -> Interval | None:
+    found = EMPTY
+    for node in _readers(start):
+        if not is_standard(node, "QuantizeLinear") or not all(map(facts.tensor, node.inputs[1:])):
+            return None
+        dtype, scale = facts[node.outputs[0]].dtype, facts.array(node.inputs[1])
+        if dtype is None or not dtype.is_integer():
+            return None
+        zero = facts.array(node.inputs[2]).astype(float) if len(node.inputs) > 2 else 0
+        found = found.hull(
+            Interval(np.min((dtype.min - zero) * scale).item(), np.max((dtype.max - zero) * scale).item())
+        )
+    return None if found == EMPTY else found
+
+
+def is_added_before_softmax(value: ir.Value) -> bool:
+    """Whether it reaches a Softmax through nothing but moves and sums."""
+    return any(
+        is_standard(node, "LogSoftmax", "Softmax")
+        or (is_standard(node, "Add") and is_added_before_softmax(*node.outputs))
+        for node in _readers(value)
+    )
+
+
+def _is_additive_mask(start: ir.Value) -> bool:
+    """Whether it is only ever added to a product of queries and keys, on the way to a Softmax."""
+
+    def adds_it_to_scores(node: ir.Node) -> bool:
+        others = [value for value in node.inputs if value not in copies]
+        if is_standard(node, "Gemm"):
+            return others == list(node.inputs[:2])
+        return is_standard(node, "Add") and any(map(_is_from_a_product, others))
+
+    copies, readers = with_copies(start), _readers(start)
+    return bool(readers) and all(
+        adds_it_to_scores(node) and is_added_before_softmax(node.outputs[0]) for node in readers
+    )
+
+
+def _is_from_a_product(value: ir.Value | None, reach: int = 4) -> bool:
+    if not reach or value is None or (maker := value.producer()) is None:
+        return False
+    return is_standard(maker, "Einsum", "Gemm", "MatMul") or any(_is_from_a_product(v, reach - 1) for v in maker.inputs)
+
+
+def _multiplies_a_fill(start: ir.Value, facts: Facts) -> bool:
+    """Whether floats are used as truth values: cast to bool, or made into a mask as `(1 - x) * fill`."""
+    for node in _readers(start):
+        if is_standard(node, "Sub") and _numbers(node.inputs[0], facts) == [1]:
+            factors = (v for user in _readers(node.outputs[0]) if is_standard(user, "Mul") for v in user.inputs)
+            if any(t and t.size == 1 and abs(t.numpy().item()) >= _LEAST_FILL for t in map(facts.tensor, factors)):
+                return True
+    return any(value.producer() and facts[value].dtype == ir.DataType.BOOL for value in with_copies(start))
+
+
+def _behind_sizes(graph: ir.Graph) -> set[ir.Value]:
+    """The values whose contents decide how large some tensor is, or how long a loop runs."""
+    found = set[ir.Value]()
+    for node in reversed(graph):
+        if node.op_type in _SIZING:
+            found.update(filter(None, node.inputs[_SIZING[node.op_type] :][: _SIZING_COUNT.get(node.op_type)]))
+        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.outputs):
+            found.update(reads(node))
+    return found
 
 
 def _landmarks(start: ir.Value, facts: Facts) -> tuple[float, ...]:
@@ -110,7 +223,7 @@ def _bounds(node: ir.Node, facts: Facts) -> list[tuple[int, float]]:
 
 def thresholds_in(facts: Facts) -> Iterator[Threshold]:
     """Those of the top-level nodes, on values that depend on what the inputs hold."""
-    varying = _following(facts.model.graph, lambda value: True)
+    varying = following_contents(facts.model.graph)
     for node in facts.model.graph:
         for position, number in _bounds(node, facts):
             if (value := node.inputs[position]) is not None and value in varying:
@@ -120,17 +233,9 @@ def thresholds_in(facts: Facts) -> Iterator[Threshold]:
                 )
 
 
-def sizes_follow_values(graph: ir.Graph) -> bool:
-    """Whether larger floats in the inputs could make some tensor larger, or a loop longer."""
-    varying = _following(graph, lambda value: value.dtype is not None and value.dtype.is_floating_point())
-    return any(
-        not varying.isdisjoint(node.inputs[_SIZING[node.op_type] :]) for node in graph if node.op_type in _SIZING
-    )
-
-
-def _following(graph: ir.Graph, is_source: Callable[[ir.Value], bool]) -> set[ir.Value]:
+def following_contents(graph: ir.Graph) -> set[ir.Value]:
     """The values that depend on the contents of some inputs, and not just on their sizes."""
-    varying = {value for value in graph.inputs if not value.is_initializer() and is_source(value)}
+    varying = {value for value in graph.inputs if not value.is_initializer()}
     for node in graph:
         if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(reads(node)):
             varying.update(node.outputs)

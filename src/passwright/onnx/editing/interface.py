@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from passwright.accuracy import ranges
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
 from passwright.onnx.analysis.inference import facts_about
@@ -18,6 +19,9 @@ from passwright.onnx.rules.cleanup import DeadCode
 from passwright.passes.base import Pass
 from passwright.verification.edits import Comparison, Edit, EditTrial
 from passwright.verification.executable import Values
+
+INPUT_RANGES = "passwright.input_ranges"
+"""The key, in a model's metadata, of the ranges of inputs that it was made for."""
 
 _MOST_SUGGESTED = 5000
 
@@ -113,6 +117,8 @@ class Rename(Edit):
                 value.name = taken.claim(str(value.name))
         for value, name in zip(renamed, self.names.values()):
             value.name = name
+        if (stated := model.metadata_props.get(INPUT_RANGES)) is not None:
+            model.metadata_props[INPUT_RANGES] = ranges.as_text(_renamed(ranges.from_text(stated), self.names))
         return any(old != new for old, new in self.names.items())
 
     def comparisons(self, trial: EditTrial) -> Iterator[Comparison]:

@@ -18,6 +18,7 @@ from passwright.base.gc import full_collections_deferred
 from passwright.frontend.interface import Frontend
 from passwright.onnx.analysis.facts import UNEQUAL_DIMENSIONS
 from passwright.onnx.analysis.view import OnnxView
+from passwright.onnx.editing.interface import INPUT_RANGES
 from passwright.onnx.frontend import fusing, pipelines
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.fingerprint import fingerprint
@@ -127,6 +128,9 @@ class OnnxDialect(Frontend):
 
     def draft(self, model: ir.Model, path: StrPath) -> AbstractContextManager[Draft]:
         return writer.drafted(model, path)
+
+    def state_ranges(self, model: ir.Model, text: str) -> None:
+        model.metadata_props[INPUT_RANGES] = text
 
     def advice(self, model: ir.Model) -> list[str]:
         notes, defaults = [], sum(value.is_initializer() for value in model.graph.inputs)

@@ -12,13 +12,17 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
+from passwright.accuracy import ranges
 from passwright.base.errors import InputError
+from passwright.base.interval import Interval
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.constraints import SizeCheck, SizeSolver
 from passwright.onnx.analysis.facts import INFERRED_DIMENSIONS, UNEQUAL_DIMENSIONS
 from passwright.onnx.analysis.inference import facts_about
-from passwright.onnx.analysis.inputs import KEEP_VALUES, input_specs, sizes_follow_values, thresholds_in
+from passwright.onnx.analysis.inputs import KEEP_VALUES, input_specs, thresholds_in
+from passwright.onnx.analysis.quantised import zero_point_of
 from passwright.onnx.analysis.view import PARTITION_DOMAIN, OnnxView
+from passwright.onnx.editing.interface import INPUT_RANGES
 from passwright.onnx.frontend.narrow_floats import (
     NARROW_FLOATS,
     mentioned_dtypes,
@@ -48,6 +52,7 @@ from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Place, Threshold
 from passwright.verification.inputs.feeds import conformed
 from passwright.verification.inputs.generated import is_mask
+from passwright.verification.tolerance import is_float
 
 
 class OnnxHarness(Harness):
@@ -90,7 +95,14 @@ class OnnxHarness(Harness):
         return list(thresholds_in(self.view.facts))
 
     def sizes_follow_values(self) -> bool:
-        return sizes_follow_values(self.model.graph)
+        return any(spec.sets_sizes and spec.dtype and is_float(spec.dtype) for spec in self.inputs)
+
+    def stated_ranges(self) -> dict[str, Interval]:
+        return ranges.from_text(self.model.metadata_props.get(INPUT_RANGES, "{}"))
+
+    def quantised_outputs(self) -> dict[str, float]:
+        zero_points = {str(value.name): zero_point_of(value, self.view.facts) for value in self.model.graph.outputs}
+        return {name: zero for name, zero in zero_points.items() if zero is not None}
 
     def dimension_names_hold(self) -> bool:
         return INFERRED_DIMENSIONS in self.model.meta

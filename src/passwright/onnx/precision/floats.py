@@ -5,21 +5,27 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
+from passwright.onnx.analysis.arguments import reduced_axes
 from passwright.onnx.analysis.facts import MAX_ELEMENTS, Facts
 from passwright.onnx.analysis.inference import facts_about
+from passwright.onnx.analysis.inputs import following_contents
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.operators import COMPARISONS, attribute
 from passwright.onnx.graph.walk import is_quantised, is_standard, reads, subgraphs
+from passwright.onnx.precision.epsilons import RepairEpsilons
 from passwright.onnx.precision.formats import Format, Limits
-from passwright.onnx.precision.masks import RepairEpsilons, RepairMasks
-from passwright.onnx.precision.scaling import OVERFLOWS, Rescale, finite_peak
+from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
+from passwright.onnx.precision.masks import RepairMasks
+from passwright.onnx.precision.scaling import OVERFLOWS, Peaks, Rescale, finite_peak
 from passwright.onnx.precision.signatures import narrow_signature
 from passwright.passes.base import Pass
+from passwright.passes.errors import Unknown
 from passwright.verification.observers import Ranges, Statistics, Watch
 
 _TAKE_BOUNDS = ("Clip", "Max", "Min", *COMPARISONS)
 """For these, a constant beyond a format's range does what its largest number does."""
 _STEPS = ("Ceil", "Floor", "Round")
+_END_GROWTH = ("Cos", "Div", "LayerNormalization", "Log", "Sigmoid", "Sin", "Softmax", "Sqrt", "Tanh")
 
 
 class FloatFormat(Format):
@@ -30,12 +36,12 @@ class FloatFormat(Format):
         return not is_quantised(model)
 
     def limits(self, model: ir.Model, nodes: Collection[ir.Node], statistics: Statistics) -> Limits:
-        notes = []
+        facts, notes = facts_about(model), []
         if any(map(subgraphs, model.graph)):
             notes.append(
                 "the bodies of If, Loop and Scan nodes stay in float32, as the ranges in them are not measured"
             )
-        return Limits(self._unfit(facts_about(model)), notes)
+        return Limits(self._unfit(facts) | _growing_with_sizes(facts), notes)
 
     def _unfit(self, facts: Facts) -> set[ir.Node]:
         """The nodes with a value out of range, and the small ones that compute a size, an index or a position."""
@@ -62,13 +68,16 @@ class Float16(FloatFormat):
     approximations = ("erf_by_quintic",)
 
     def repairs(self) -> Sequence[Pass]:
-        return [RepairMasks()]
+        return [UnfoldMasks(), SplitFedMasks(), ShiftMasks(), RepairMasks()]
 
     def watch(self, model: ir.Model) -> Watch:
-        return {Ranges(): names_of(value for node in model.graph for value in node.outputs)}
+        return {Peaks(): names_of([*model.graph.inputs, *(value for node in model.graph for value in node.outputs)])}
 
     def scalings(self, statistics: Statistics) -> Sequence[Pass]:
-        return [Rescale(statistics[Ranges()]), RepairEpsilons()]
+        return [Rescale(statistics[Peaks()], statistics[Ranges()])]
+
+    def adjustments(self, wide: Collection[str]) -> Sequence[Pass]:
+        return [RepairEpsilons(wide)]
 
 
 class BFloat16(FloatFormat):
@@ -76,6 +85,43 @@ class BFloat16(FloatFormat):
 
     name, narrow = "bfloat16", ir.DataType.BFLOAT16
     approximations = ("erf_by_quintic", "erf_by_tanh")
+
+
+def _growing_with_sizes(facts: Facts) -> set[ir.Node]:
+    """The nodes whose floats a dynamic dimension can make as large as it likes, whatever the samples' sizes were.
+
+    They compute positions from sizes, or add along such a dimension. That ends at a bounded function or a division.
+    """
+    graph = facts.model.graph
+    if all(isinstance(dim, int) for value in graph.inputs for dim in facts[value].dims or ()):
+        return set()
+    found, growing, data = set[ir.Node](), set[ir.Value | None](), following_contents(graph)
+    for node in graph:
+        if facts[node.outputs[0]].dtype != ir.DataType.FLOAT:
+            continue
+        is_position = node.outputs[0] not in data and _makes_floats_of_sizes(node, facts)
+        if is_position or _adds_along_a_dynamic_axis(node, facts) or not growing.isdisjoint(node.inputs):
+            found.add(node)
+            if not is_standard(node, *_END_GROWTH):
+                growing.update(node.outputs)
+    return found
+
+
+def _makes_floats_of_sizes(node: ir.Node, facts: Facts) -> bool:
+    if is_standard(node, "Cast") and (source := node.inputs[0]) is not None:
+        return facts[source].dtype in (ir.DataType.INT32, ir.DataType.INT64) and facts.tensor(source) is None
+    return is_standard(node, "Range")
+
+
+def _adds_along_a_dynamic_axis(node: ir.Node, facts: Facts) -> bool:
+    try:
+        if is_standard(node, "CumSum"):
+            axes = facts.ints(node.inputs[1])
+        else:
+            axes = reduced_axes(node, facts) if is_standard(node, "ReduceL1", "ReduceSum", "ReduceSumSquare") else []
+        return any(not isinstance(facts.dims(node.inputs[0])[axis], int) for axis in axes)
+    except Unknown:
+        return False
 
 
 def _is_small(value: ir.Value, facts: Facts) -> bool:

@@ -24,7 +24,7 @@ class Format:
     """A narrower dtype in which the nodes of an ONNX model can compute. A subclass must set `name` and `narrow`.
 
     A model is fitted in this order: `repairs`, lowerings, one run over the samples for `watch`, `scalings`,
-    `limits` and `conversion`.
+    `limits`, `adjustments` and `conversion`.
     """
 
     name: str
@@ -50,7 +50,7 @@ class Format:
         return ()
 
     def watch(self, model: ir.Model) -> Watch:
-        """The statistics that `scalings` and `limits` need, beyond the `Ranges` of the model's inputs."""
+        """The statistics that `scalings` and `limits` need, beyond the `Ranges` that are stated for the inputs."""
         return {}
 
     def scalings(self, statistics: Statistics) -> Sequence[Pass]:
@@ -60,6 +60,10 @@ class Format:
     def limits(self, model: ir.Model, nodes: Collection[ir.Node], statistics: Statistics) -> Limits:
         """Which of the nodes that are wanted in this format can't have it."""
         return Limits()
+
+    def adjustments(self, wide: Collection[str]) -> Sequence[Pass]:
+        """Passes that make small changes for the sake of the format, to all nodes but the `wide` ones."""
+        return ()
 
     def conversion(self, nodes: Collection[str]) -> Pass:
         """The pass that makes the nodes of these names compute in the format."""

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from passwright.base.interval import EMPTY, Interval
+from passwright.accuracy.ranges import LONGEST_DIMENSION
+from passwright.base.interval import Interval
 from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.inference import facts_about
@@ -15,7 +16,6 @@ from passwright.onnx.precision.signatures import narrow_signature
 from passwright.verification.observers import Ranges, Statistics
 
 _RANGE = Interval(-(2**31), 2**31 - 1)
-_ASSUMED_LIMITS = (_RANGE.high, 2**24, 2**15, 2**10)
 
 
 class Int32(Format):
@@ -23,27 +23,17 @@ class Int32(Format):
     is_exact = True
 
     def limits(self, model: ir.Model, nodes: Collection[ir.Node], statistics: Statistics) -> Limits:
-        """Of the limits on the inputs that the samples keep, assume the loosest under which the most nodes fit."""
-        facts = facts_about(model)
-        inputs = [value for value in model.graph.inputs if facts[value].dtype == self.wide]
-        seen = max((statistics[Ranges()].get(str(value.name), EMPTY).peak for value in inputs), default=0)
-        best = Limits(self._unfit(nodes, facts, Bounds(facts)))
-        for limit in _ASSUMED_LIMITS:
-            if not best.unfit or limit < seen:
-                break
-            unfit = self._unfit(nodes, facts, Bounds(facts, dict.fromkeys(inputs, Interval(-limit, limit)), limit))
-            if len(unfit) < len(best.unfit):
-                subjects = [f"'{value.name}'" for value in inputs]
-                if facts.origins:
-                    subjects.append("each dynamic dimension")
-                best = Limits(unfit, [f"int32 is right as long as {' and '.join(subjects)} stay within ±{limit:,.0f}"])
-        return best
+        """The nodes with a value that might not fit, for inputs within their ranges. The size of a tensor does fit."""
+        facts, stated = facts_about(model), statistics[Ranges()]
+        given = {value: stated[value.name] for value in model.graph.inputs if value.name in stated}
+        bounds = Bounds(facts, given, LONGEST_DIMENSION)
 
-    def _unfit(self, nodes: Collection[ir.Node], facts: Facts, bounds: Bounds) -> set[ir.Node]:
         def fits(value: ir.Value | None) -> bool:
-            return _RANGE.low <= bounds[value].low <= bounds[value].high <= _RANGE.high
+            elements = facts[value].elements if value else None
+            is_size = elements is not None and all(not isinstance(n, int) or abs(n) <= _RANGE.high for n in elements)
+            return is_size or _RANGE.covers(bounds[value])
 
-        return {node for node in nodes if not all(map(fits, self._narrowed(node, facts)))}
+        return Limits({node for node in nodes if not all(map(fits, self._narrowed(node, facts)))})
 
     def _narrowed(self, node: ir.Node, facts: Facts) -> Iterator[ir.Value | None]:
         """A Slice's constant bounds are left out: it clamps them to the axis anyway."""

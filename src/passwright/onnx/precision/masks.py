@@ -1,6 +1,5 @@
-"""Attention masks and epsilons, whose constants are outside float16's range."""
+"""Attention masks, whose fills are outside float16's range."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
 from passwright.onnx.graph.walk import is_standard, op_name, reads
+from passwright.onnx.rewriting.conditions import made_by
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.planning.scheduling.groups import DisjointSets
@@ -19,9 +19,11 @@ from passwright.planning.scheduling.groups import DisjointSets
 FILL = -12000.0
 """What a masked score becomes. Five of these still add up within float16."""
 
+SOFTMAXES = ("LogSoftmax", "Softmax")
+
 _SMALLEST_FILL = 3e4
 _LARGEST_MASK = 2**24
-_SOFTMAXES = ("Softmax", "Sigmoid", "Exp")
+_CLOSING = ("Softmax", "Sigmoid", "Exp")
 """These turn any fill into 0."""
 
 
@@ -33,6 +35,10 @@ class Fill(NamedTuple):
     is_blurred: bool = False
     """Whether scores were added to them. In float32 the fill swallows those, and in float16 it does not."""
     is_infinite: bool = False
+    size: float = 0
+    """The greatest magnitude among them."""
+    is_log: bool = False
+    """Whether they went through a LogSoftmax, after which a model drops them by the same mask."""
 
 
 class Masks:
@@ -51,8 +57,10 @@ class Masks:
             escaped += [self._fills[v][1] for v in reads(node) if v in self._fills and v not in node.inputs]
             if not carried or is_standard(node, "IsInf", "IsNaN", "Shape"):
                 continue
-            scores = 0 if is_standard(node, *_SOFTMAXES) else 3 if is_standard(node, "Attention") else None
-            if carried.keys() == {scores} and carried[scores or 0][0].least > 0:
+            scores = 0 if is_standard(node, *_CLOSING) else 3 if is_standard(node, "Attention") else None
+            if (carried.keys() == {scores} and carried[scores or 0][0].least > 0) or self._drops_log_shares(
+                node, carried
+            ):
                 ended += numbers
             elif (fill := self._result(node, {at: fill for at, (fill, _) in carried.items()})) is not None:
                 self._fills |= {
@@ -66,6 +74,14 @@ class Masks:
         """The computed values that hold fills."""
         self.sources = [source for at, source in enumerate(self._sources) if self._joined.find(at) in masks]
         """Where the fills come in: a node's input at a position, or with None a ConstantOfShape's value."""
+
+    def _drops_log_shares(self, node: ir.Node, carried: dict[int, tuple[Fill, int]]) -> bool:
+        if len(carried) > 1 or not all(fill.is_log for fill, _ in carried.values()):
+            return False
+        (at,) = carried
+        return is_standard(node, "Where") or (
+            is_standard(node, "Mul") and self._is_indicator(node.inputs[1 - at], None)
+        )
 
     def _carried(self, node: ir.Node) -> Iterator[tuple[int, tuple[Fill, int]]]:
         """For each input that holds fills: its position, those fills, and the number of one of their sources."""
@@ -86,11 +102,15 @@ class Masks:
         if not levels.size or levels.min() < 0 < levels.max():
             return None
         least, most = sorted((float(levels.min()), float(levels.max())), key=abs)
-        return Fill(least, most, is_infinite=abs(most) == 2)
+        return Fill(least, most, is_infinite=abs(most) == 2, size=float(np.abs(array).max()))
 
     def _result(self, node: ir.Node, fills: dict[int, Fill]) -> Fill | None:
         """None if the node's result is no longer a mask or masked scores."""
         kind = op_name(node)
+        if kind == "LogSoftmax":
+            return fills[0]._replace(is_log=True)
+        if kind == "Sub" and len(fills) == 2 and (top := made_by(node.inputs[1], "ReduceMax")):
+            return fills[0] if top.inputs[0] is node.inputs[0] else None  # as `ShiftMasks` leaves it
         if is_standard(node, "Div", "Mul") and len(fills) == 1:
             ((position, fill),) = fills.items()
             other = node.inputs[1 - position]
@@ -113,6 +133,8 @@ class Masks:
             sum(part.most for part in parts) if adds else max((part.most for part in parts), key=abs),
             adds or any(part.is_blurred for part in parts),
             any(part.is_infinite for part in parts),
+            max(part.size for part in parts),
+            all(part.is_log for part in parts),
         )
 
     def _is_indicator(self, value: ir.Value | None, fill: ir.Value | None) -> bool:
@@ -140,7 +162,7 @@ def _levels(huge: np.ndarray) -> np.ndarray:
 
 
 def _times(fill: Fill, factor: float) -> Fill:
-    return fill._replace(least=fill.least * factor, most=fill.most * factor)
+    return fill._replace(least=fill.least * factor, most=fill.most * factor, size=fill.size * abs(factor))
 
 
 def _refilled(array: np.ndarray) -> np.ndarray:
@@ -164,7 +186,7 @@ class RepairMasks(Pass):
                 refilled[constant] = refilled.get(constant) or editor.derived(constant, _refilled)
                 editor.set_input(node, position, refilled[constant])
         for node in editor.nodes:
-            if is_standard(node, "Softmax") and (scores := node.inputs[0]) and (fill := masks.values.get(scores)):
+            if is_standard(node, *SOFTMAXES) and (scores := node.inputs[0]) and (fill := masks.values.get(scores)):
                 if fill.is_infinite:
                     _find_closed_rows(node, fill, editor)
                 if fill.is_blurred and not (fill.is_infinite and fill.least >= 2):
@@ -197,32 +219,3 @@ def _find_closed_rows(softmax: ir.Node, fill: Fill, editor: Editor) -> None:
             )
             for user, position in users:
                 editor.set_input(user, position, is_closed)
-
-
-_SMALLEST_EPSILON = {"Add": 2.0**-24, "Clip": 2.0**-14, "Max": 2.0**-14}
-"""The least float16 for a sum, where a larger one would shift the result, and the least normal one for a floor."""
-
-
-@dataclass(frozen=True)
-class RepairEpsilons(Pass):
-    """Raise each tiny positive constant that guards against a division by zero, so that float16 does not lose it."""
-
-    def run(self, model: ir.Model) -> bool:
-        editor, changed = Editor(model), False
-        for node in editor.nodes:
-            least = _SMALLEST_EPSILON.get(op_name(node), 0)
-            if is_standard(node, "Clip") and 0 < attribute(node, "min", 0) < least:
-                node.attributes["min"], changed = ir.AttrFloat32("min", least), True
-            for position, value in enumerate(node.inputs[:2]) if least else ():
-                tensor = editor.facts.tensor(value)
-                if (
-                    value
-                    and tensor
-                    and tensor.dtype == ir.DataType.FLOAT
-                    and tensor.size == 1
-                    and 0 < tensor.numpy().item() < least
-                ):
-                    editor.set_input(node, position, editor.derived(value, functools.partial(np.maximum, least)))
-                    changed = True
-        editor.finish()
-        return changed

@@ -72,10 +72,8 @@ class HideShapes(Pass):
         inside, hidden = set(nodes), dict[ir.Value, ir.Value]()
         for node in nodes:
             for position, value in enumerate(node.inputs):
-                if value and dims[value] and value.producer() not in inside and editor.facts.tensor(value) is None:
-                    hidden[value] = hidden.get(value) or editor.insert(
-                        node, "Compress", value, np.ones(dims[value][0], bool), axis=0
-                    )
+                if value and value.producer() not in inside and editor.facts.tensor(value) is None:
+                    hidden[value] = hidden.get(value) or _hide_shape(value, dims[value], node, editor)
                     editor.set_input(node, position, hidden[value])
         for node in nodes:
             for value in node.outputs:
@@ -86,6 +84,13 @@ class HideShapes(Pass):
 def _is_static(node: ir.Node, facts: Facts) -> bool:
     shapes = [facts[value].dims for value in (*reads(node), *node.outputs)]
     return all(dims is not None and all(isinstance(dim, int) for dim in dims) for dims in shapes)
+
+
+def _hide_shape(value: ir.Value, dims: list[int], reader: ir.Node, editor: Editor) -> ir.Value:
+    if dims:
+        return editor.insert(reader, "Compress", value, np.ones(dims[0], bool), axis=0)
+    vector = editor.insert(reader, "Reshape", value, np.ones(1, np.int64))
+    return editor.insert(reader, "Squeeze", _hide_shape(vector, [1], reader, editor))
 
 
 def _show_shape(value: ir.Value, dims: list[int], inside: set[ir.Node], editor: Editor) -> None:

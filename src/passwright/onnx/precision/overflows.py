@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 from passwright.base.interval import Interval
@@ -16,12 +15,12 @@ _VERBS = {"Add": "adds", "Exp": "takes the exponential of", "Mul": "multiplies",
 _VERBS |= dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), "sums products of")
 
 
-def overflows_in(view: OnnxView, ranges: dict[str, Interval]) -> Iterator[Overflow]:
+def overflows_in(view: OnnxView, peaks: dict[str, Interval]) -> Iterator[Overflow]:
     """The nodes at which a value first leaves float16's range. Those that only read such a value are left out."""
     facts = view.facts
     for node in (op.node for op in view.ops):
         given = {
-            value: _peak(value, facts, ranges)
+            value: _peak(value, facts, peaks)
             for value in node.inputs
             if value and facts[value].dtype == ir.DataType.FLOAT
         }
@@ -31,15 +30,15 @@ def overflows_in(view: OnnxView, ranges: dict[str, Interval]) -> Iterator[Overfl
         if large:
             kind = "input" if facts.tensor(large[0]) is None else "constant"
             yield Overflow(label(node), op_name(node), given[large[0]], f"it reads the {kind} '{large[0].name}'")
-        elif (peak := max(_peak(value, facts, ranges) for value in node.outputs)) > LARGEST:
+        elif (peak := max(_peak(value, facts, peaks) for value in node.outputs)) > LARGEST:
             operands = " and ".join(f"'{value.name}' (up to {size:.3g})" for value, size in given.items()) or "integers"
             yield Overflow(
                 label(node), op_name(node), peak, f"it {_VERBS.get(op_name(node), 'is computed from')} {operands}"
             )
 
 
-def _peak(value: ir.Value, facts: Facts, ranges: dict[str, Interval]) -> float:
+def _peak(value: ir.Value, facts: Facts, peaks: dict[str, Interval]) -> float:
     if facts[value].dtype != ir.DataType.FLOAT:
         return 0.0
     tensor = facts.tensor(value)
-    return finite_peak(np.array(ranges.get(value.name or "", ())) if tensor is None else tensor.numpy())
+    return peaks.get(value.name or "", Interval(0, 0)).high if tensor is None else finite_peak(tensor.numpy())

@@ -1,7 +1,7 @@
 """Bringing values into float16's range by scaling them with powers of two, which is exact.
 
 A value with the exponent e is stored as its true value times 2⁻ᵉ. Sums and moves keep an exponent, products add
-them, constants take any for free, and a normalisation absorbs its input's. Elsewhere a Mul changes it.
+them, constants take any for free, and a normalisation or a Log absorbs its input's. Elsewhere a Mul changes it.
 """
 
 import functools
@@ -15,24 +15,28 @@ import onnx_ir as ir
 
 from passwright.base.interval import Interval
 from passwright.onnx.analysis.bounds import Bounds
+from passwright.onnx.analysis.inputs import with_copies
 from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
 from passwright.onnx.graph.walk import inner_nodes, is_standard, op_name, reads
 from passwright.onnx.precision.masks import FILL, Masks
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.planning.scheduling.groups import DisjointSets
+from passwright.verification.observers import Observer
 
 LARGEST = 65504.0
 OVERFLOWS = "passwright.overflows"
 """The key, in `Value.meta`, that marks a value which no scale could bring into range."""
 
-_HEADROOM = 8
-"""How many times larger than on the samples a value may get on other inputs, unless less is proved."""
+_HEADROOM = 4
+"""How many times larger than on any case a value may get on other inputs, unless less is proved."""
 _LEAST_HEADROOM = 2
 """A value that can't be scaled counts as overflowing without this much."""
 _FAINT, _SMALLEST_NORMAL = 2.0**-7, 2.0**-14
 """A value whose peak is below the first has many elements below the second, where float16 loses digits."""
 _LARGEST_STEP = 14
+_FAINT_RUN = 16
+"""How much further the values of a faint run may fade."""
 
 _LINEAR_IN_ALL = ("Add", "Mean", "Sub", "Sum")
 _LINEAR_IN_FIRST = frozenset(
@@ -46,11 +50,25 @@ _SATURATING = ("Erf", "HardSigmoid", "Sigmoid", "Tanh")
 """These give the right result for an input that overflowed."""
 
 
+@dataclass(frozen=True)
+class Peaks(Observer):
+    """The greatest finite magnitude in a value: as an `Interval`, from the faintest run to the loudest."""
+
+    def measure(self, array: np.ndarray) -> Interval:
+        peak = finite_peak(array) if array.dtype.kind == "f" else 0
+        return Interval(peak or math.inf, peak)
+
+    def merge(self, first: Interval, second: Interval) -> Interval:
+        return first.hull(second)
+
+
 class Peak(NamedTuple):
     """The greatest magnitude in a value."""
 
     seen: float
     expected: float
+    faintest: float = math.inf
+    """On the run where it is least."""
 
 
 class Window(NamedTuple):
@@ -81,30 +99,34 @@ def _window(peaks: Sequence[Peak], largest: float = LARGEST, faint: float = _FAI
     if greatest / smallest > LARGEST / _SMALLEST_NORMAL:
         return Window(0, 0)
     least = math.ceil(math.log2(greatest / largest))
+    smallest = min(smallest, *(peak.faintest * _FAINT_RUN for peak in peaks))
     return Window(least, max(least, math.floor(math.log2(smallest / faint))))
 
 
 @dataclass(frozen=True)
 class Rescale(Pass):
-    """Scale the values that would leave float16's range. `ranges` holds those seen on the samples, by name."""
+    """Scale the values that would leave float16's range. The fields hold what is known, by name."""
 
-    ranges: Mapping[str, Interval] = field(repr=False)
+    peaks: Mapping[str, Interval] = field(repr=False)
+    input_ranges: Mapping[str, Interval] = field(repr=False)
 
     def run(self, model: ir.Model) -> bool:
-        return _Scaler(Editor(model), self.ranges).run()
+        return _Scaler(Editor(model), self.peaks, self.input_ranges).run()
 
 
 class _Scaler:
-    def __init__(self, editor: Editor, ranges: Mapping[str, Interval]) -> None:
+    def __init__(self, editor: Editor, peaks: Mapping[str, Interval], input_ranges: Mapping[str, Interval]) -> None:
         self._editor, self._facts, self._changed = editor, editor.facts, False
-        bounds, masked = Bounds(self._facts), Masks(self._facts, -FILL / 4).values
+        given = {value: input_ranges[str(value.name)] for value in editor.graph.inputs if value.name in input_ranges}
+        bounds, masked = Bounds(self._facts, given), Masks(self._facts, -FILL / 4).values
+        # A mask that is fed may hold any fill, which its repair sorts out.
+        fed_masks = {copy for value, stated in given.items() if stated.low == -math.inf for copy in with_copies(value)}
         self._peaks: dict[ir.Value, Peak] = {}
         for value in (*editor.graph.inputs, *(value for node in editor.nodes for value in node.outputs)):
-            if self._facts[value].dtype == ir.DataType.FLOAT and value.name in ranges:
-                seen = ranges[value.name or ""].peak
-                self._peaks[value] = Peak(
-                    seen, min(seen * _HEADROOM, bounds[value].peak, LARGEST if value in masked else math.inf)
-                )
+            if self._facts[value].dtype == ir.DataType.FLOAT and value.name in peaks and value not in fed_masks:
+                faintest, seen = peaks[value.name or ""]
+                most = min(bounds[value].peak, max(LARGEST, seen) if value in masked else math.inf)
+                self._peaks[value] = Peak(seen, max(min(seen * _HEADROOM, most), seen), faintest)
         self._exponents: dict[ir.Value, int] = {}
         self._versions: dict[ir.Value, dict[int, ir.Value]] = {}
         self._windows = self._shared_windows()
@@ -122,7 +144,7 @@ class _Scaler:
         return self._changed
 
     def _overflows(self, value: ir.Value) -> bool:
-        seen, expected = self._peaks[value]
+        seen, expected, _ = self._peaks[value]
         is_harmless = not value.is_graph_output() and all(is_standard(user, *_SATURATING) for user in value.consumers())
         return (
             min(seen * _LEAST_HEADROOM, expected) * 2.0 ** -self._exponents.get(value, 0) > LARGEST and not is_harmless
@@ -144,6 +166,9 @@ class _Scaler:
         """Give the node its inputs at suitable exponents, and return those of its outputs."""
         kind, result, wanted, exponent = op_name(node), node.outputs[0], dict[int, int](), 0
         if kind in _BLIND_TO_SCALE:
+            return []
+        if kind == "Log" and (absorbed := self._exponent(node.inputs[0])):
+            self._editor.insert_after(result, "Add", absorbed * math.log(2))
             return []
         if kind in _NORMS and not any(value.uses() for value in node.outputs[1:]):
             if absorbed := self._exponent(node.inputs[0]):

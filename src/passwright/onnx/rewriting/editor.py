@@ -52,9 +52,16 @@ class Editor:
 
     def insert_after(self, value: ir.Value, op_type: str, *others: Any, **attributes: Any) -> ir.Value:
         """A new node on a computed value. All that read the value now read the result, which also takes its name."""
+        return self._put_after(value, lambda: self.insert(None, op_type, value, *others, **attributes))
+
+    def insert_choice_after(self, value: ir.Value, condition: ir.Value, otherwise: Any) -> ir.Value:
+        """The same for `Where(condition, value, otherwise)`."""
+        return self._put_after(value, lambda: self.insert(None, "Where", condition, value, otherwise))
+
+    def _put_after(self, value: ir.Value, build: Callable[[], ir.Value]) -> ir.Value:
         uses, maker = value.uses(), value.producer()
         assert maker is not None
-        result = self.insert(None, op_type, value, *others, **attributes)
+        result = build()
         self.graph.insert_after(maker, self.graph[-1])
         for user, position in uses:
             set_input(user, position, result)

@@ -1,0 +1,139 @@
+"""The error budget: the one judge of a model whose results are not exact."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from passwright.accuracy.cases import Case
+from passwright.accuracy.output_parts import OutputProfile, fills_in, rms
+from passwright.base.interval import Interval
+from passwright.base.wording import counted, listed
+from passwright.verification.executable import Values
+from passwright.verification.tolerance import is_float
+from passwright.verification.verdict import MismatchError, Verification, finite
+
+DEFAULT_MAX_ERROR = 0.02
+"""Rounding to float16 alone costs ResNet-50 about half of this."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """How far a model with inexact changes is from the original."""
+
+    error: float
+    """The L2 distance of an output from the original's, relative to that one's norm. It is the worst on any case."""
+    max_error: float
+    """The budget."""
+    measured_on: str
+    """The backend that ran the model, or "the reference"."""
+    on_generated_inputs: bool
+    """Whether it was measured without samples of the user's, on inputs that were drawn from the `ranges`."""
+    kept: tuple[str, ...] = ()
+    """The nodes that stay in float32, since a narrower format would overflow or cost too much there."""
+    ranges: Mapping[str, Interval] = field(default_factory=dict)
+    """The lowest and the highest value of each input for which it holds. They are in the model's metadata too."""
+    worst_case: str = ""
+    """The sample or the edge case that shows the error."""
+    edge_error: float | None = None
+    """The worst error on the edge cases, if they have a limit of their own. `error` is then that of the samples."""
+    max_edge_error: float | None = None
+    worst_edge: str = ""
+
+    def __str__(self) -> str:
+        kept = f"; {counted(len(self.kept), 'node')} kept in float32: {listed(self.kept, 5)}" if self.kept else ""
+        case = "" if self.worst_case.startswith("sample") else f" for {self.worst_case}"
+        text = f"an error of {self.error:.2g} on {self.measured_on}{case}, where the budget is {self.max_error:g}"
+        if self.edge_error is not None:
+            text += f", and of {self.edge_error:.2g} for {self.worst_edge}, where it is {self.max_edge_error:g}"
+        return text + kept
+
+    def as_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        ranges = {name: list(map(finite, ends)) for name, ends in self.ranges.items()}
+        return vars(self) | {"error": finite(self.error), "edge_error": finite(self.edge_error), "ranges": ranges}
+
+
+class Budget:
+    """No output may err by more than `max_error` on any case, nor may its small channels or its values beside a fill.
+
+    The error is the L2 distance over the norm of the original's values. Integers and booleans must be exact.
+    """
+
+    def __init__(
+        self, max_error: float | None, cases: Iterable[Case], levels: Mapping[str, float], *, is_fixed_point: bool
+    ) -> None:
+        """`levels` gives the zero point of each output whose integers are quantised numbers.
+
+        A model that `is_fixed_point` errs by as much on a faint input as on any other, and is judged by that amount.
+        """
+        self.max_error = DEFAULT_MAX_ERROR if max_error is None else max_error
+        self._levels, self._is_fixed_point = levels, is_fixed_point
+        self._profiles: dict[str, OutputProfile] = {}
+        for case in cases:
+            for name, value in () if case.is_faint else case.expected.items():
+                if self._is_numeric(name, value):
+                    profile = self._profiles.setdefault(name, OutputProfile())
+                    profile.add(self._numbers(name, value), is_sample=not case.is_edge)
+        self._small = {name: list(profile.small_channels()) for name, profile in self._profiles.items()}
+
+    def error(self, case: Case, actual: Values) -> float:
+        """The error of the worst output, over the case's slack, so that all cases compare with `max_error`."""
+        errors = (self._error(name, want, actual[name], case) for name, want in case.expected.items())
+        return max(errors, default=0.0) / case.slack
+
+    def enforce(self, accuracy: Accuracy, causes: Sequence[str] = ()) -> None:
+        """Raise a `MismatchError` if the error is too large. `causes` describe the nodes that it comes from."""
+        misses_an_edge = (accuracy.edge_error or 0) > (accuracy.max_edge_error or 0)
+        if accuracy.error <= self.max_error and not misses_an_edge:
+            return
+        notes = [f"most of it comes from {listed(causes, 8)}"] if causes else []
+        if accuracy.error <= self.max_error or not accuracy.worst_case.startswith("sample"):
+            notes.append("if the inputs never get there, state a narrower --range")
+        raise MismatchError(Verification("different", f"the inexact changes make {accuracy}"), [], notes)
+
+    def _error(self, name: str, want: Any, got: Any, case: Case) -> float:
+        if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
+            return max((self._error(name, a, b, case) for a, b in zip(want, got)), default=0.0)
+        if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
+            want, got = np.array(list(want.values())), np.array([got[key] for key in want])
+        if np.shape(want) != np.shape(got):
+            return math.inf
+        if not self._is_numeric(name, want):
+            wrong = float(np.mean(want != got)) if np.size(want) else 0.0
+            return (1 + wrong) * case.slack if wrong else 0.0
+        a, b = self._numbers(name, want), self._numbers(name, got)
+        counts = np.isfinite(a)
+        # Where the original has no answer for an edge case, any will do.
+        is_excused = np.isnan(a) if case.is_edge else np.zeros(a.shape, bool)
+        others = ~counts & ~is_excused
+        if not np.isfinite(b[counts]).all() or not np.array_equal(a[others], b[others], equal_nan=True):
+            return math.inf
+        return max(
+            (rms(b[part] - a[part]) / (max(rms(a[part]), floor) or 1) for part, floor in self._parts(name, a, case)),
+            default=0.0,
+        )
+
+    def _parts(self, name: str, want: np.ndarray, case: Case) -> Iterator[tuple[np.ndarray, float]]:
+        """Masks of the parts of an output, each with the least size that its error is relative to.
+
+        On an edge case that is the size on a sample, as an output may cancel to nearly nothing there.
+        """
+        fills, profile = fills_in(want), self._profiles.get(name, OutputProfile())
+        plain, typical = np.isfinite(want) & ~fills, profile.typical if profile.typical < math.inf else 0.0
+        keeps_digits = case.is_faint and not (self._is_fixed_point or profile.is_probability)
+        is_floored = (case.is_edge and not keeps_digits) or not want[plain].any()
+        yield fills, 0
+        yield plain, typical if is_floored else 0
+        for channels, share in self._small.get(name, ()):
+            if (chosen := channels.in_shape(want.shape)) is not None:
+                yield plain & chosen, share * typical
+
+    def _is_numeric(self, name: str, value: Any) -> bool:
+        return isinstance(value, np.ndarray) and (is_float(value.dtype) or name in self._levels)
+
+    def _numbers(self, name: str, value: np.ndarray) -> np.ndarray:
+        real = np.stack([value.real, value.imag], -1) if value.dtype.kind == "c" else value
+        return np.asarray(real.astype(np.float64) - self._levels.get(name, 0))

@@ -1,0 +1,138 @@
+"""The cases on which an inexact model is made and judged: the samples, and edge cases within the inputs' ranges."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from passwright.accuracy.range_edges import Edge, edge_feeds, mapped_onto, within
+from passwright.accuracy.ranges import InputRanges, checked_ranges, input_ranges, require_ranges, typical_value
+from passwright.base.child_process import Failure
+from passwright.base.errors import InputError
+from passwright.base.interval import Interval
+from passwright.base.progress import report_progress
+from passwright.base.spool import Spool
+from passwright.verification.executable import Executable, Values
+from passwright.verification.harness import Harness
+from passwright.verification.inputs.samples import Sample, Samples
+from passwright.verification.observers import Ranges, Statistics, Watch, merged, watched_names
+from passwright.verification.tolerance import is_float
+
+EDGE_SLACK = 5
+"""Real models amplify rounding up to about this much more on inputs that are unlike any data, such as exact silence."""
+
+_HELD_OUT_ONE_IN = 4
+
+
+class Case(NamedTuple):
+    feed: Values
+    expected: Values
+    """What the original makes of the feed."""
+    description: str
+    is_edge: bool = False
+    is_faint: bool = False
+    """Whether its outputs may be much smaller than a sample's."""
+    is_held_out: bool = False
+    """Whether it is kept from calibration, so that some error is measured on inputs that no choice has seen."""
+    slack: float = 1
+    """How many times the budget its error may be."""
+
+
+class Cases:
+    """First the samples, then the edge cases. They are read one at a time."""
+
+    def __init__(self, original: Harness, samples: Samples, ranges: InputRanges, edge_slack: float | None) -> None:
+        """The user's samples are clipped to the `ranges`, and generated ones are mapped onto them.
+
+        With no `edge_slack`, there are no edge cases.
+        """
+        self.ranges, self.are_given = ranges, samples.are_given
+        self._original, self._cases = original, Spool[Case]()
+        filled = (sample for sample in samples.ordinary if any(map(np.size, sample.feed.values())) or not sample.feed)
+        with original.load() as run:
+            for number, sample in enumerate(filled, 1):
+                feed = self._in_range(sample.feed)
+                expected = sample.expected if feed is sample.feed else self._outputs(run, feed)
+                if expected is not None:
+                    is_held_out = number % _HELD_OUT_ONE_IN == 0
+                    self._cases.append(Case(feed, expected, f"sample {number}", is_held_out=is_held_out))
+            self.sample_count = len(self._cases)
+            if not self._cases:
+                raise InputError(
+                    "no sample holds a value within the ranges that the model runs on; pass other --inputs"
+                )
+            for edge, feed in self._edge_feeds() if edge_slack else ():
+                report_progress(f"running the original on {edge.description}")
+                if (expected := self._outputs(run, feed)) is not None:
+                    case = Case(feed, expected, edge.description, True, edge.is_faint, edge.is_held_out)
+                    self._cases.append(case._replace(slack=edge_slack or 1))
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def __getitem__(self, number: int) -> Case:
+        return self._cases[number]
+
+    def __iter__(self) -> Iterator[Case]:
+        return iter(self._cases)
+
+    def statistics(self, model: Harness, watch: Watch) -> Statistics:
+        """The watched statistics, from one run of the model on each case that is not held out.
+
+        The `Ranges` of the inputs are the stated ones.
+        """
+        statistics = Statistics()
+        if watch:
+            report_progress("observing each value on the samples")
+            with model.load(watched_names(watch)) as executable:
+                for case in self:
+                    if not case.is_held_out:
+                        statistics = merged(statistics, executable.observe(case.feed, watch)[1])
+        return merged(statistics, {Ranges(): dict(self.ranges)})
+
+    def _edge_feeds(self) -> Iterator[tuple[Edge, Values]]:
+        first, specs = Sample(self[0].feed, self[0].expected), self._original.inputs
+        feed = dict(first.feed)
+        for spec in (spec for spec in specs if spec.name in self.ranges and spec.name in feed):
+            if (typical := typical_value(spec, first)) is not None and typical.shape == feed[spec.name].shape:
+                feed[spec.name] = typical
+        has_few = self.sample_count < _HELD_OUT_ONE_IN
+        return edge_feeds(self._in_range(feed, clips=True), specs, self.ranges, has_few_samples=has_few)
+
+    def _in_range(self, feed: Values, *, clips: bool = False) -> Values:
+        """The feed itself, if it needs no change."""
+        changed = {}
+        for name, allowed in self.ranges.items():
+            if (array := feed.get(name)) is None or not array.size:
+                continue
+            if not (self.are_given or clips) and is_float(array.dtype) and allowed.low > -np.inf:
+                changed[name] = within(mapped_onto(array.astype(np.float64), allowed), array.dtype)
+            elif not allowed.covers(Ranges().measure(array)):
+                changed[name] = within(np.clip(array.astype(np.float64), *allowed), array.dtype)
+        return feed | changed if changed else feed
+
+    @staticmethod
+    def _outputs(run: Executable, feed: Values) -> Values | None:
+        """None for a feed that the original refuses, which is then no concern of the inexact model's either."""
+        try:
+            return run(feed)
+        except (Failure, IndexError, RuntimeError):
+            return None
+
+
+def cases_for(
+    original: Harness, samples: Samples, given: Mapping[str, Sequence[float]], *, rounds: bool, is_lenient: bool
+) -> Cases:
+    """Settle the ranges, and make the cases. A model that `rounds` needs a range for each input.
+
+    If it `is_lenient`, the edge cases get some slack, unless the user has stated the ranges that they come from.
+    """
+    fed = {name for sample in samples.ordinary for name in sample.feed} if samples.are_given else set()
+    specs = [spec for spec in original.inputs if spec.default is None or spec.name in fed or spec.name in given]
+    stated: dict[str, Interval] = original.stated_ranges() | checked_ranges(given, original.inputs)
+    ranges = input_ranges(specs, samples.ordinary if samples.are_given else (), stated)
+    if rounds:
+        require_ranges(specs, ranges, has_samples=samples.are_given)
+    else:  # whole numbers are all that it narrows
+        ranges = {spec.name: ranges[spec.name] for spec in specs if spec.name in ranges and spec.dtype.kind in "iu"}  # type: ignore[union-attr]
+    return Cases(original, samples, ranges, EDGE_SLACK if is_lenient and samples.are_given and not given else 1)

@@ -1,0 +1,71 @@
+"""The parts of an output that are judged by themselves, so that large values don't hide the error of small ones."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+_LEAST_FILL, _FILL_GAP = 100.0, 50
+"""A mask's fill is at least this large, and so many times larger than all other values."""
+_SMALL, _CHANNEL_GAP = 1 / 16, 4
+"""Channels are small below this share of the output's size, if most are, or if a gap sets them apart."""
+_NOISE = 2.0**-21
+"""Below this share, a channel holds nothing but the original's own rounding."""
+
+
+class Channels(NamedTuple):
+    axis: int
+    chosen: np.ndarray
+
+    def in_shape(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        """As a mask for an array of this shape, or None if its axis has another length."""
+        if self.axis >= len(shape) or shape[self.axis] != len(self.chosen):
+            return None
+        return np.broadcast_to(self.chosen.reshape(-1, *[1] * (len(shape) - self.axis - 1)), shape)
+
+
+def fills_in(values: np.ndarray) -> np.ndarray:
+    """Where the array holds a mask's fill: finite values near its extreme, with nothing else nearly as large."""
+    sizes = np.abs(values, where=np.isfinite(values), out=np.zeros(values.shape))
+    fills = sizes > max(sizes.max(initial=0) / 4, _LEAST_FILL)
+    if not fills.any() or np.ptp(np.sign(values[fills])):
+        return np.zeros(values.shape, bool)
+    return np.asarray(fills & (sizes[fills].min() > _FILL_GAP * sizes[~fills].max(initial=0)))
+
+
+def rms(values: np.ndarray) -> float:
+    return float(np.linalg.norm(values) / math.sqrt(values.size)) if values.size else 0.0
+
+
+class OutputProfile:
+    """What the original's values of one output are like, over many runs."""
+
+    def __init__(self) -> None:
+        self.typical = math.inf
+        """Its least root mean square on a sample that gives more than zeros."""
+        self.is_probability = True
+        self._squares: dict[tuple[int, int], np.ndarray] = {}
+        """By axis and length, each channel's mean square as a share of its run's, summed over the runs."""
+
+    def add(self, values: np.ndarray, *, is_sample: bool) -> None:
+        plain = np.where(np.isfinite(values) & ~fills_in(values), values, 0)
+        if not (size := rms(plain)):
+            return
+        self.is_probability &= bool(plain.min() >= 0 and plain.max() <= 1 + 1e-6)
+        self.typical = min(self.typical, size) if is_sample else self.typical
+        squares = np.square(plain / size)
+        for axis, length in enumerate(plain.shape):
+            if length > 1:
+                share = squares.mean(tuple(each for each in range(plain.ndim) if each != axis))
+                self._squares[axis, length] = self._squares.get((axis, length), 0) + share
+
+    def small_channels(self) -> Iterator[tuple[Channels, float]]:
+        """Each group of channels that is far smaller than the others, with its size as a share of the whole."""
+        for (axis, _), squares in () if self.is_probability else self._squares.items():
+            sizes = np.sqrt(squares / squares.mean())
+            ordered = np.sort(sizes[sizes > _NOISE])
+            cuts = {*np.flatnonzero(ordered[1:] > _CHANNEL_GAP * ordered[:-1]) + 1, len(ordered) // 2}
+            for count in sorted(cuts - {0}):
+                if (share := rms(ordered[:count])) < _SMALL:
+                    yield Channels(axis, (sizes > _NOISE) & (sizes <= ordered[count - 1])), share

@@ -1,0 +1,64 @@
+"""The budget can't be met on paper only."""
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import passwright as pw
+from fitting.fitting_models import distance, flat, wide_ops, with_weights
+from passwright.testing import parse_model
+from support import normal, run
+
+
+def both(model, sample, feed):
+    """The first output of the original and of its float16 form, which is made on another input."""
+    made = pw.optimize(model, precision="float16", inputs=sample).model
+    return run(model, feed)[0], ReferenceEvaluator(flat(made)).run(None, feed)[0]
+
+
+def test_an_integer_output_is_exact():
+    model = parse_model("(int64[50] i, float[50] k) => (y) { f = Cast<to = 1>(i) m = Mul(f, k) y = Cast<to = 7>(m) }")
+    rng = np.random.default_rng(0)
+    sample, feed = ({"i": rng.integers(0, 30000, 50), "k": np.float32(rng.random(50) < 0.9)} for _ in range(2))
+    np.testing.assert_array_equal(*both(model, sample, feed))
+
+
+def test_a_boolean_output_is_exact():
+    model = parse_model("(float[200] x) => (y) <float level = {1013.1}> { r = Relu(x) y = Greater(r, level) }")
+    np.testing.assert_array_equal(*both(model, {"x": normal(200) + 1013}, {"x": normal(200, seed=1) + 1013}))
+
+
+@pytest.mark.parametrize(
+    "end", ["y = Where(legal, z, fill)", "l = Mul(x, thousand) y = Concat<axis = 1>(z, l)"], ids=["fill", "channels"]
+)
+def test_large_values_hide_no_error_of_small_ones(end):
+    model = with_weights(
+        f"""(float[8,16] x, bool[8,4] legal, float[16,4] w) => (y)
+        <float mean = {{1013}}, float fill = {{-1e9}}, float thousand = {{3}}> {{
+        c = Sub(x, mean) z = MatMul(c, w) {end} }}""",
+        w=normal(16, 4) / 4,
+    )
+    legal = normal(8, 4) < 1
+    want, got = both(model, *({"x": normal(8, 16, seed=seed) + 1013, "legal": legal} for seed in (1, 2)))
+    assert distance([want[:, :4][legal]], [got[:, :4][legal]]) < 0.02
+
+
+@pytest.mark.parametrize("end", ["y = ArgMax<axis = 1>(p)", "v, i = TopK(p, two) y = GatherElements<axis = 1>(b, i)"])
+def test_a_near_tie_costs_no_float32(end):
+    model = parse_model(f"(float[1,8] s, float[1,8] b) => (y) <int64[1] two = {{2}}> {{ p = Tanh(s) {end} }}")
+    scores = np.float32([[0.1, 1, -0.4, 1.000002, -1, 0.5, 0, -0.7]])
+    result = pw.optimize(model, precision="float16", inputs={"s": scores, "b": normal(1, 8)})
+    assert (wide_ops(result.model), result.accuracy.error < 0.002) == ([], True)
+
+
+def test_a_wrong_row_is_no_tie():
+    model = parse_model("""(float[4,8] s) => (y) <float far = {3000}> {
+        a = Add(s, far) p = Sub(a, far) y = ArgMax<axis = 1>(p) }""")
+    np.testing.assert_array_equal(*both(model, {"s": normal(4, 8)}, {"s": normal(4, 8, seed=1)}))
+
+
+def test_quantised_outputs_count_as_numbers():
+    model = parse_model("""(float[500] x) => (y) <float s = {0.01}, uint8 z = {128}> {
+        t = Tanh(x) y = QuantizeLinear(t, s, z) }""")
+    result = pw.optimize(model, precision="float16", inputs={"x": normal(500)})
+    assert (wide_ops(result.model), 0 < result.accuracy.error < 0.02) == ([], True)
