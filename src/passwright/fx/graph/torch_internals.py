@@ -56,6 +56,7 @@ Dropout = _private("torch.nn.modules.dropout:_DropoutNd")  # the only base that 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # their public views leave out ties and None
 PUBLIC_PACKAGES = {"torch._C._nn": "torch.nn.functional", "torch._jit_internal": "torch.nn.functional"}
 C_PACKAGES = ("torch._C._linalg", "torch._C._fft", "torch._C._special")  # the `__module__` of public functions
+LOADER_LOG = "torch._export.serde.serialize"  # its warning about a pickle has a broken format
 _EDGE_CLASSES = ("BackendOpOverload", "EdgeOpOverload")
 
 is_copy_on_write: Callable[[torch.Tensor], bool] = _private("torch._C:_is_cow_tensor")

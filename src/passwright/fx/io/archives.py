@@ -21,7 +21,7 @@ from torch.fx import GraphModule
 
 from passwright.base.errors import InputError, first_line, logger_silenced, root_cause
 from passwright.base.files import Draft, StrPath, open_binary
-from passwright.fx.graph.torch_internals import load_archive, register_quantised_ops, stand_in_for_tree_type
+from passwright.fx.graph.torch_internals import LOADER_LOG, load_archive, register_quantised_ops, stand_in_for_tree_type
 from passwright.fx.io.vetting import hazards
 
 _ORIGIN = "passwright_origin"
@@ -81,7 +81,7 @@ def _read(file: BinaryIO, *, restricts_pickles: bool, imports: bool) -> Any:
     tried = set()
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(logger_silenced("torch._export.serde.serialize"))
+        stack.enter_context(logger_silenced(LOADER_LOG))
         if restricts_pickles:
             stack.enter_context(mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"))
         while True:
