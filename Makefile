@@ -1,5 +1,7 @@
 # Each target sets up what it needs. MODEL and BACKEND choose what the demo compiles, and for what.
 PYTHON ?= python3
+# Packages are installed uncompiled, so each process would compile them anew if it could not cache that.
+unexport PYTHONDONTWRITEBYTECODE
 TESTS ?= tests/api tests/cli tests/fx tests/integrations tests/released tests/verification
 TEST_TOOLS = hypothesis pytest pytest-xdist transformers
 

@@ -54,6 +54,6 @@ def test_diagnose_takes_the_edits(tmp_path, capsys):
     (table := tmp_path / "npu.toml").write_text('ops = "*"\ndtypes = ["float16"]\nstatic_shapes = true')
     errors = [
         command(capsys, "diagnose", model, "-b", table, "--inputs", feed, *edit, "--json").json["error"]
-        for edit in ([], ["--dim", "N=3"])
+        for edit in (["--dynamic", "x=M,4"], ["--dim", "N=3"])
     ]
     assert errors[0] == 0 < errors[1]

@@ -155,7 +155,7 @@ def test_a_bad_model(capsys, folder, name, cause):
         ("m.onnx -b broken.toml", "the table broken.toml is broken"),
         ("m.onnx -o missing/out.onnx", "there is no folder missing"),
         ("m.onnx -o .", "it is a folder"),
-        ("m.onnx -o out.pt2", "does not convert"),
+        ("m.onnx -o out.pt2", "only compile converts"),
         ("m.onnx --report m.onnx", "two different files"),
         ("m.onnx --plugin broken.toml", "does not load: SyntaxError"),
         ("m.onnx --inputs m.onnx", "not an .npz file"),

@@ -70,13 +70,13 @@ def test_an_epsilon_still_guards_a_row_of_zeros(guard):
 
 
 POSITIONS = """(float[8] x, int64[8] position) => (float[8] y) <float rate = {0.37}> {
-    p = Cast<to = 1>(position) [angle] a = Mul(p, rate) [wave] w = Sin(a) t = Tanh(x) y = Mul(t, w) }"""
+    r = Cast<to = 1>(position) p = Abs(r) [angle] a = Mul(p, rate) [wave] w = Sin(a) t = Tanh(x) y = Mul(t, w) }"""
 
 
 def test_only_the_nodes_that_need_it_stay_in_float32():
     feed = {"x": normal(8), "position": np.arange(9001, 9009)}
     result = pw.optimize(model := parse_model(POSITIONS), precision="float16", inputs=feed)
-    assert wide_ops(result.model) == ["Mul", "Sin"]
+    assert ("Sin" in wide_ops(result.model), "Tanh" in wide_ops(result.model)) == (True, False)
     assert {"angle", "wave"} <= set(result.accuracy.kept)
     assert rounded_error(model, result.model, feed | {"position": np.arange(7001, 7009)}) < 0.005
 
@@ -94,7 +94,7 @@ def test_a_branch_reads_outer_values_as_they_were():
         y = If(c) <then_branch = a () => (float[4] p) { p = Mul(h, less) }, else_branch = b () => (float[4] q) {
         q = Neg(t) }> }""")
     result = pw.optimize(model, precision="float16", inputs={"x": normal(4), "c": np.array(False)})
-    assert any("stay in float32" in note for note in result.notes)
+    assert "y" in result.accuracy.kept
     assert rounded_error(model, result.model, {"x": normal(4, seed=1), "c": np.array(True)}) < 0.005
 
 

@@ -13,7 +13,7 @@ from passwright.testing import parse_model
 from support import as_proto, assert_same_results, normal
 
 POSITIONS = """(float[8] x, int64[8] position) => (float[8] y) <float rate = {0.37}> {
-    p = Cast<to = 1>(position) a = Mul(p, rate) w = Sin(a) t = Tanh(x) y = Mul(t, w) }"""
+    r = Cast<to = 1>(position) p = Abs(r) a = Mul(p, rate) w = Sin(a) t = Tanh(x) y = Mul(t, w) }"""
 LATE = {"x": normal(8), "position": np.arange(9001, 9009)}
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from passwright.accuracy.budget import Accuracy
+from passwright.api import exporting
 from passwright.api.build import Build, run_phases
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
 from passwright.api.phases import delivering, editing, exact, inexact
@@ -35,11 +36,13 @@ COMPILE = (
     editing.aim_at_devices,
     editing.leave_out_skipped,
     editing.edit,
+    editing.fix_sample_shapes,
     exact.run_original,
     exact.run_passes,
     exact.never_cut_more,
     exact.add_native_ops,
     exact.verify,
+    delivering.set_tail_aside,
     inexact.fit,
     inexact.approximate,
     delivering.place,
@@ -50,6 +53,7 @@ COMPILE = (
 DIAGNOSE = (
     editing.leave_out_skipped,
     editing.edit,
+    editing.fix_sample_shapes,
     exact.run_original,
     exact.run_passes,
     exact.verify,
@@ -92,9 +96,14 @@ def optimize(options: OptimizeOptions) -> Optimized:
 def compile(options: CompileOptions) -> Compilation:
     """Optimise a model for a backend, verify it, fit it to the backend's formats, partition it and fuse the partitions.
 
-    The `precision` is "auto" by default. Raises a `MismatchError` if the results change, or miss the budget.
+    The `precision` is "auto" by default. A PyTorch model is first exported to ONNX if the `output` is an ONNX file or,
+    with no output, if the backend is an NPU. Raises a `MismatchError` if the results change, or miss the budget.
     """
-    build = run_phases(COMPILE, options)
+    notes = []
+    if exporting.goes_through_onnx(options):
+        options, note = exporting.exported(options)
+        notes.append(note)
+    build = run_phases(COMPILE, options).noting(*notes)
     assert build.plan is not None
     return Compilation(**_results(build, options), plan=build.plan)
 

@@ -74,6 +74,9 @@ class Options(_Subject):
     custom_ops: StrPath | Iterable[StrPath] = option((), "--custom-ops LIBRARY", "Have onnxruntime load these ops.")
     outputs: Sequence[str] | None = option(None, "--keep-output VALUE", "Keep only these outputs or inner values.")
     keep_inputs: Sequence[str] = option((), "--keep-input VALUE", "Make these inner values inputs.")
+    set_inputs: Mapping[str, Any] | None = option(
+        None, "--set-input NAME=VALUE", "Make these inputs constants, and fold the branches on them."
+    )
     dynamic_shapes: Mapping[str, Sequence[int | str]] | None = option(
         None, "--dynamic NAME=N,3,224,224", "Give inputs shapes with dynamic sizes."
     )

@@ -49,7 +49,8 @@ class Backend(Support):
     loses_nans = False
     """Whether a maximum or an activation may turn a NaN into a number. The runner guards each call."""
     compiles_to_answer = False
-    """Whether `refusals` costs a compilation. One node of each kind is then asked about, not the whole model."""
+    """Whether `refusals` costs a compilation. One node of each kind is then asked about, not the whole model.
+    If it also places nodes, those of the less common kinds are run too, and count as refused if it miscomputes them."""
 
     def compile(self, piece: Piece) -> Compiled:
         """Make the piece callable, or raise."""
@@ -74,6 +75,13 @@ class Backend(Support):
         """Write an ONNX model that holds the compiled form of a whole model."""
         raise NotImplementedError
 
+    def corrections(self) -> Sequence[Rule]:
+        """ONNX rules that make up for what a runtime that places nodes does against the standard.
+
+        Fitting applies each once to each node, and measures the result on the runtime.
+        """
+        return ()
+
     def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
         """ONNX rules that may make the backend's own ops, by kind. `native_ops` uses the kinds that are faster."""
         return {}
@@ -92,7 +100,7 @@ class Backend(Support):
         """The backend, limited to what can be handed to it and to what its `refusals` leave."""
         answers = vars(self).setdefault("_answers", {})
         if view.ir == "fx":
-            from passwright.backends.torch_support import AskedThroughOnnx, Exportable
+            from passwright.backends.asking.torch_support import AskedThroughOnnx, Exportable
 
             hides_refusals = self.places_nodes and not self.on_host
             if view.will_be_tried and not hides_refusals:
@@ -100,7 +108,7 @@ class Backend(Support):
             return self & Exportable(view) & AskedThroughOnnx(self, answers)
         if type(self).refusals is Backend.refusals:
             return self
-        from passwright.backends.runtime_support import RuntimeSupport
+        from passwright.backends.asking.runtime_support import RuntimeSupport
 
         return self & RuntimeSupport(self, view, answers)
 

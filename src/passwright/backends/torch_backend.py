@@ -33,7 +33,7 @@ class TorchBackend(Backend):
         """The backend, limited to the nodes that have no effects."""
         if view.ir != "fx":
             raise InputError(f"the backend '{self.name}' runs PyTorch programs, not ONNX models")
-        from passwright.backends.torch_support import EffectFree
+        from passwright.backends.asking.torch_support import EffectFree
 
         return self & EffectFree(view)
 

@@ -19,14 +19,17 @@ from passwright.fx.graph.nodes import names_of, value_of
 from passwright.fx.graph.torch_internals import OpOverload, decomposition_table, is_composite, onnx_registry, pytree
 from passwright.onnx.frontend.pipelines import default
 from passwright.onnx.graph.names import Names
-from passwright.onnx.graph.walk import defined, nested_graphs
+from passwright.onnx.graph.walk import defined, nested_graphs, source_module
 
 _CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPSET = 20
 
 
 def export(module: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node]) -> ir.Model:
-    """The module as ONNX, with the nodes' names at its edges. Sizes cross as scalars. Raises a `Failure`."""
+    """The module as ONNX, with the nodes' names at its edges. Sizes cross as scalars. Raises a `Failure`.
+
+    Each ONNX node is named after the module that it came from, as in `/encoder.layer/node_add`.
+    """
     model = as_onnx(module, inputs)
     graph = model.graph
     if (len(graph.inputs), len(graph.outputs)) != (len(inputs), len(outputs)):
@@ -43,6 +46,8 @@ def export(module: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node])
         graph.append(last := ir.node(op_type, [value], outputs=[ir.val(node.name, value.dtype)]))
         graph.outputs[at] = last.outputs[0]
     for step in graph:
+        if source := source_module(step):
+            step.name = f"/{source}/{step.name}"
         step.metadata_props.clear()  # stack traces, which would differ between equal models
     return model
 

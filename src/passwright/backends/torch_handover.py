@@ -39,6 +39,10 @@ class TorchHandover(Handover):
         self._modules: dict[tuple[str, tuple[int, ...]], Compiled] = {}
 
     def piece(self, members: Members, values: Values) -> ir.Model:
+        return simplified(self.exported(members))  # it is checked against eager next
+
+    def exported(self, members: Members) -> ir.Model:
+        """The group as torch's exporter writes it, with its weights inside. Raises a `Failure`."""
         exports = _EXPORTS.setdefault(self.harness.program.module, {})
         if (key := tuple(members)) not in exports:
             exports[key] = export(*self.harness.subgraph(members))
@@ -47,7 +51,7 @@ class TorchHandover(Handover):
             model.graph.inputs.remove(value)
             value.const_value = weights.from_array(_array(baked[value.name or ""].detach().clone()))
             model.graph.initializers.add(value)
-        return simplified(model)  # it is checked against eager next
+        return model
 
     def arrays(self, values: Values) -> Values:
         return {name: _array(value) if _is_plain(value) else to_numpy(value) for name, value in values.items()}

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from passwright.base.errors import InputError, first_line
+from passwright.base.progress import current_deadline
 
 Kind = Literal["refused", "crashed", "miscomputed"]
 _WATCH_SECONDS = 0.2
@@ -65,13 +66,16 @@ class ChildProcess:
             request = pickle.dumps((sys.path, cloudpickle.dumps((job, arguments))))
         except Exception as error:
             raise InputError(f"{unsendable}: {first_line(error)}") from error
+        (deadline := current_deadline()).check()
         with self.lock:
             try:
                 if problem := self._send(request):
                     raise InputError(f"{unsendable}: {problem}")
-                problem, result = self._receive(timeout)
-            except BaseException:
+                problem, result = self._receive(min(timeout, deadline.seconds_left))
+            except BaseException as error:
                 self.stop()
+                if isinstance(error, Timeout):
+                    deadline.check()
                 raise
         if problem:
             raise Failure("refused", problem)

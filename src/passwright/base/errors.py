@@ -15,6 +15,10 @@ class InputError(PasswrightError, ValueError):
     """A model, table, pipeline, file or option can't be used. The message names the cause."""
 
 
+class Terminated(KeyboardInterrupt):
+    """The process was told to end. Unlike Ctrl-C, that does not ask for the best result so far."""
+
+
 def missing_extra(what: str, extra: str) -> InputError:
     return InputError(f"{what} needs the '{extra}' extra: pip install 'passwright[{extra}]'")
 

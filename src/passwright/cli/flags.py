@@ -60,6 +60,19 @@ def _ranges(context: click.Context, parameter: click.Parameter, given: tuple[str
         raise click.BadParameter("write NAME=LOW,HIGH, with two numbers") from None
 
 
+def _values(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, list[float]]:
+    def number(word: str) -> float:
+        if word.lower() in ("false", "true"):
+            return word.lower() == "true"
+        return int(word) if _NUMBER.fullmatch(word.lstrip("+-")) else float(word)
+
+    try:
+        pairs = _pairs(context, parameter, given).items()
+        return {name: list(map(number, re.split(r"\s*[,\s]\s*", text.strip(" []()")))) for name, text in pairs}
+    except ValueError:
+        raise click.BadParameter("write NAME=VALUE, with a number, true or false, or several of those") from None
+
+
 def _pins(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     if not all("=" in each for each in given):
         raise click.BadParameter("write PATTERN=BACKEND")
@@ -93,6 +106,7 @@ _REPEATED = {
     "NAME=LOW,HIGH": _ranges,
     "NAME=N,3,224,224": _open_shapes,
     "NAME=SIZE": _sizes,
+    "NAME=VALUE": _values,
     "NAMES": names_in,
     "OLD=NEW": _pairs,
     "PATTERN=B": _pins,

@@ -45,11 +45,13 @@ def optimize_command(**given: Any) -> int:
 @_shared_flags
 def compile_command(**given: Any) -> int:
     """Optimise a model for a backend, verify it, fit it to the backend's formats, partition it and fuse it."""
-    return _run(given, functools.partial(passwright.compile, **keywords(CompileOptions, given)))
+    return _run(given, functools.partial(passwright.compile, **keywords(CompileOptions, given)), may_export=True)
 
 
-def _run(given: dict[str, Any], job: Callable[..., Any]) -> int:
-    options.check_outputs(given["model"], given["output"], given["report"], given.get("save_plan"))
+def _run(given: dict[str, Any], job: Callable[..., Any], *, may_export: bool = False) -> int:
+    options.check_outputs(
+        given["model"], given["output"], given["report"], given.get("save_plan"), may_export=may_export
+    )
     summary = Summary(given["model"])
     with terminal.progress():
         _fill_in(summary, job, given)
@@ -68,15 +70,15 @@ class _FirstCount(Instrument):
     """Counts the ops of the model as the first pass finds it."""
 
     def __init__(self, summary: Summary) -> None:
-        self._summary, self._count = summary, frontend_of(summary.input).count
+        self._summary = summary
 
     def before(self, step: Step, model: Any) -> None:
         if not self._summary.ops_before:
-            self._summary.ops_before = self._count(model)
+            self._summary.ops_before = frontend_of(model).count(model)
 
 
 def _fill_in(summary: Summary, job: Callable[..., Any], given: dict[str, Any]) -> None:
-    frontend = frontend_of(given["model"])
+    frontend = frontend_of(given["output"])
     timing, diffs, whys = Timing(), Diffs(), [Why(name) for name in given["why"]]
     for name in given["why"]:
         Catalog(frontend.name, given["plugins"]).find(name)

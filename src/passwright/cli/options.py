@@ -34,10 +34,11 @@ def tolerance(given: dict[str, Any]) -> Tolerance | None:
     return Tolerance(given["rtol"], given["atol"])
 
 
-def check_outputs(model: str, output: str | None, *others: str | None) -> None:
+def check_outputs(model: str, output: str | None, *others: str | None, may_export: bool = False) -> None:
     """Refuse, before any work, what can't be written. Only the `output` may replace a file that is read: the model."""
-    if output is not None and (Path(model).suffix.lower() == ".pt2") != (Path(output).suffix.lower() == ".pt2"):
-        raise InputError(f"{output} must be in the format of {model}: passwright does not convert between the two")
+    is_program, gives_program = (Path(path).suffix.lower() == ".pt2" for path in (model, output or model))
+    if is_program != gives_program and not (may_export and is_program):
+        raise InputError(f"{output} must be in the format of {model}: only compile converts, and only to ONNX")
     if output is not None and not is_same_file(model, output):
         note_output(output)
     for path in filter(None, others):

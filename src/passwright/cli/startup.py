@@ -7,7 +7,9 @@ import os
 import signal
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
+
+from passwright.base.errors import Terminated
 
 
 def prepare_process() -> None:
@@ -16,10 +18,14 @@ def prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for name in ("SIGTERM", "SIGHUP"):  # they end a run as Ctrl-C does, so that its scratch files are deleted
         if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, _terminate)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a terminal's code page may lack a node's name
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
 
 
 def import_onnx_ir_without_sympy() -> None:

@@ -10,9 +10,9 @@ from passwright.fitting.fitter import Fitter
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.walk import label, op_name
 from passwright.onnx.precision.overflows import overflows_in
-from passwright.onnx.precision.scaling import Peaks
 from passwright.onnx.recipe import Recipe
 from passwright.verification.diagnosis import Diagnosis, ErrorSource
+from passwright.verification.observers import Peaks
 
 _NEGLIGIBLE = 1e-6
 
@@ -20,7 +20,7 @@ _NEGLIGIBLE = 1e-6
 def diagnosis(fitter: Fitter, ranked: int) -> Diagnosis:
     """Convert the model with no repairs and no scaling, and rank its nodes by their error on the testbed."""
     testbed = fitter.testbed
-    plain = fitter.scaled(fitter.rewritten(Recipe(), {}))
+    plain = fitter.scaled(fitter.rewritten(Recipe()))
     candidate = fitter.measured(fitter.converted(plain, within_limits=False))
     try:
         if candidate.measured.failure is not None:
@@ -34,8 +34,8 @@ def diagnosis(fitter: Fitter, ranked: int) -> Diagnosis:
     notes = []
     if not testbed.cases.are_given:
         notes.append("it was measured on generated inputs; pass real ones with --inputs")
-    if candidate.nodes_on_cpu:
-        notes.append(f"{testbed.name} leaves {counted(candidate.nodes_on_cpu, 'node')} to the CPU")
+    if refusals := candidate.measured.refusals:
+        notes.append(f"{testbed.name} leaves {counted(len(refusals), 'node')} to the CPU")
     overflows = []
     if halves := [each for each in fitter.formats if each.narrow == ir.DataType.FLOAT16]:
         model = plain.prepared.model

@@ -11,12 +11,15 @@ from passwright.backends.device import Device
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.fitting.attribution import Attribution
+from passwright.fitting.placing import Footprint, footprint_of
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.copying import copy_model
+from passwright.onnx.precision.bodies import with_peaks_inside
 from passwright.onnx.precision.choosing import wanted_formats
 from passwright.onnx.precision.formats import Format
-from passwright.onnx.recipe import Forms, Recipe
+from passwright.onnx.recipe import Recipe
 from passwright.passes.base import Pass
+from passwright.passes.instrument import Instrument, Step
 from passwright.passes.pipeline import Pipeline, Result
 from passwright.passes.runner import PassRunner
 from passwright.planning.assign import Target
@@ -36,17 +39,14 @@ class Candidate:
     result: Result
     kept: tuple[str, ...] = ()
     """The names of the nodes that stay in float32."""
-    is_as_given: bool = False
-    """Whether it is the user's own model, without even the exact passes."""
+    picked: tuple[str, ...] = ()
+    """Those of them that were picked for their error."""
     measured: Measurement = field(default_factory=Measurement)
+    footprint: Footprint = field(default_factory=Footprint)
 
     @property
     def error(self) -> float:
         return self.measured.error
-
-    @property
-    def nodes_on_cpu(self) -> int:
-        return len(self.measured.refusals or ())
 
 
 def formats_needed(model: ir.Model, target: Target[Device], everywhere: Format | None) -> list[Format]:
@@ -75,19 +75,35 @@ class Fitter:
     """Their rules run again on what a lowering makes."""
     everywhere: Format | None = None
     """The format that the user wants even where no device needs it."""
+    wrong_rules: frozenset[str] = frozenset()
+    """The names of the exact passes that verification found wrong for this model."""
 
-    def rewritten(self, recipe: Recipe, forms: Forms) -> Candidate:
-        """The first step: the model in these forms."""
-        recipe = dataclasses.replace(recipe, forms=forms)
-        result = self._run(recipe.rewriting(), copy_model(self.model))
+    def applied(self, recipe: Recipe) -> Candidate:
+        """All three steps."""
+        return self.converted(self.scaled(self.rewritten(recipe)))
+
+    def rewritten(self, recipe: Recipe) -> Candidate:
+        """The first step: the model in the recipe's forms."""
+        if recipe.is_as_given:
+            model = copy_model(self.testbed.original.model)
+        elif recipe.left_out:
+            model = self.exact_again(recipe.left_out).model
+        else:
+            model = copy_model(self.model)
+        result = self._run(recipe.rewriting(), model, recipe)
         return Candidate(recipe, result, result)
+
+    def exact_again(self, left_out: frozenset[str]) -> Result:
+        """What the exact passes make of the original without these rules."""
+        runner = self.runner.for_trials(_Without(left_out | self.wrong_rules))
+        return runner.run(self.exact_passes, copy_model(self.testbed.original.model))
 
     def scaled(self, candidate: Candidate) -> Candidate:
         """The second step: observe the model on the samples, and scale its values in place."""
         model = candidate.prepared.model
         formats = [*candidate.recipe.formats, *_wanted(OnnxView(model), self.target, self.everywhere)]
         recipe = dataclasses.replace(candidate.recipe, statistics=self.observed(model, formats))
-        result = candidate.prepared.followed_by(self._run(recipe.scaling(), model))
+        result = candidate.prepared.followed_by(self._run(recipe.scaling(), model, recipe))
         return Candidate(recipe, result, result)
 
     def converted(self, candidate: Candidate, wide: Collection[str] = (), *, within_limits: bool = True) -> Candidate:
@@ -101,7 +117,7 @@ class Fitter:
             notes += limits.notes if is_held else ()
         kept = frozenset(wide).union(*(names for each, names in unfit.items() if not each.is_exact))
         recipe = dataclasses.replace(candidate.recipe, wide=kept)
-        if (adjusted := self._run(recipe.adjusting(), view.model)).changed:
+        if (adjusted := self._run(recipe.adjusting(), view.model, recipe)).changed:
             wanted = _wanted(view := OnnxView(adjusted.model), self.target, self.everywhere)
         groups = {
             each: frozenset(str(node.name) for node in nodes) - (unfit.get(each, set()) if each.is_exact else kept)
@@ -109,7 +125,8 @@ class Fitter:
         }
         recipe = dataclasses.replace(recipe, groups=groups, off_device=self._off_device(view, wide))
         in_order = tuple(op.name for op in view.ops if op.name in kept)
-        result = candidate.prepared.followed_by(adjusted).followed_by(self._run(recipe.converting(), view.model))
+        converted = self._run(recipe.converting(), view.model, recipe)
+        result = candidate.prepared.followed_by(adjusted).followed_by(converted)
         result.notes.extend(notes)
         return Candidate(recipe, candidate.prepared, result, in_order)
 
@@ -119,7 +136,7 @@ class Fitter:
             if node.name in candidate.recipe.off_device and node.outputs[0].name not in (measured.refusals or ()):
                 failure = f"it takes the node '{node.name}' all the same, which was to stay off it"
                 return dataclasses.replace(candidate, measured=Measurement(failure=failure))
-        return dataclasses.replace(candidate, measured=measured)
+        return dataclasses.replace(candidate, measured=measured, footprint=footprint_of(model, measured.refusals))
 
     def attribution(self, candidate: Candidate) -> Attribution:
         """Where its error comes from, on the sample for which that is worst."""
@@ -132,7 +149,7 @@ class Fitter:
         """The ranges of the inputs, and all that the formats watch, from one run over the calibration samples."""
         watch = joined(each.watch(model) for each in formats)
         try:
-            return self.testbed.cases.statistics(self.testbed.original.rewritten(model), watch)
+            return self.testbed.cases.statistics(self.testbed.original.rewritten(with_peaks_inside(model)), watch)
         except Failure as failure:
             raise InputError(f"the model's values can't be observed: {failure.detail}") from failure
 
@@ -147,5 +164,14 @@ class Fitter:
         barred = [at for backend, members in placement.segments if backend != greedy.name for at in members]
         return frozenset([*(view.ops[at].name for at in barred), *(wide if greedy.rounds_to else ())])
 
-    def _run(self, passes: Sequence[Pass], model: ir.Model) -> Result:
-        return self.runner.run(passes, model, after=self.exact_passes)
+    def _run(self, passes: Sequence[Pass], model: ir.Model, recipe: Recipe) -> Result:
+        runner = dataclasses.replace(self.runner, instruments=(_Without(recipe.left_out), *self.runner.instruments))
+        return runner.run(passes, model, after=self.exact_passes)
+
+
+class _Without(Instrument):
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def allow(self, step: Step) -> bool:
+        return step.name not in self._names

@@ -1,16 +1,50 @@
-"""What the plan for a fitted model takes into account, beyond the backend's rules."""
+"""Where the nodes of a fitted model run: as its runtime placed them, or else as the backend's rules say."""
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
+
+import onnx_ir as ir
 
 from passwright.backends.device import Device
+from passwright.onnx.analysis.view import OnnxView
+from passwright.onnx.graph.walk import is_standard
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
 from passwright.planning.planner import make_plan
-from passwright.planning.support import Support, Verdict
+from passwright.planning.support import Support, Verdict, predicate
 from passwright.planning.view import GraphView, Op
 
 _NEGLIGIBLE_WORK = 0.001
+
+
+class Footprint(NamedTuple):
+    """What a model costs beyond one partition. Conversions of its inputs and outputs don't count."""
+
+    further_partitions: int = 0
+    work_on_cpu: int = 0
+    on_cpu: frozenset[str] = frozenset()
+    """The names of the nodes there."""
+
+    def is_no_worse_than(self, other: "Footprint") -> bool:
+        has_no_more_cuts = self.further_partitions <= other.further_partitions
+        return has_no_more_cuts and self.work_on_cpu <= other.work_on_cpu
+
+
+def footprint_of(model: ir.Model, refusals: Mapping[str, str] | None) -> Footprint:
+    """`refusals` are the nodes that the runtime left to the CPU."""
+    if not refusals:
+        return Footprint()
+    view = OnnxView(model)
+    plan = make_plan(view, Target([predicate(lambda node: node.outputs[0].name not in refusals)]))
+    left = [at for at, op in enumerate(view.ops) if op.node.outputs[0].name in refusals and not _is_at_edge(op.node)]
+    work = sum(max(view.work(at), 1) for at in left)
+    return Footprint(max(len(plan.partitions) - 1, 0), work, frozenset(view.ops[at].name for at in left))
+
+
+def _is_at_edge(node: ir.Node) -> bool:
+    source = node.inputs[0] if is_standard(node, "Cast", "DequantizeLinear", "QuantizeLinear") else None
+    return source is not None and (source.producer() is None or node.outputs[0].is_graph_output())
 
 
 def plan_as_measured(

@@ -2,22 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from passwright.onnx.graph.names import name_nodes
 from passwright.onnx.lowering import approximations
-from passwright.onnx.lowering.quantised import copy_dequantize
+from passwright.onnx.lowering.forms import Correct, Reform, UntieWeights
+from passwright.onnx.lowering.quantised import copy_dequantize, for_refused_integer_ops
 from passwright.onnx.lowering.search import Lower
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.narrowing import HideShapes
+from passwright.onnx.rules.cleanup import DeadCode
 from passwright.onnx.rules.control import inline_functions
 from passwright.passes.base import Pass
 from passwright.passes.catalog import rules_in
+from passwright.passes.rules import Rule
 from passwright.verification.observers import Statistics
 
-Forms = Mapping[str, Sequence[str]]
-"""The op types to write in another form, each with the names of the lowerings not to use for it."""
+
+class Form(NamedTuple):
+    """Nodes of one op type, which a lowering writes in another way."""
+
+    op_type: str
+    lowering: str
+    nodes: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -29,15 +38,22 @@ class Recipe:
 
     formats: Sequence[Format] = ()
     """Those that the model is repaired and scaled for."""
+    is_as_given: bool = False
+    """Whether it starts from the user's own model, without even the exact passes."""
+    left_out: frozenset[str] = frozenset()
+    """The names of the rules and passes that do this model harm. They are left out of the exact passes too."""
     lowers: bool = False
     """Whether refused nodes are lowered again, now that some approximations may be used."""
     approximate: bool = False
     """Whether all approximations may be used, and not only those that are finer than the formats."""
-    copies_dequantize: bool = False
-    """Whether each reader gets a DequantizeLinear of its own. onnxruntime sees to that too late inside a function."""
+    is_placed_by_runtime: bool = False
+    """Whether the runtime is given the whole model, and picks the nodes that it takes."""
+    corrections: Sequence[Rule] = ()
+    """Those of that runtime."""
     repairs: bool = True
     """Whether the formats' repairs are made."""
-    forms: Forms = field(default_factory=dict)
+    forms: Sequence[Form] = ()
+    """Each refers to the nodes that those before it leave."""
     statistics: Statistics = field(default_factory=dict)
     wide: frozenset[str] = frozenset()
     """The names of the nodes that stay in float32."""
@@ -51,17 +67,31 @@ class Recipe:
         return not all(each.is_exact for each in self.formats)
 
     def rewriting(self) -> list[Pass]:
-        passes = [Flatten(), *(repair for each in self.formats for repair in each.repairs() if self.repairs)]
-        if self.lowers:
-            skipped = [name for names in self.forms.values() for name in names]
-            if not self.approximate:
-                allowed = {name for each in self.formats for name in each.approximations}
-                skipped += [rule.name for rule in rules_in([approximations]) if rule.name not in allowed]
-            everywhere = self.rounds  # a node left in float32 costs two casts, even where it cuts nothing
-            passes.append(Lower(approximate=True, everywhere=everywhere, avoid=tuple(self.forms), skip=tuple(skipped)))
-        if self.copies_dequantize:
-            passes.append(copy_dequantize)
-        return [*passes, NameNodes()]
+        passes: list[Pass] = [Flatten()]
+        if self.lowers and self.is_placed_by_runtime:
+            passes += [*for_refused_integer_ops(), DeadCode()]
+        if self.repairs:
+            passes += [repair for each in self.formats for repair in each.repairs()]
+        passes += self._lowering(())
+        for count, form in enumerate(self.forms, 1):
+            avoided = tuple(each.op_type for each in self.forms[:count])
+            passes += [Reform(form.lowering, form.nodes, avoided), *self._lowering(avoided)]
+        if self.is_placed_by_runtime and not self.is_as_given:
+            passes += [Correct(self.corrections), UntieWeights()]
+        if self.is_placed_by_runtime:  # onnxruntime sees to this too late inside a function
+            passes += [copy_dequantize, NameNodes()]
+        return passes
+
+    def _lowering(self, avoided: tuple[str, ...]) -> list[Pass]:
+        if not self.lowers:
+            return [NameNodes()]
+        allowed = {name for each in self.formats for name in each.approximations}
+        skipped = [
+            rule.name for rule in rules_in([approximations]) if not self.approximate and rule.name not in allowed
+        ]
+        # A node that is left in float32 costs two casts, even where it cuts nothing.
+        everywhere = self.rounds or self.is_placed_by_runtime
+        return [Lower(approximate=True, everywhere=everywhere, avoid=avoided, skip=tuple(skipped)), NameNodes()]
 
     def scaling(self) -> list[Pass]:
         return [scaling for each in self.formats for scaling in each.scalings(self.statistics)]

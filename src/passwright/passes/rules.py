@@ -26,6 +26,8 @@ class Rule(Pass):
     """Whether a plug-in offers it to the `lower` pass."""
     needs_elements = False
     """Whether it makes an op whose kernels refuse empty tensors. Where it fires, no empty input is verified."""
+    spreads_nans = False
+    """Whether a NaN or an infinity may reach other results than before, as between kernels. Fuzzing skips those."""
     is_fusion = False
     """Whether it makes one kernel of several ops. A built-in fusion that fails verification is just left out."""
 

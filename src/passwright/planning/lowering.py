@@ -11,7 +11,7 @@ from passwright.planning.assign import Target, assign
 from passwright.planning.support import Support
 from passwright.planning.view import GraphView
 
-_MOST_NODES = 400
+_MOST_NODES = 6000
 
 
 class Trial(Protocol):

@@ -33,6 +33,8 @@ class Support:
     """What it and its crossings cost, for a plan that minimises latency."""
     answers_in_bulk = False
     """Whether many questions at once cost little more than one. It is then told of them through `queue`."""
+    needs_static_shapes = False
+    """Whether it refuses every node with a dynamic shape. `compile` then fixes the inputs' shapes as in the samples."""
 
     def check(self, op: Op) -> Verdict:
         """Whether the backend takes the node, and why or why not."""
@@ -89,6 +91,7 @@ class Combination(Support):
         self.name = next((part.name for part in parts if part.name != Support.name), Support.name)
         self.speed = next((part.speed for part in parts if part.speed != Support.speed), Support.speed)
         self.answers_in_bulk = any(part.answers_in_bulk for part in parts)
+        self.needs_static_shapes = self._needs_static_shapes()
 
     def for_model(self, view: GraphView) -> Support:
         bound = copy.copy(self)
@@ -104,6 +107,9 @@ class Combination(Support):
 
     def op_chains(self) -> Sequence[Sequence[str]]:
         return [chain for part in self.parts for chain in part.op_chains()]
+
+    def _needs_static_shapes(self) -> bool:
+        return any(part.needs_static_shapes for part in self.parts)
 
 
 class _All(Combination):
@@ -121,6 +127,9 @@ class _Any(Combination):
         right = self.parts[1].check(op)
         return right or Verdict(False, " and ".join(dict.fromkeys((left.reason, right.reason))))
 
+    def _needs_static_shapes(self) -> bool:
+        return all(part.needs_static_shapes for part in self.parts)
+
 
 class Negation(Combination):
     def check(self, op: Op) -> Verdict:
@@ -128,6 +137,9 @@ class Negation(Combination):
         return Verdict(not verdict.supported, f"excluded because {verdict.reason}" if verdict else verdict.reason)
 
     def lists_op(self, op: Op) -> bool:
+        return False
+
+    def _needs_static_shapes(self) -> bool:
         return False
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -22,16 +22,21 @@ from passwright.backends.isolated import Loaded, in_child
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError, PasswrightError, first_line
 from passwright.base.progress import report_progress
+from passwright.onnx.analysis.quantised import is_edge_quantiser
 from passwright.onnx.analysis.view import OnnxView
+from passwright.onnx.frontend.fusing import fuse
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.frontend.ties import Ties
 from passwright.onnx.graph.copying import copy_model
+from passwright.onnx.graph.fingerprint import fingerprint
+from passwright.onnx.graph.walk import is_quantised
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
+from passwright.planning.support import predicate
 from passwright.verification.executable import Chain, Executable, Values
 from passwright.verification.harness import Harness, Members
 
-_EMULATED_WORK, _MOST_EMULATED = 2e8, 16
+_EMULATED_WORK, _MOST_EMULATED = 4e7, 16
 """An emulator runs as many cases as take this many operations, and at least one. The stand-in runs them all."""
 
 
@@ -49,6 +54,8 @@ class Measurement(NamedTuple):
     """Why the model could not be run."""
     confirmed: Case | None = None
     """A case that ran on the device itself, with the ties decided as they were there."""
+    ran_as: Hashable = None
+    """The structure of the very model that an emulator ran."""
 
     @property
     def error(self) -> float:
@@ -69,8 +76,11 @@ def _worst_by_slack(errors: Iterable[CaseError]) -> list[CaseError]:
 class Testbed:
     """Measures models against one original. Runtimes run in a child process."""
 
-    def __init__(self, devices: Sequence[Device], original: Harness, cases: Cases, budget: Budget) -> None:
-        self.devices, self.cases, self.budget = devices, cases, budget
+    def __init__(
+        self, devices: Sequence[Device], original: Harness, cases: Cases, budget: Budget, *, fuses: bool = False
+    ) -> None:
+        """If the job `fuses` the partitions in the end, an emulator is given them fused, which spares it a check."""
+        self.devices, self.cases, self.budget, self._fuses = devices, cases, budget, fuses
         self.original = cast(OnnxHarness, original)
         self._runtimes = {
             each.name: each.runtime for each in devices if each.has_runtime and not each.runtime.skips_roundings
@@ -82,13 +92,17 @@ class Testbed:
         """Whether its one runtime is given whole models."""
         self._emulator = devices[0] if self.places_nodes and devices[0].runtime.is_emulated else None
 
+    def stand_in(self) -> Testbed | None:
+        """If the device is emulated, a testbed on the reference that rounds as the device does, and is far quicker."""
+        return None if self._emulator is None else _StandIn(self._emulator, self.original, self.cases, self.budget)
+
     def measure(self, model: Any) -> Measurement:
         """The worst error of a model over the cases."""
         report_progress(f"measuring the error on {self.name}")
         try:
+            if self._emulator is not None:
+                return self._measure_as_delivered(self._emulator, model)
             with _Judge(self, model, self.load) as judge:
-                if self._emulator is not None:
-                    return self._measure_on_emulator(self._emulator, model, judge)
                 errors = _worst_by_slack(map(judge.error, self.cases))
                 return Measurement(errors, judge.refusals, confirmed=errors[0].case)
         except Failure as failure:
@@ -99,6 +113,9 @@ class Testbed:
         assert measured.confirmed is not None
         report_progress(f"checking the result on {self.name}")
         try:
+            if measured.ran_as == fingerprint(model).structure:  # so only the writing is left to check
+                with self._load_on_reference(model, file):
+                    return measured
             with self.load(model, file) as (executable, _):
                 error = self.budget.error(measured.confirmed, executable(measured.confirmed.feed))
         except Failure as failure:
@@ -128,19 +145,43 @@ class Testbed:
         self.budget.enforce(accuracy, causes)
         return accuracy
 
-    def _measure_on_emulator(self, device: Device, model: ir.Model, judge: _Judge) -> Measurement:
-        """Run as many of the stand-in's worst cases as are affordable, and any that it finds over the budget."""
+    def _measure_as_delivered(self, device: Device, model: ir.Model) -> Measurement:
+        """Fused, if the device can be expected to take all of it. Only loose nodes show what it leaves otherwise."""
         view = OnnxView(model)
+        if self._fuses and self._takes_all(device, view):
+            plan = make_plan(view, Target([predicate(lambda node: not is_edge_quantiser(node)).named(device.name)]))
+            fused, planned = (
+                fuse(model, plan),
+                {each.outputs[0].name for each in filter(is_edge_quantiser, model.graph)},
+            )
+            with contextlib.suppress(Failure), _Judge(self, model, self.load, fused) as judge:
+                if (judge.refusals or {}).keys() == planned:
+                    return self._measure_on_emulator(device, view, judge)._replace(ran_as=fingerprint(fused).structure)
+            self._fuses = False
+        with _Judge(self, model, self.load) as judge:
+            return self._measure_on_emulator(device, view, judge)._replace(ran_as=fingerprint(model).structure)
+
+    @staticmethod
+    def _takes_all(device: Device, view: OnnxView) -> bool:
+        """A quantised model's nodes can't be asked about by themselves."""
+        return all(map((device.runtime if is_quantised(view.model) else device.for_model(view)).check, view.ops))
+
+    def _measure_on_emulator(self, device: Device, view: OnnxView, judge: _Judge) -> Measurement:
+        """Run as many of the stand-in's worst cases as are affordable, and any that it finds over the budget."""
+        model = view.model
         affordable = min(max(int(_EMULATED_WORK / (sum(map(view.work, range(len(view.ops)))) + 1)), 1), _MOST_EMULATED)
         rounds = device.runtime.emulator_rounds
         estimates = [0.0] * len(self.cases)
         if affordable < len(self.cases) or not rounds:
-            with _Judge(self, self._stand_in(device, model, judge.refusals), self._load_on_reference) as stand_in:
+            with _Judge(self, _rounded(device, model, judge.refusals or ()), self._load_on_reference) as stand_in:
                 estimates = [stand_in.error(case).error for case in self.cases]
         order = sorted(range(len(self.cases)), key=lambda number: -estimates[number])
         first = next(number for number in order if number < self.cases.sample_count)
         results: dict[int, CaseError] = {}
-        for number in dict.fromkeys([first, *order]):
+        # Kernels have their quirks at zero, of which the stand-in knows nothing.
+        faint = [number for number in order if self.cases[number].is_faint]
+        suspect = [number for number in order if estimates[number] > self.budget.max_error]
+        for number in dict.fromkeys([first, *suspect, *faint, *order]):
             is_settled = any(error > self.budget.max_error for error, _ in results.values())
             if len(results) >= affordable and (is_settled or estimates[number] <= self.budget.max_error):
                 break
@@ -148,14 +189,6 @@ class Testbed:
         estimated = (CaseError(estimates[at], self.cases[at]) for at in order if at not in results or not rounds)
         errors = _worst_by_slack(itertools.chain(results.values(), estimated))
         return Measurement(errors, judge.refusals, confirmed=results[first].case)
-
-    def _stand_in(self, device: Device, model: ir.Model, refusals: Mapping[str, str] | None) -> ir.Model:
-        """The model with the nodes that the device takes in the format that it rounds them to."""
-        if (rounding := device.rounds_to) is None or not rounding.suits(model):
-            return model
-        taken = [str(node.name) for node in model.graph if node.outputs[0].name not in (refusals or ())]
-        rounding.conversion(frozenset(taken)).run(copy := copy_model(model))
-        return copy
 
     @contextlib.contextmanager
     def _load_on_reference(self, model: Any, file: Path | None = None) -> Iterator[Loaded]:
@@ -181,13 +214,34 @@ class Testbed:
         return _WholeModel([part for part in parts if part.has_outputs], harness)
 
 
+class _StandIn(Testbed):
+    def __init__(self, device: Device, original: Harness, cases: Cases, budget: Budget) -> None:
+        super().__init__([], original, cases, budget)
+        self._device = device
+
+    def load(self, model: ir.Model, file: Path | None = None) -> AbstractContextManager[Loaded]:  # type: ignore[override]
+        refused = {op.node.outputs[0].name for op in OnnxView(model).ops if not self._device.runtime.check(op)}
+        return self._load_on_reference(_rounded(self._device, model, refused))
+
+
+def _rounded(device: Device, model: ir.Model, refused: Collection[str]) -> ir.Model:
+    """The model with the nodes that the device takes in the format that it rounds them to."""
+    if (rounding := device.rounds_to) is None or not rounding.suits(model):
+        return model
+    taken = [str(node.name) for node in model.graph if node.outputs[0].name not in refused]
+    rounding.conversion(frozenset(taken)).run(copy := copy_model(model))
+    return copy
+
+
 class _Judge(contextlib.ExitStack):
     """Gives a model's error on one case after another, and forgives the decisions that it turns at ties."""
 
-    def __init__(self, testbed: Testbed, model: Any, load: Callable[[Any], AbstractContextManager[Loaded]]) -> None:
+    def __init__(
+        self, testbed: Testbed, model: Any, load: Callable[[Any], AbstractContextManager[Loaded]], fused: Any = None
+    ) -> None:
         super().__init__()
         self._budget, self._original, self._model, self._load = testbed.budget, testbed.original, model, load
-        self._run, self.refusals = self.enter_context(load(model))
+        self._run, self.refusals = self.enter_context(load(fused or model))
 
     def error(self, case: Case) -> CaseError:
         """The error, and the case with the outputs that it is the distance from."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from passwright.verification.tolerance import is_float
 from passwright.verification.verifier import Verifier
 
 _MOST_REWRITES = 8
+_SECONDS = 5
+"""onnxruntime loops for ever on some invalid nodes of its own domain."""
 _LARGE_FOR_FLOAT16 = 300
 """Its square overflows."""
 
@@ -76,7 +78,9 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
         return False
     if _rewritten(rule, model) is None:
         return False
-    generated = Verifier(OnnxHarness(model), thorough=True, vary=functools.partial(_with_special_values, rng))
+    special = [each for each in SPECIAL_FLOATS if abs(each) < _LARGE_FOR_FLOAT16 or not rule.spreads_nans]
+    vary = functools.partial(_with_special_values, special, rng)
+    generated = Verifier(OnnxHarness(model), timeout=_SECONDS, thorough=True, vary=vary)
     if not generated.samples:
         return False
     if rule.needs_elements:
@@ -105,11 +109,11 @@ def _rewritten(rule: Rule, model: ir.Model) -> ir.Model | str | None:
     return result.model if result.changed else None
 
 
-def _with_special_values(rng: random.Random, feed: Values) -> Values:
+def _with_special_values(special: Sequence[float], rng: random.Random, feed: Values) -> Values:
     changed = {name: array.copy() for name, array in feed.items()}
     for array in changed.values():
         if array.size and is_float(array.dtype):
-            array.flat[rng.randrange(array.size)] = rng.choice([*SPECIAL_FLOATS, _LARGE_FOR_FLOAT16])
+            array.flat[rng.randrange(array.size)] = rng.choice([*special, _LARGE_FOR_FLOAT16])
         elif array.size and array.dtype == np.bool_:
             array.flat[rng.randrange(array.size)] ^= True
     return changed

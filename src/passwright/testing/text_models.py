@@ -21,7 +21,9 @@ def parse_model(text: str, *, opset: int = 18) -> ir.Model:
     text = re.sub(r"\A(\s*#.*\n)*\s*", "", text)
     if not text.startswith("<"):
         version = max(7, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
-        text = f'<ir_version: {version}, opset_import: ["" : {opset}]>\n{"example " * text.startswith("(")}{text}'
+        imports = f'"" : {opset}, "com.microsoft" : 1' if "com.microsoft." in text else f'"" : {opset}'
+        name = "example " if text.startswith("(") else ""
+        text = f"<ir_version: {version}, opset_import: [{imports}]>\n{name}{text}"
     model = reader.from_proto(reader.parse_text(text))
     if any(value.type is None for value in model.graph.outputs):
         InferShapes().run(model)

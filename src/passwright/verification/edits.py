@@ -60,16 +60,21 @@ class EditTrial(contextlib.ExitStack):
     @functools.cached_property
     def verifier(self) -> Verifier:
         """The user's inputs are for the edited model. Where they don't fit the model before, others are generated."""
-        from passwright.verification.verifier import Verifier
-
         with contextlib.suppress(InputError):
-            if (fed := Verifier(self.before, self._inputs, self._shapes, self._tolerance, self._timeout)).samples:
+            if (fed := self._verifier_of(self.before, self._inputs, self._shapes)).samples:
                 return fed
-        return Verifier(self.before, None, None, self._tolerance, self._timeout)
+        return self._verifier_of(self.before, None, None)
 
     def samples(self, most: int | None = None) -> Iterator[Sample]:
         """Inputs that the model took before the edit, none of them empty, with the outputs that it gave."""
         return itertools.islice((sample for sample in self.verifier.samples if not sample.has_empty_input), most)
+
+    def samples_after(self) -> Iterator[Sample]:
+        """Inputs that the edited model takes, with the outputs that it gives."""
+        verifier = self._verifier_of(type(self.before)(self.after.model), self._inputs, self._shapes)
+        if not verifier.samples:
+            raise InputError(f"the edit can't be made, as the model then fails: {verifier.baseline.doubt}")
+        return iter(verifier.samples.ordinary)
 
     def run_before(self, feed: Values) -> Values:
         """The outputs before the edit, for a feed that is none of the samples."""
@@ -82,6 +87,11 @@ class EditTrial(contextlib.ExitStack):
             raise
         except Exception as error:
             raise InputError(f"the edit can't be made, as the model then fails: {first_line(error)}") from error
+
+    def _verifier_of(self, harness: Harness, inputs: object, shapes: Mapping[str, Sequence[int]] | None) -> Verifier:
+        from passwright.verification.verifier import Verifier
+
+        return Verifier(harness, inputs, shapes, self._tolerance, self._timeout)
 
     def _loaded(self, harness: Harness) -> Executable:
         if harness not in self._runs:

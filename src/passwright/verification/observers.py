@@ -5,6 +5,7 @@ They are computed in the process where the model runs, so this module imports li
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -46,6 +47,24 @@ class Ranges(Observer):
 
     def merge(self, first: Interval, second: Interval) -> Interval:
         return first.hull(second)
+
+
+@dataclass(frozen=True)
+class Peaks(Observer):
+    """The greatest finite magnitude in a value: as an `Interval`, from the faintest run to the loudest."""
+
+    def measure(self, array: np.ndarray) -> Interval:
+        peak = finite_peak(array) if array.dtype.kind == "f" else 0
+        return Interval(peak or math.inf, peak)
+
+    def merge(self, first: Interval, second: Interval) -> Interval:
+        return first.hull(second)
+
+
+def finite_peak(array: np.ndarray) -> float:
+    """The greatest magnitude among its finite numbers."""
+    peak = max(-float(array.min(initial=0)), float(array.max(initial=0)))
+    return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 def joined(watches: Iterable[Watch]) -> Watch:

@@ -16,6 +16,9 @@ def assert_right_row_by_row(original, edited, x, rows=1):
 
 
 PINNED = {
+    "heads in the batch, with relative positions": """<int64[3] s = {2, 4, 3}, int64[3] t = {1, 4, 2},
+        float[2,3,2] p = {1, 2, 3, 4, 5, 6, 0, -1, 2, 7, 1, 3}, int64[2,4,1] i = {0, 1, 1, 0, 1, 1, 0, 0}> {
+        h = Reshape(x, s) m = MatMul(h, p) g = GatherElements<axis=2>(m, i) y = Reshape(g, t) }""",
     "a flat head": "<int64[2] s = {1, -1}> { y = Reshape(x, s) }",
     "merged rows": """<int64[2] s = {4, 6}, int64[4] t = {1, 4, 2, 3}> {
         a = Reshape(x, s) b = Softmax(a) y = Reshape(b, t) }""",

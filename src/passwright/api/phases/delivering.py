@@ -7,8 +7,10 @@ from passwright.accuracy import ranges
 from passwright.api.build import Build
 from passwright.api.models import priced
 from passwright.api.options import CompileOptions, OptimizeOptions
+from passwright.backends.device import Device
 from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
+from passwright.base.wording import counted
 from passwright.planning.planner import CoverageError, make_plan
 from passwright.verification.verdict import MismatchError
 
@@ -22,6 +24,22 @@ def take_demands(build: Build, options: CompileOptions) -> Build:
             raise InputError("a precompiled model needs an ONNX model and one backend that compiles, such as qnn")
     rounds = build.frontend.name == "onnx" and any(device.rounds_to or device.runtime.is_emulated for device in devices)
     return dataclasses.replace(build, target=options.target(devices), must_measure=rounds or options.precompiled)
+
+
+def set_tail_aside(build: Build, options: CompileOptions) -> Build:
+    """Keep the nodes after a size that depends on the data off a device that needs fixed shapes."""
+    devices = build.target.backends
+    if build.frontend.name != "onnx" or not devices[0].needs_static_shapes:
+        return build
+    from passwright.fitting.tails import BeforeTail, tail_of
+    from passwright.onnx.analysis.view import OnnxView
+
+    if (tail := tail_of(OnnxView(build.model))) is None:
+        return build
+    devices = [Device(each & BeforeTail()) if each.needs_static_shapes else each for each in devices]
+    nodes = counted(len(tail.nodes), "node")
+    note = f"{tail.reason}, so the {nodes} from there on run on the CPU, as one piece"
+    return dataclasses.replace(build, target=build.target.with_backends(devices)).noting(note)
 
 
 def place(build: Build, options: CompileOptions) -> Build:

@@ -1,6 +1,7 @@
 """The phases that settle which passes run, and that make the edits which the user asks for."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,11 +9,12 @@ from passwright.api.build import Build
 from passwright.api.options import OptimizeOptions, Options
 from passwright.base.errors import InputError
 from passwright.base.files import as_paths
-from passwright.base.wording import as_names
+from passwright.base.wording import as_names, listed
 from passwright.passes.base import Pass
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.planning.assign import Target
 from passwright.verification.edits import Edit, EditTrial, check_edit
+from passwright.verification.inputs.feeds import given_feeds
 from passwright.verification.verdict import InconclusiveError, Verification
 
 
@@ -56,33 +58,65 @@ def edit(build: Build, options: Options) -> Build:
     edits = [*_requested_edits(build, options), *(each for each in passes if each.changes_interface)]
     exact = with_passes(build.pipeline, [each for each in passes if not each.changes_interface])
     for each in edits:
-        before, is_checked = build.model, options.verify and isinstance(each, Edit)
-        may_change = build.owns_model and not is_checked
-        result = build.runner.run([each], before if may_change else build.frontend.clone(before))
-        if options.verify and isinstance(each, Edit) and result.changed:
-            settings = options.inputs, options.shapes, options.tolerance, options.timeout
-            trial = EditTrial(build.frontend.harness(before), result.model, *settings)
-            if (doubt := check_edit(each, trial)) and not options.unchecked_edits:
-                raise InconclusiveError(Verification("inconclusive", f"{doubt}; --unchecked-edits makes it anyway"))
-            build = dataclasses.replace(build, doubt=doubt or build.doubt)
-        build = build.after(result, owns_model=True)
+        build = _edited(build, each, options)
     return dataclasses.replace(build, pipeline=exact)
+
+
+def fix_sample_shapes(build: Build, options: Options) -> Build:
+    """For a device that needs fixed shapes, give the inputs those of the samples."""
+    devices = build.target.backends
+    is_wanted = bool(devices) and devices[0].needs_static_shapes and build.frontend.name == "onnx"
+    if not is_wanted or options.inputs is None or options.dynamic_shapes:
+        return build
+    harness = build.frontend.harness(build.model)
+    dynamic = [spec for spec in harness.inputs if spec.dims is None or not all(isinstance(d, int) for d in spec.dims)]
+    seen: dict[str, set[tuple[int, ...]]] = {spec.name: set() for spec in dynamic if spec.dtype is not None}
+    for feed in given_feeds(options.inputs, harness) if seen else ():
+        for name in seen.keys() & feed.keys():
+            seen[name].add(feed[name].shape)
+    for name in [name for name, shapes in seen.items() if len(shapes) > 1]:
+        first, second, *_ = map(list, sorted(seen[name]))
+        raise InputError(
+            f"{devices[0].name} needs fixed shapes, and the samples give '{name}' both {first} and {second}; "
+            "pad them to one shape"
+        )
+    if not (fixed := {name: shapes.pop() for name, shapes in seen.items() if shapes}):
+        return build
+    shapes = listed([f"{name} to {list(shape)}" for name, shape in fixed.items()], 8)
+    build = _edited(build, _edit_named(build, "fix_shapes", fixed), options)
+    return build.noting(f"{devices[0].name} needs fixed shapes, so they were fixed as in the samples: {shapes}")
+
+
+def _edited(build: Build, edit: Pass, options: Options) -> Build:
+    before, is_checked = build.model, options.verify and isinstance(edit, Edit)
+    may_change = build.owns_model and not is_checked
+    result = build.runner.run([edit], before if may_change else build.frontend.clone(before))
+    if options.verify and isinstance(edit, Edit) and result.changed:
+        settings = options.inputs, options.shapes, options.tolerance, options.timeout
+        trial = EditTrial(build.frontend.harness(before), result.model, *settings)
+        if (doubt := check_edit(edit, trial)) and not options.unchecked_edits:
+            raise InconclusiveError(Verification("inconclusive", f"{doubt}; --unchecked-edits makes it anyway"))
+        build = dataclasses.replace(build, doubt=doubt or build.doubt)
+    return build.after(result, owns_model=True)
+
+
+def _edit_named(build: Build, name: str, *arguments: object) -> Any:
+    if (kind := build.catalog.entries().get(name)) is None:
+        raise InputError(f"'{name}' is for ONNX models only")
+    return kind(*arguments)  # type: ignore[operator]
 
 
 def _requested_edits(build: Build, options: Options) -> Iterator[Pass]:
     """The passes for the edit options, in an order in which each refers to the original's names and axes."""
-
-    def made(name: str, *arguments: object) -> Any:
-        if (kind := build.catalog.entries().get(name)) is None:
-            raise InputError(f"'{name}' is for ONNX models only")
-        return kind(*arguments)  # type: ignore[operator]
-
+    made = functools.partial(_edit_named, build)
     if libraries := as_paths(options.custom_ops):
         yield made("use_custom_ops", libraries)
     if options.outputs is not None:
         yield made("keep_outputs", as_names(options.outputs))
     if options.keep_inputs:
         yield made("keep_inputs", as_names(options.keep_inputs))
+    if options.set_inputs:
+        yield made("set_inputs", dict(options.set_inputs))
     if options.dynamic_shapes:
         yield made("dynamic_shapes", {name: tuple(shape) for name, shape in options.dynamic_shapes.items()})
     if options.fix_shapes:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from passwright.accuracy.budget import Budget
 from passwright.accuracy.cases import Cases, cases_for
 from passwright.api.build import Build
-from passwright.api.options import DiagnoseOptions, OptimizeOptions
+from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
 from passwright.api.phases.exact import verifier_of
 from passwright.backends.device import Device
 from passwright.base.errors import InputError
@@ -93,10 +93,12 @@ def _testbed(
     cases = cases_for(original, _samples(verifier), options.ranges or {}, rounds=rounds, is_lenient=bool(devices))
     is_quantised = any("QuantizeLinear" in op or "QLinear" in op for op in build.frontend.count(build.model))
     budget = Budget(options.max_error, cases, original.quantised_outputs(), is_fixed_point=is_quantised)
-    return Testbed(devices, original, cases, budget)
+    fuses = isinstance(options, CompileOptions) and not options.precompiled
+    return Testbed(devices, original, cases, budget, fuses=fuses)
 
 
 def _fitter(build: Build, testbed: Testbed, formats: list[Format]) -> Fitter:
     from passwright.fitting.fitter import Fitter
 
-    return Fitter(build.model, build.target, testbed, formats, build.runner, build.pipeline, build.everywhere)
+    wrong = frozenset(culprit.step for culprit in build.left_out)
+    return Fitter(build.model, build.target, testbed, formats, build.runner, build.pipeline, build.everywhere, wrong)

@@ -118,22 +118,21 @@ class OnnxRuntime(Backend):
         left = {node.name: node.op_type for part in others for node in part.get_nodes()}
         if not left:
             return {}
-        from passwright.onnx.io.reader import read
+        import onnx
 
-        nodes = list(read(piece.path).graph)
+        model = onnx.load(piece.path, load_external_data=False)
+        nodes, outputs = list(model.graph.node), {value.name for value in model.graph.output}
         refused, names = set(left), {node.name for node in nodes}
         gone = names - {node.name for part in parts for node in part.get_nodes()}
         renamed = Counter(op_type for name, op_type in left.items() if name not in names)
-        if renamed and not is_optimized:  # a node that has no kernel was expanded into its definition
+        if renamed and (model.functions or not is_optimized):  # a call, or a node with no kernel, was expanded
             refused |= gone
         for op_type, count in renamed.items() if is_optimized else ():
             # The optimiser made these from nodes of the same type, most often from those at the model's end.
-            last = [node for node in nodes if node.outputs[0].is_graph_output()]
-            origins = dict.fromkeys([*last, *(node for node in nodes if node.name in gone)])
-            refused.update([node.name for node in origins if node.op_type == op_type][:count])
-        return {
-            str(node.outputs[0].name): f"{self.provider} leaves it to the CPU" for node in nodes if node.name in refused
-        }
+            last = [node for node in nodes if node.output[0] in outputs]
+            origins = [*last, *(node for node in nodes if node.name in gone)]
+            refused.update(list({node.name: None for node in origins if node.op_type == op_type})[:count])
+        return {node.output[0]: f"{self.provider} leaves it to the CPU" for node in nodes if node.name in refused}
 
 
 def _callable(session: Any, piece: Piece) -> Compiled:

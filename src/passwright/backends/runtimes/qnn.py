@@ -41,6 +41,7 @@ class Qnn(OnnxRuntime):
     """`chip` is a name such as "SM8850". On a Qualcomm device it may be left out. The `options` are the provider's."""
 
     compiles_to_answer = True
+    needs_static_shapes = True
     tolerance = Tolerance(DEFAULT_RTOL["float16"])
 
     def __init__(self, chip: str | int | None = None, **options: Any) -> None:
@@ -68,6 +69,11 @@ class Qnn(OnnxRuntime):
     def check(self, op: Op) -> Verdict:
         problem = _STATIC.broken_by(op)
         return Verdict(False, f"{op.type}: {problem}") if problem else super().check(op)
+
+    def corrections(self) -> Sequence[Rule]:
+        from passwright.backends.runtimes.qnn_corrections import top_k_from_the_end
+
+        return [top_k_from_the_end]
 
     def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
         """Its compiler finds the patterns by itself, and the emulator's times say nothing about a device."""

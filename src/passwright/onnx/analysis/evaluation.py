@@ -44,7 +44,7 @@ def evaluate(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol]:
         sizes = np.array(static(facts.elements(output)), np.int64)
         return [weights.from_array(sizes.reshape(static(facts.dims(output))))]
     try:
-        compute = _kernel(node, facts)
+        compute = numpy_kernel(node, facts)
         if facts.dtype(output) != ir.DataType.STRING:
             return [weights.derived(compute, inputs, facts.dtype(output), static(facts.dims(output)))]
     except Unknown:
@@ -55,10 +55,10 @@ def evaluate(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol]:
         top, bottom = map(facts.array, node.inputs)
         if not bottom.all() or ((bottom == -1).any() and (top == inputs[0].dtype.min).any()):
             raise Unknown  # the processor traps on these, and the node may be in a branch that never runs
-    return _on_runtime(node, facts)
+    return evaluate_on_runtime(node, facts)
 
 
-def _kernel(node: ir.Node, facts: Facts) -> Callable[..., Any]:
+def numpy_kernel(node: ir.Node, facts: Facts) -> Callable[..., Any]:
     """A NumPy function of the node's inputs that keeps no hold on the graph."""
     kind, x = node.op_type, node.inputs[0]
     if kind == "Transpose":
@@ -95,7 +95,8 @@ def _fits_any_integer(value: ir.Value | None, facts: Facts) -> bool:
     return math.prod(static(facts.dims(value))) <= weights.SMALL and bool((abs(facts.array(value)) < 2**31).all())
 
 
-def _on_runtime(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol]:
+def evaluate_on_runtime(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol]:
+    """The outputs that onnxruntime gives for a node whose inputs are all constant."""
     proto = lone_proto(node)
     proto.output[:] = [f"out{at}" for at in range(len(node.outputs))]  # those that the node leaves out, too
     graph = onnx.GraphProto(name="fold", output=[onnx.ValueInfoProto(name=name) for name in proto.output])

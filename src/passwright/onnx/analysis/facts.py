@@ -11,7 +11,7 @@ import onnx_ir as ir
 from passwright.onnx.analysis import sizes
 from passwright.onnx.analysis.sizes import Dim, Size
 from passwright.onnx.graph.operators import MOVED_TO_INPUT, attribute, optional_input, stored_tensor
-from passwright.onnx.graph.walk import subgraphs
+from passwright.onnx.graph.walk import reads, subgraphs
 from passwright.passes.errors import Unknown
 
 MAX_ELEMENTS = 32
@@ -203,6 +203,12 @@ def static(dims: Sequence[Dim]) -> list[int]:
     if len(whole) != len(dims):
         raise Unknown("it needs a fixed size where there is a dynamic one")
     return whole
+
+
+def is_static(node: ir.Node, facts: Facts) -> bool:
+    """Whether all that the node reads and makes has a fixed shape."""
+    shapes = [facts[value].dims for value in (*reads(node), *node.outputs) if value.name != ""]
+    return all(dims is not None and all(isinstance(dim, int) for dim in dims) for dims in shapes)
 
 
 def axes_in(axes: Sequence[int], rank: int) -> list[int]:

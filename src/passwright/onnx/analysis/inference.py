@@ -12,7 +12,14 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
-from passwright.onnx.analysis.arguments import pad_amounts, permutation, reduced_axes, slices, static_slice
+from passwright.onnx.analysis.arguments import (
+    pad_amounts,
+    permutation,
+    pool_windows,
+    reduced_axes,
+    slices,
+    static_slice,
+)
 from passwright.onnx.analysis.facts import MAX_ELEMENTS, TRACKED, Fact, Facts, axes_in
 from passwright.onnx.analysis.schema_inference import infer_by_onnx
 from passwright.onnx.analysis.shape_values import elements_of
@@ -47,7 +54,7 @@ def _infer(node: ir.Node, facts: Facts) -> Sequence[Fact]:
         if node.op_type in _DIMS and len(node.outputs) == 1:
             fact = Fact(_dtype(node, facts), tuple(_DIMS[node.op_type](node, facts)))  # type: ignore[arg-type]
             return [_with_elements(node, fact, facts)]
-    except (Unknown, IndexError, TypeError, ValueError, ZeroDivisionError):
+    except (Unknown, ArithmeticError, IndexError, TypeError, ValueError):
         pass  # not known, or not valid: a branch that is never taken may well be
     return infer_by_onnx(node, facts)
 
@@ -352,6 +359,14 @@ def _convolution(node: ir.Node, facts: Facts) -> Dims:
     return [batch, inner * attribute(node, "group", 1), *grown]
 
 
+@_dims_of("AveragePool", "LpPool", "MaxPool")
+def _pool(node: ir.Node, facts: Facts) -> Dims:
+    """Only where it rounds up. ONNX's inference counts a last window there that runtimes leave out."""
+    if not attribute(node, "ceil_mode", 0) or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        raise Unknown
+    return [*facts.dims(node.inputs[0])[:2], *(window.results for window in pool_windows(node, facts))]
+
+
 @_dims_of("Resize", "Upsample")
 def _resize(node: ir.Node, facts: Facts) -> Dims:
     def scaled(dim: Dim, scale: float) -> Dim | None:
@@ -377,7 +392,7 @@ def _resize(node: ir.Node, facts: Facts) -> Dims:
 @_dims_of("Einsum")
 def _einsum(node: ir.Node, facts: Facts) -> Dims:
     """A label that broadcasts is left open: ONNX's inference gives it the first size that it meets."""
-    terms, result = attribute(node, "equation").replace(" ", "").split("->")
+    terms, result = attribute(node, "equation", "").replace(" ", "").split("->")
     if "." in terms:
         raise Unknown
     met = {pair for term, value in zip(terms.split(","), node.inputs) for pair in zip(term, facts.dims(value))}

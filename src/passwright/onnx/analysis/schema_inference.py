@@ -1,6 +1,10 @@
-"""ONNX's own inference for one node, trusted as far as it agrees with onnxruntime."""
+"""The inference that comes with an op's schema, trusted as far as it agrees with onnxruntime's kernels."""
 
-from typing import Any
+import contextlib
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -9,16 +13,26 @@ from passwright.onnx.analysis.facts import MAX_ELEMENTS, Fact, Facts
 from passwright.onnx.analysis.sizes import Size
 from passwright.onnx.graph.operators import attribute, schema
 from passwright.onnx.graph.walk import is_standard, lone_proto, subgraphs
+from passwright.onnx.io.reference_session import session_from
+
+_INFERRED_BY_RUNTIME = frozenset(
+    """Attention BiasGelu DequantizeLinear DynamicQuantizeMatMul EmbedLayerNormalization FastGelu FusedConv FusedGemm
+    FusedMatMul Gelu MatMulIntegerToFloat MatMulNBits QGemm QLinearAdd QLinearAveragePool QLinearConcat
+    QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QuantizeLinear QuickGelu
+    SkipLayerNormalization SkipSimplifiedLayerNormalization""".split()  # noqa: SIM905
+)
+"""The ops of the domain com.microsoft for which onnxruntime's inference is known to be right."""
 
 
 def infer_by_onnx(node: ir.Node, facts: Facts) -> list[Fact]:
     found = schema(node.op_type, node.domain, facts.opsets.get(node.domain, 1))
     inferred: list[Fact | None] = [None] * len(node.outputs)
-    if found and not subgraphs(node) and not any(each.is_ref() for each in node.attributes.data.values()):
-        try:
-            inferred = _ask_onnx(found, node, facts)
-        except Exception:  # it raises many kinds, for untyped inputs above all
-            inferred = [None] * len(node.outputs)
+    if not subgraphs(node) and not any(each.is_ref() for each in node.attributes.data.values()):
+        with contextlib.suppress(Exception):  # they raise many kinds, for untyped inputs above all
+            if found:
+                inferred = _ask_onnx(found, node, facts)
+            elif node.domain == "com.microsoft" and node.op_type in _INFERRED_BY_RUNTIME:
+                inferred = _ask_onnxruntime(node, facts)
     return [fact or _annotated(node, value, facts) for fact, value in zip(inferred, node.outputs)]
 
 
@@ -30,7 +44,18 @@ def _annotated(node: ir.Node, value: ir.Value, facts: Facts) -> Fact:
     return Fact(value.dtype, dims)
 
 
-def _ask_onnx(found: onnx.defs.OpSchema, node: ir.Node, facts: Facts) -> list[Fact | None]:
+class _LoneNode(NamedTuple):
+    """A node with all that is known of its inputs, by their names."""
+
+    proto: onnx.NodeProto
+    types: dict[str, onnx.TypeProto]
+    data: dict[str, onnx.TensorProto]
+    imports: list[onnx.OperatorSetIdProto]
+    symbols: Mapping[Any, Size]
+    """The dynamic dimensions, by the names that they have in `types`."""
+
+
+def _lone(node: ir.Node, facts: Facts) -> _LoneNode:
     proto, types, data, symbols = lone_proto(node), {}, {}, {}
     for name, value in zip(proto.input, node.inputs):
         if value is not None:
@@ -40,7 +65,31 @@ def _ask_onnx(found: onnx.defs.OpSchema, node: ir.Node, facts: Facts) -> list[Fa
             types[name] = onnx.helper.make_tensor_type_proto(facts.dtype(value), shape)
             if (tensor := facts.tensor(value)) is not None and tensor.size <= MAX_ELEMENTS:
                 data[name] = ir.serde.serialize_tensor(tensor)
-    imports = [onnx.helper.make_opsetid(*entry) for entry in facts.opsets.items()]
+    return _LoneNode(proto, types, data, [onnx.helper.make_opsetid(*each) for each in facts.opsets.items()], symbols)
+
+
+def _ask_onnxruntime(node: ir.Node, facts: Facts) -> list[Fact | None]:
+    proto, types, _, imports, symbols = _lone(node, facts)
+    inputs = [onnx.helper.make_value_info(name, kind) for name, kind in types.items()]
+    outputs = [onnx.ValueInfoProto(name=name) for name in proto.output if name]
+    graph = onnx.GraphProto(name="lone", node=[proto], input=inputs, output=outputs)
+    declared = _outputs_of(onnx.ModelProto(ir_version=8, graph=graph, opset_import=imports).SerializeToString())
+
+    def as_fact(kind: str, shape: list[Any]) -> Fact:
+        dims: Any = tuple(dim if isinstance(dim, int) else symbols.get(dim) for dim in shape)
+        # It shows an unknown rank as it shows a scalar.
+        return Fact(ir.DataType[re.sub(r"tensor\((\w+)\)", r"\1", kind).upper()], dims or None)
+
+    return [as_fact(*declared[name]) if name else None for name in proto.output]
+
+
+@functools.lru_cache(1024)
+def _outputs_of(model: bytes) -> dict[str, tuple[str, list[Any]]]:
+    return {each.name: (each.type, each.shape) for each in session_from(model, threads=1).get_outputs()}
+
+
+def _ask_onnx(found: onnx.defs.OpSchema, node: ir.Node, facts: Facts) -> list[Fact | None]:
+    proto, types, data, imports, symbols = _lone(node, facts)
     results = onnx.shape_inference.infer_node_outputs(found, proto, types, data, opset_imports=imports)
 
     def as_fact(result: onnx.TypeProto | None) -> Fact | None:

@@ -27,21 +27,6 @@ _MOST_SUGGESTED = 5000
 
 
 @dataclass(frozen=True)
-class FreezeInputs(Pass):
-    """Make each input that has a default a constant, which passes can then fold."""
-
-    changes_interface = True
-
-    def run(self, model: ir.Model) -> bool:
-        required = [value for value in model.graph.inputs if not value.is_initializer()]
-        changed = len(required) < len(model.graph.inputs)
-        if changed:
-            model.graph.inputs[:] = required
-            model.ir_version = max(model.ir_version, 4)
-        return changed
-
-
-@dataclass(frozen=True)
 class KeepOutputs(Pass):
     """Keep only these outputs, which may be intermediate values, and only the inputs that they need."""
 

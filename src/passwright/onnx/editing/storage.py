@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 import onnx
 from passwright.base.errors import InputError
-from passwright.onnx.editing.interface import FreezeInputs
+from passwright.onnx.editing.constant_inputs import FreezeInputs
 from passwright.onnx.graph.walk import all_graphs, defined, label
 from passwright.onnx.io.child_session import CUSTOM_OP_LIBRARIES, check_library
 from passwright.onnx.io.writer import EXTERNAL_DATA

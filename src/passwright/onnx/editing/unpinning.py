@@ -64,6 +64,7 @@ class _Repairs:
         repairs = {"Concat": self._concat, "Expand": self._expand, "Resize": self._resize, "Slice": self._slice}
         repairs |= dict.fromkeys(("Reshape", "Squeeze"), self._reshape) | dict.fromkeys(BROADCASTING, self._broadcast)
         repairs |= dict.fromkeys(("GRU", "LSTM", "RNN"), self._recurrence)
+        repairs |= {"GatherElements": self._gather_elements, "MatMul": self._matmul}
         for node in self._editor.nodes:
             is_reached = any(self._is_freed(d) for v in node.inputs if v for d in self._facts[v].dims or ())
             if is_reached and not node.domain and node.op_type in repairs:
@@ -184,6 +185,31 @@ class _Repairs:
         for position, value in enumerate(inputs(node)):
             if (single := self._with_one_row(value, freed[len(freed) - len(self._op.dims(value)) :])) is not value:
                 self._set(node, position, single)
+        self._tile_operands(node, range(-len(freed), 0))
+
+    def _matmul(self, node: ir.Node) -> None:
+        self._tile_operands(node, range(-min(len(self._op.dims(value)) for value in node.inputs), -2))
+
+    def _gather_elements(self, node: ir.Node) -> None:
+        rank = len(self._op.dims(node.inputs[0]))
+        others = [axis for axis in range(-rank, 0) if axis % rank != attribute(node, "axis", 0) % rank]
+        self._tile_operands(node, others, broadcasts=False)
+
+    def _tile_operands(self, node: ir.Node, axes: Sequence[int], *, broadcasts: bool = True) -> None:
+        """Repeat an operand along an axis in which another has a freed size first, such as a batch before its heads.
+
+        The `axes` count from the end. A size of 1 stays if the node `broadcasts`.
+        """
+        shapes = [self._op.dims(value) for value in node.inputs]
+        for position, dims in enumerate(shapes):
+            repeats: list[Dim] = [1] * len(dims)
+            for axis in (axis for axis in axes if -axis <= len(dims) and (dims[axis] != 1 or not broadcasts)):
+                for size in (shape[axis] for shape in shapes if -axis <= len(shape)):
+                    if dims[axis] == self._was(size) and all(self._was(n) == 1 for n in self._freed_factors(size)):
+                        repeats[axis] = sizes.floordiv(size, dims[axis]) if self._is_freed(size) else repeats[axis]
+            if any(map(self._is_freed, repeats)):
+                tiled = self._op.Tile(node.inputs[position], SizeBuilder(node, self._op).vector(repeats))
+                self._set(node, position, tiled)
 
     def _concat(self, node: ir.Node) -> None:
         shapes = [self._op.dims(value) for value in node.inputs]

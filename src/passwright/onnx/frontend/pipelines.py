@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from passwright.onnx.editing import dimensions, interface, older_opset, opset, storage
+from passwright.onnx.editing import constant_inputs, dimensions, interface, older_opset, opset, storage
 from passwright.onnx.lowering import search
 from passwright.onnx.rules import TOPICS, annotation, cleanup, transposes
 from passwright.passes.catalog import members, rules_in
@@ -29,6 +29,7 @@ def builtins() -> Iterator[tuple[str, object]]:
         annotation,
         transposes,
         interface,
+        constant_inputs,
         dimensions,
         opset,
         older_opset,

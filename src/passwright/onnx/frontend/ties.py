@@ -84,7 +84,8 @@ class Ties(contextlib.ExitStack):
             return self._ranks_alike(node, operands[0], own, made)
         if node.op_type in _COMPARING:
             margins = operands[0] - (operands[1] if len(operands) > 1 else 0)
-            return bool((np.abs(margins[differs]) <= self._closeness * _spread(margins)).all())
+            near = np.maximum(self._closeness * _spread(margins), self._last_digits * np.abs(operands[0]))
+            return bool((np.abs(margins) <= near)[differs].all())
         values = operands[0][differs]
         offsets = values + (0.5 if node.op_type == "Round" else 0)
         distances = np.abs(offsets - np.rint(offsets))

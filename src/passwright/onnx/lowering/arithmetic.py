@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -254,7 +255,11 @@ def tan_as_ratio(node: ir.Node, op: Builder) -> Replacement:
 def gelu_as_formula(node: ir.Node, op: Builder) -> Replacement:
     """Gelu(x) is its definition, with Erf or with Tanh."""
     (x,) = operands(node, op)
-    if attribute(node, "approximate", "none") == "tanh":
+    return gelu_formula(x, op, by_tanh=attribute(node, "approximate", "none") == "tanh")
+
+
+def gelu_formula(x: ir.Value, op: Builder, *, by_tanh: bool) -> Any:
+    if by_tanh:
         cubic = op.Add(x, op.Mul(op.Mul(op.Mul(x, x), x), 0.044715))
         curve = op.Tanh(op.Mul(cubic, math.sqrt(2 / math.pi)))
     else:

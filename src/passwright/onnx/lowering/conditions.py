@@ -20,15 +20,20 @@ from passwright.passes.rules import Rule
 
 # onnxruntime, which verifies the result, has kernels for few ops in other dtypes.
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+FLOAT32 = (ir.DataType.FLOAT,)
+"""A sum in a narrower dtype would overflow, where the op that it stands for sums in float32."""
 INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 NUMBERS = (*FLOATS, *INTEGERS)
 
 
-def lowering_rule(*op_types: str, rounds: bool = False) -> Callable[[Callable[..., Replacement]], Rule]:
+def lowering_rule(
+    *op_types: str, rounds: bool = False, spreads_nans: bool = False
+) -> Callable[[Callable[..., Replacement]], Rule]:
     """Like `rule`, for another way to compute an op, which the `lower` pass tries where a backend refuses the op.
 
     It holds back where the model's opset lacks an op that it builds, or that op's dtype.
     One that `rounds` floats differently also holds back where a step function would show that.
+    One that `spreads_nans` may carry a NaN or an infinity to other results than the reference's kernel does.
     """
 
     def decorate(function: Callable[..., Replacement]) -> Rule:
@@ -45,7 +50,7 @@ def lowering_rule(*op_types: str, rounds: bool = False) -> Callable[[Callable[..
             return replacement
 
         made = rule(*op_types)(checked)
-        made.is_lowering = True
+        made.is_lowering, made.spreads_nans = True, spreads_nans
         return made
 
     return decorate

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -75,6 +76,31 @@ def gather_nd_as_gather(node: ir.Node, op: Builder) -> Replacement:
             index = op.Add(op.Mul(offset, size), op.Sub(wrapped, op.Mul(op.Div(wrapped, divisor), size)))
         offset = index
     return op.Gather(reshape_to(x, [sizes.product(dims[:depth]), *dims[depth:]], node, op), offset)
+
+
+@lowering_rule("GatherElements")
+def gather_elements_as_gather(node: ir.Node, op: Builder) -> Replacement:
+    """GatherElements at fixed shapes is a Gather at flat offsets."""
+    (x, indices), axis = inputs(node), _axis(node, op)
+    dims, picked = static(op.dims(x)), static(op.dims(indices))
+    if len(dims) != len(picked) or any(picked[at] > dims[at] for at in range(len(dims)) if at != axis):
+        return None
+    places = np.ix_(*(np.arange(1 if at == axis else size) for at, size in enumerate(picked)))
+    starts = sum(place * math.prod(dims[at + 1 :]) for at, place in enumerate(places))
+    along = op.Cast(_from_the_front(indices, dims[axis], op), to=ir.DataType.INT64)
+    return op.Gather(op.Reshape(x, [-1]), op.Add(op.Mul(along, math.prod(dims[axis + 1 :])), np.asarray(starts)))
+
+
+def _from_the_front(indices: ir.Value, length: int, op: Builder) -> Any:
+    return op.Where(op.Less(indices, 0), op.Add(indices, length), indices)
+
+
+@lowering_rule("GatherElements")
+def gather_elements_from_the_front(node: ir.Node, op: Builder) -> Replacement:
+    """A GatherElements is one whose negative indices have the length of the axis added."""
+    x, indices = inputs(node)
+    (length,) = static([op.dims(x)[_axis(node, op)]])
+    return op.copy(node, x, _from_the_front(indices, length, op))
 
 
 @lowering_rule("Split")

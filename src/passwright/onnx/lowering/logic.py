@@ -3,11 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
+from passwright.onnx.graph.operators import attribute
 from passwright.onnx.lowering.conditions import INTEGERS, lowering_rule, operands
 from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.conditions import inputs
 
 _BOOL, _INT32 = ir.DataType.BOOL, ir.DataType.INT32
+_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _SWAPPED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual", "Less": "Greater", "LessOrEqual": "GreaterOrEqual"}
 
 
@@ -80,6 +82,24 @@ def extreme_as_where(node: ir.Node, op: Builder) -> Replacement:
         return None
     a, b = operands(node, op, INTEGERS)
     return op.Where((op.Greater if node.op_type == "Max" else op.Less)(a, b), a, b)
+
+
+@lowering_rule("Cast")
+def cast_as_dequantize(node: ir.Node, op: Builder) -> Replacement:
+    """A Cast of 8-bit integers to float32 is a DequantizeLinear with a scale of 1."""
+    (x,) = operands(node, op, _BYTES)
+    if op.dtype(node.outputs[0]) != ir.DataType.FLOAT:
+        return None
+    return op.DequantizeLinear(x, np.float32(1), np.zeros((), op.dtype(x).numpy()))
+
+
+@lowering_rule("Cast")
+def cast_through_int32(node: ir.Node, op: Builder) -> Replacement:
+    """A Cast of booleans or small integers is a Cast to int32, and one from there."""
+    (x,) = operands(node, op, (_BOOL, *_BYTES, ir.DataType.INT16, ir.DataType.UINT16))
+    if op.dtype(node.outputs[0]) == _INT32:
+        return None
+    return op.Cast(op.Cast(x, to=_INT32), to=attribute(node, "to"))
 
 
 @lowering_rule("Sign")

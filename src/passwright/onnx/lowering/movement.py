@@ -202,6 +202,21 @@ def mirror_pad_as_slices(node: ir.Node, op: Builder) -> Replacement:
     return x
 
 
+@lowering_rule("Pad")
+def pad_as_gather(node: ir.Node, op: Builder) -> Replacement:
+    """A Pad of fixed axes by the input's own elements is a Gather along each."""
+    x, mode = inputs(node)[0], attribute(node, "mode", "constant")
+    if mode == "constant":
+        return None
+    for axis, amounts in enumerate(pad_amounts(node, op.facts)):
+        if any(amounts):
+            (length,) = static([op.dims(x)[axis]])
+            if min(amounts) < 0 or not length or (mode != "edge" and max(amounts) >= length):
+                return None
+            x = op.Gather(x, np.pad(np.arange(length), amounts, mode), axis=axis)
+    return x
+
+
 @lowering_rule("DepthToSpace", "SpaceToDepth")
 def shuffle_as_transpose(node: ir.Node, op: Builder) -> Replacement:
     """DepthToSpace and SpaceToDepth are a Transpose between two Reshapes."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -45,16 +45,26 @@ def lowering_topics(*, approximate: bool = False) -> list[ModuleType]:
     from passwright.onnx.lowering import (
         approximations,
         arithmetic,
+        control_flow,
         indexing,
-        layers,
         logic,
-        loops,
         movement,
         ranks,
         spec_bodies,
     )
+    from passwright.onnx.lowering.layers import (
+        convolutions,
+        fused,
+        norms,
+        products,
+        recurrent,
+        reductions,
+        resampling,
+        spectra,
+    )
 
-    exact = [ranks, arithmetic, logic, movement, indexing, layers, loops, spec_bodies]
+    layers = [norms, reductions, products, convolutions, resampling, spectra, recurrent, fused]
+    exact = [ranks, arithmetic, logic, movement, indexing, *layers, control_flow, spec_bodies]
     return [*exact, approximations] if approximate else exact
 
 
@@ -62,8 +72,8 @@ def lowering_topics(*, approximate: bool = False) -> list[ModuleType]:
 class Lower(Pass):
     """Rewrite refused nodes into ops that the backend takes, wherever that makes for fewer partitions.
 
-    With `everywhere`, also where it only takes a node off the fallback. The op types in `avoid` count as refused,
-    and the lowerings in `skip` are not used.
+    With `everywhere`, also where it only takes a node off the fallback. The rules that tidy up afterwards make none
+    of the op types in `avoid`, and the lowerings in `skip` are not used.
     """
 
     is_atomic = False
@@ -75,15 +85,6 @@ class Lower(Pass):
     def run_with(self, model: ir.Model, context: Context) -> bool:
         if context.target is None:
             raise InputError("it rewrites toward a backend; name one with --backend")
-        target = context.target
-        if self.avoid:  # for the rules that tidy up too, or they would bring those ops back
-            context.target = target.with_backends([each & ~ops(*self.avoid) for each in target.backends])
-        try:
-            return self._lower(model, context)
-        finally:
-            context.target = target
-
-    def _lower(self, model: ir.Model, context: Context) -> bool:
         from passwright.onnx.lowering.ranks import reshape_past_high_rank
 
         offered = [*context.lowerings, *rules_in(lowering_topics(approximate=self.approximate))]
@@ -98,14 +99,22 @@ class Lower(Pass):
                     break
             changed = True
             apply_rules(model, [reshape_past_high_rank], context)
-            simplify_again(model, context)
+            simplify_again(model, context, self.avoid)
         return changed
 
 
-def simplify_again(model: ir.Model, context: Context) -> None:
-    """Run once more those of the built-in rules and clean-ups that the user's pipeline holds."""
-    held = {each.name: each for each in context.passes if is_built_in(each)}
-    apply_rules(model, [held[rule.name] for rule in rules_in(TOPICS) if rule.name in held], context)
+def simplify_again(model: ir.Model, context: Context, avoid: Collection[str] = ()) -> None:
+    """Run once more those of the built-in rules and clean-ups that the user's pipeline holds.
+
+    They take the op types in `avoid` for refused, and so don't bring those back.
+    """
+    held, target = {each.name: each for each in context.passes if is_built_in(each)}, context.target
+    if avoid:
+        context.target = target.with_backends([each & ~ops(*avoid) for each in target.backends])
+    try:
+        apply_rules(model, [held[rule.name] for rule in rules_in(TOPICS) if rule.name in held], context)
+    finally:
+        context.target = target
     for name in ("dead_code", "lift_constants", "infer_shapes"):
         if name in held:
             held[name].run(model)
@@ -149,7 +158,7 @@ class _Trial:
 class OnnxChains(ChainSearch[_Trial]):
     """The search for chains of ONNX lowerings. A subclass says which nodes are taken."""
 
-    longest_chain = 4
+    longest_chain = 5
     rules: Sequence[Rule]
     op: Builder
     """Builds the nodes that are tried."""

@@ -13,7 +13,7 @@ from passwright.onnx.analysis.view import OnnxOp, OnnxView
 from passwright.onnx.precision.floats import BFloat16, Float16
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.int32 import Int32
-from passwright.onnx.precision.signatures import narrow_signature, narrow_twin
+from passwright.onnx.precision.signatures import Narrower, narrow_signature, narrow_twin
 from passwright.planning.support import Combination, Support, Verdict
 from passwright.planning.view import Op
 
@@ -46,7 +46,7 @@ def wanted_formats(
     wanted: dict[Format, list[ir.Node]] = {}
     for op in view.ops:
         assert isinstance(op, OnnxOp)
-        if forced or not any(backend.check(op) for backend, _ in bound):
+        if forced or not any(all(map(backend.check, (op, *op.nested_ops()))) for backend, _ in bound):
             found = (_formats_for(op, backend, formats, *forced) for backend, formats in bound)
             for each in next(filter(None, found), forced):
                 wanted.setdefault(each, []).append(op.node)
@@ -62,10 +62,16 @@ def _formats_for(op: OnnxOp, backend: Support, formats: Sequence[Format], *force
         for added in itertools.combinations(formats, count):
             chosen = [*forced, *added]
             narrower: dict[ir.DataType, ir.DataType] = {each.wide: each.narrow for each in chosen}
-            if len(narrower) == len(chosen) and any(signature := narrow_signature(op.node, op.facts, narrower)):
-                if backend.check(narrow_twin(op.node, op.facts, signature)):
+            if len(narrower) == len(chosen) and any(narrow_signature(op.node, op.facts, narrower)):
+                if all(backend.check(_narrowed(each, narrower)) for each in (op, *op.nested_ops())):
                     return chosen
     return ()
+
+
+def _narrowed(op: Op, narrower: Narrower) -> Op:
+    assert isinstance(op, OnnxOp)
+    signature = narrow_signature(op.node, op.facts, narrower)
+    return narrow_twin(op.node, op.facts, signature) if any(signature) else op
 
 
 class OnceNarrowed(Combination):

@@ -5,22 +5,25 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
+from passwright.base.interval import Interval
 from passwright.onnx.analysis.arguments import reduced_axes
 from passwright.onnx.analysis.facts import MAX_ELEMENTS, Facts
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.inputs import following_contents
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.operators import COMPARISONS, attribute
-from passwright.onnx.graph.walk import is_quantised, is_standard, reads, subgraphs
+from passwright.onnx.graph.walk import inner_nodes, is_quantised, is_standard, reads, subgraphs
+from passwright.onnx.precision.angles import TabulateAngles
+from passwright.onnx.precision.bodies import inside
 from passwright.onnx.precision.epsilons import RepairEpsilons
 from passwright.onnx.precision.formats import Format, Limits
 from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
 from passwright.onnx.precision.masks import RepairMasks
-from passwright.onnx.precision.scaling import OVERFLOWS, Peaks, Rescale, finite_peak
+from passwright.onnx.precision.scaling import FAINT, HEADROOM, OVERFLOWS, Rescale
 from passwright.onnx.precision.signatures import narrow_signature
 from passwright.passes.base import Pass
 from passwright.passes.errors import Unknown
-from passwright.verification.observers import Ranges, Statistics, Watch
+from passwright.verification.observers import Peaks, Ranges, Statistics, Watch, finite_peak
 
 _TAKE_BOUNDS = ("Clip", "Max", "Min", *COMPARISONS)
 """For these, a constant beyond a format's range does what its largest number does."""
@@ -35,19 +38,33 @@ class FloatFormat(Format):
         """Q and DQ nodes must stay next to the op between them, and they bound its values already."""
         return not is_quantised(model)
 
-    def limits(self, model: ir.Model, nodes: Collection[ir.Node], statistics: Statistics) -> Limits:
-        facts, notes = facts_about(model), []
-        if any(map(subgraphs, model.graph)):
-            notes.append(
-                "the bodies of If, Loop and Scan nodes stay in float32, as the ranges in them are not measured"
-            )
-        return Limits(self._unfit(facts) | _growing_with_sizes(facts), notes)
+    def scalings(self, statistics: Statistics) -> Sequence[Pass]:
+        return [TabulateAngles(statistics[Ranges()])]
 
-    def _unfit(self, facts: Facts) -> set[ir.Node]:
+    def limits(self, model: ir.Model, nodes: Collection[ir.Node], statistics: Statistics) -> Limits:
+        facts = facts_about(model)
+        unfit = self._unfit(model.graph, facts) | _growing_with_sizes(facts)
+        return Limits(unfit | {node for node in model.graph if not self._holds_bodies(node, facts, statistics)})
+
+    def _holds_bodies(self, node: ir.Node, facts: Facts, statistics: Statistics) -> bool:
+        """Whether all that an If, a Loop or a Scan computes can be in the format.
+
+        Nothing is scaled in there, and nothing is known of a branch that no case takes.
+        """
+        if not subgraphs(node):
+            return True
+        if any(self._unfit(body, facts) for each in (node, *inner_nodes(node)) for body in subgraphs(each)):
+            return False
+        if Peaks() not in statistics:
+            return True
+        peaks = (statistics[Peaks()].get(name, Interval()).high for name in inside(node))
+        return all(FAINT <= peak <= float(self.narrow.max) / HEADROOM for peak in peaks)
+
+    def _unfit(self, graph: ir.Graph, facts: Facts) -> set[ir.Node]:
         """The nodes with a value out of range, and the small ones that compute a size, an index or a position."""
         unfit: set[ir.Node] = set()
         exact: set[ir.Value] = set()
-        for node in reversed(facts.model.graph):
+        for node in reversed(graph):
             narrowed = narrow_signature(node, facts, self.narrower).inputs
             is_exact = not exact.isdisjoint(node.outputs) and all(_is_small(value, facts) for value in node.outputs)
             overflows = any(value.meta.get(OVERFLOWS) for value in (*reads(node), *node.outputs))
@@ -71,10 +88,11 @@ class Float16(FloatFormat):
         return [UnfoldMasks(), SplitFedMasks(), ShiftMasks(), RepairMasks()]
 
     def watch(self, model: ir.Model) -> Watch:
-        return {Peaks(): names_of([*model.graph.inputs, *(value for node in model.graph for value in node.outputs)])}
+        values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
+        return {Peaks(): [*names_of(values), *(name for node in model.graph for name in inside(node))]}
 
     def scalings(self, statistics: Statistics) -> Sequence[Pass]:
-        return [Rescale(statistics[Peaks()], statistics[Ranges()])]
+        return [*super().scalings(statistics), Rescale(statistics[Peaks()], statistics[Ranges()])]
 
     def adjustments(self, wide: Collection[str]) -> Sequence[Pass]:
         return [RepairEpsilons(wide)]

@@ -1,17 +1,20 @@
 """Changing the dtypes in which nodes compute, with a Cast only where a narrow and a wide value meet."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.analysis.facts import Facts, static
-from passwright.onnx.graph.walk import inner_nodes, reads
-from passwright.onnx.precision.signatures import narrow_array, narrow_attributes, narrow_signature
+from passwright.onnx.analysis.facts import is_static, static
+from passwright.onnx.graph.walk import inner_nodes, nested_graphs, reads, subgraphs
+from passwright.onnx.precision.signatures import Narrower, Signature, narrow_array, narrow_attributes, narrow_signature
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
+
+_Casts = dict[tuple[ir.Value, ir.DataType], ir.Value]
+"""The values that stand for others in another dtype, as far as a graph can read them."""
 
 
 @dataclass(frozen=True)
@@ -23,37 +26,69 @@ class Narrow(Pass):
     narrow: ir.DataType
 
     def run(self, model: ir.Model) -> bool:
-        editor = Editor(model)
-        facts = editor.facts
-        signatures = {
-            node: narrow_signature(node, facts, {self.wide: self.narrow} if node.name in self.nodes else {})
-            for node in editor.nodes
-        }
-        wide = {value: facts[value].dtype for node in editor.nodes for value in (*reads(node), *node.outputs)}
-        now = dict(wide)
+        return _Narrowing(Editor(model), self.nodes, {self.wide: self.narrow}).run()
 
-        @functools.cache
-        def converted(value: ir.Value, dtype: ir.DataType) -> ir.Value:
-            if facts.tensor(value) is not None:
-                return editor.derived(value, functools.partial(narrow_array, dtype), dtype)
-            return editor.insert(reader, "Cast", value, to=dtype)
 
-        reader: ir.Node | None
-        for reader, signature in signatures.items():
-            for user in (reader, *inner_nodes(reader)):
-                for position, value in enumerate(user.inputs):
-                    dtype = value and (signature.inputs.get(position) or wide.get(value))
-                    if value and dtype and dtype != now[value]:
-                        editor.set_input(user, position, converted(value, dtype))
-            reader.attributes.update({each.name: each for each in narrow_attributes(reader, signature)})
-            for position, dtype in signature.outputs.items():
-                now[reader.outputs[position]], reader.outputs[position].type = dtype, ir.TensorType(dtype)
-        reader = None
+class _Narrowing:
+    """A node's bodies are converted whole with it, or not at all."""
+
+    def __init__(self, editor: Editor, names: Collection[str], narrower: Narrower) -> None:
+        self._editor, self._narrower, facts = editor, narrower, editor.facts
+        self._signatures: dict[ir.Node, Signature] = {}
+        for node in editor.nodes:
+            signature = self._signatures[node] = narrow_signature(node, facts, narrower if node.name in names else {})
+            for inner in inner_nodes(node):
+                self._signatures[inner] = narrow_signature(inner, facts, narrower if any(signature) else {})
+        edges = (value for graph in nested_graphs(editor.graph) for value in (*graph.inputs, *graph.outputs))
+        used = (value for node in self._signatures for value in (*node.inputs, *node.outputs) if value is not None)
+        self._wide = {value: facts[value].dtype for value in (*edges, *used)}
+        self._now = dict(self._wide)
+
+    def run(self) -> bool:
+        editor = self._editor
+        self._convert(editor.nodes, {})
         for value in dict.fromkeys(editor.graph.outputs):
-            if (dtype := wide.get(value)) and dtype != now[value]:
+            if (dtype := self._wide[value]) and dtype != self._now[value]:
                 editor.set_output(value, editor.insert(None, "Cast", value, to=dtype))
         editor.finish()
-        return any(map(any, signatures.values()))
+        return any(map(any, self._signatures.values()))
+
+    def _convert(self, nodes: Sequence[ir.Node], casts: _Casts) -> None:
+        for node in nodes:
+            signature, outer = self._signatures[node], set(reads(node))
+            for reader in (node, *inner_nodes(node)):  # what a body reads from outside is converted outside
+                for position, value in enumerate(reader.inputs):
+                    dtype = self._signatures[reader].inputs.get(position) or (value and self._wide[value])
+                    if value in outer and value and dtype:
+                        self._editor.set_input(reader, position, self._as(value, dtype, node, casts))
+            for body in subgraphs(node):
+                self._convert_body(body, self._narrower if any(signature) else {}, dict(casts))
+            node.attributes.update({each.name: each for each in narrow_attributes(node, signature)})
+            for position, dtype in signature.outputs.items():
+                self._retype(node.outputs[position], dtype)
+
+    def _convert_body(self, body: ir.Graph, narrower: Narrower, casts: _Casts) -> None:
+        for value in body.inputs:
+            if (wide := self._wide[value]) and wide in narrower:
+                self._retype(value, narrower[wide])
+        self._convert(list(body), casts)
+        for position, value in enumerate(list(body.outputs)):
+            if (wide := self._wide[value]) and (dtype := narrower.get(wide, wide)) != self._now[value]:
+                body.outputs[position] = cast = self._editor.insert(body, "Cast", value, to=dtype)
+                cast.type, cast.shape = ir.TensorType(dtype), value.shape
+
+    def _as(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node, casts: _Casts) -> ir.Value:
+        if dtype == self._now[value]:
+            return value
+        if (value, dtype) not in casts and self._editor.facts.tensor(value) is not None:
+            casts[value, dtype] = self._editor.derived(value, functools.partial(narrow_array, dtype), dtype)
+        elif (value, dtype) not in casts:
+            casts[value, dtype] = self._editor.insert(reader, "Cast", value, to=dtype)
+        self._wide[casts[value, dtype]] = self._now[casts[value, dtype]] = dtype
+        return casts[value, dtype]
+
+    def _retype(self, value: ir.Value, dtype: ir.DataType) -> None:
+        self._now[value], value.type = dtype, ir.TensorType(dtype)
 
 
 @dataclass(frozen=True)
@@ -67,7 +102,7 @@ class HideShapes(Pass):
 
     def run(self, model: ir.Model) -> bool:
         editor = Editor(model)
-        nodes = [node for node in editor.nodes if node.name in self.nodes and _is_static(node, editor.facts)]
+        nodes = [node for node in editor.nodes if node.name in self.nodes and is_static(node, editor.facts)]
         dims = {value: static(editor.facts.dims(value)) for node in nodes for value in (*reads(node), *node.outputs)}
         inside, hidden = set(nodes), dict[ir.Value, ir.Value]()
         for node in nodes:
@@ -79,11 +114,6 @@ class HideShapes(Pass):
             for value in node.outputs:
                 _show_shape(value, dims[value], inside, editor)
         return bool(hidden)
-
-
-def _is_static(node: ir.Node, facts: Facts) -> bool:
-    shapes = [facts[value].dims for value in (*reads(node), *node.outputs)]
-    return all(dims is not None and all(isinstance(dim, int) for dim in dims) for dims in shapes)
 
 
 def _hide_shape(value: ir.Value, dims: list[int], reader: ir.Node, editor: Editor) -> ir.Value:

@@ -8,8 +8,9 @@ from passwright.base.interval import Interval
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.walk import label, op_name
-from passwright.onnx.precision.scaling import LARGEST, finite_peak
+from passwright.onnx.precision.scaling import LARGEST
 from passwright.verification.diagnosis import Overflow
+from passwright.verification.observers import finite_peak
 
 _VERBS = {"Add": "adds", "Exp": "takes the exponential of", "Mul": "multiplies", "Pow": "takes a power of"}
 _VERBS |= dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), "sums products of")

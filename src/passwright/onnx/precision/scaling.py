@@ -22,19 +22,21 @@ from passwright.onnx.precision.masks import FILL, Masks
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.planning.scheduling.groups import DisjointSets
-from passwright.verification.observers import Observer
+from passwright.verification.observers import finite_peak
 
 LARGEST = 65504.0
 OVERFLOWS = "passwright.overflows"
 """The key, in `Value.meta`, that marks a value which no scale could bring into range."""
 
-_HEADROOM = 4
+HEADROOM = 4
 """How many times larger than on any case a value may get on other inputs, unless less is proved."""
 _LEAST_HEADROOM = 2
 """A value that can't be scaled counts as overflowing without this much."""
-_FAINT, _SMALLEST_NORMAL = 2.0**-7, 2.0**-14
+FAINT, _SMALLEST_NORMAL = 2.0**-7, 2.0**-14
 """A value whose peak is below the first has many elements below the second, where float16 loses digits."""
 _LARGEST_STEP = 14
+_LOUD = 2
+"""A value is at the top of the range within so many powers of two."""
 _FAINT_RUN = 16
 """How much further the values of a faint run may fade."""
 
@@ -48,18 +50,6 @@ _NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", "
 _BLIND_TO_SCALE = ("ArgMax", "ArgMin", "IsInf", "IsNaN", "Shape", "Sign", "Size")
 _SATURATING = ("Erf", "HardSigmoid", "Sigmoid", "Tanh")
 """These give the right result for an input that overflowed."""
-
-
-@dataclass(frozen=True)
-class Peaks(Observer):
-    """The greatest finite magnitude in a value: as an `Interval`, from the faintest run to the loudest."""
-
-    def measure(self, array: np.ndarray) -> Interval:
-        peak = finite_peak(array) if array.dtype.kind == "f" else 0
-        return Interval(peak or math.inf, peak)
-
-    def merge(self, first: Interval, second: Interval) -> Interval:
-        return first.hull(second)
 
 
 class Peak(NamedTuple):
@@ -91,7 +81,7 @@ class Window(NamedTuple):
         return int(max(self.most - 7, min(self.least + 4, self.most))) if self.most < 0 else 0
 
 
-def _window(peaks: Sequence[Peak], largest: float = LARGEST, faint: float = _FAINT) -> Window:
+def _window(peaks: Sequence[Peak], largest: float = LARGEST, faint: float = FAINT) -> Window:
     """For values that share an exponent. If they are too far apart for any, they stay as they are."""
     greatest, smallest = max(peak.expected for peak in peaks), min((p.seen for p in peaks if p.seen), default=0)
     if not smallest:
@@ -126,7 +116,7 @@ class _Scaler:
             if self._facts[value].dtype == ir.DataType.FLOAT and value.name in peaks and value not in fed_masks:
                 faintest, seen = peaks[value.name or ""]
                 most = min(bounds[value].peak, max(LARGEST, seen) if value in masked else math.inf)
-                self._peaks[value] = Peak(seen, max(min(seen * _HEADROOM, most), seen), faintest)
+                self._peaks[value] = Peak(seen, max(min(seen * HEADROOM, most), seen), faintest)
         self._exponents: dict[ir.Value, int] = {}
         self._versions: dict[ir.Value, dict[int, ir.Value]] = {}
         self._windows = self._shared_windows()
@@ -160,7 +150,33 @@ class _Scaler:
         for value, peak in self._peaks.items():
             members.setdefault(sets.find(numbers[value]), []).append(peak)
         windows = {root: _window(peaks) for root, peaks in members.items()}
+        for root in {sets.find(numbers[value]) for value in self._squares_under_logs() if value in numbers}:
+            if -math.inf < (least := windows[root].least) < -_LOUD:
+                windows[root] = Window(least, least + _LOUD)
         return {value: windows[sets.find(number)] for value, number in numbers.items()}
+
+    def _squares_under_logs(self) -> set[ir.Value]:
+        """The squares, and sums of them, whose Log is taken, as in a spectrogram.
+
+        Their faintest elements count as much as their loudest, so they are best kept at the top of the range.
+        """
+        squares, logged = set[ir.Value | None](), set[ir.Value | None]()
+        for node in self._editor.nodes:
+            if self._power(node) == 2 or any(node.inputs[at] in squares for at in self._kept_inputs(node)):
+                squares.update(node.outputs)
+        for node in reversed(self._editor.nodes):
+            if is_standard(node, "Log"):
+                logged.add(node.inputs[0])
+            elif not logged.isdisjoint(node.outputs):
+                logged.update(
+                    node.inputs[:1] if self._power(node) else [node.inputs[at] for at in self._kept_inputs(node)]
+                )
+        return {value for value in squares & logged if value is not None}
+
+    def _kept_inputs(self, node: ir.Node) -> Sequence[int]:
+        """The inputs whose small elements make small elements of the result. A filter bank is a MatMul."""
+        is_filter = is_standard(node, "MatMul", "Mul") and any(map(self._facts.tensor, node.inputs))
+        return (0, 1) if is_filter else _linear_inputs(node)
 
     def _scaled(self, node: ir.Node) -> list[int]:
         """Give the node its inputs at suitable exponents, and return those of its outputs."""
@@ -220,7 +236,7 @@ class _Scaler:
         present, result = self._exponent(node.inputs[0]), node.outputs[0]
         window = self._windows[result]
         if is_standard(node, "ReduceL2"):  # some kernels keep the sum of squares in float16
-            window = _window([self._peaks[result]], math.sqrt(LARGEST), math.sqrt(_FAINT))
+            window = _window([self._peaks[result]], math.sqrt(LARGEST), math.sqrt(FAINT))
         if window.holds(present * power):
             return present + (not (present * power).is_integer())
         return (math.ceil if power > 0 else math.floor)(window.best / power)
@@ -266,12 +282,6 @@ class _Scaler:
                 self._peaks |= {made: self._peaks[value]} if value in self._peaks else {}
             versions[exponent] = made
         return versions[exponent]
-
-
-def finite_peak(array: np.ndarray) -> float:
-    """The greatest magnitude among its finite numbers."""
-    peak = max(-float(array.min(initial=0)), float(array.max(initial=0)))
-    return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 def _times_power_of_two(exponent: int, array: np.ndarray) -> np.ndarray:

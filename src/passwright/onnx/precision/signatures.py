@@ -1,7 +1,7 @@
 """Which of a node's inputs and outputs can have a narrower dtype, and what the node then looks like."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from passwright.onnx.analysis.view import OnnxOp
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import RANDOM_OPS, attribute, schema
 from passwright.onnx.graph.walk import subgraphs
+from passwright.onnx.precision.bodies import CONTROL_FLOW
 
 Narrower = Mapping[ir.DataType, ir.DataType]
 """For each dtype that is to go, the one that stands in for it."""
@@ -31,10 +32,12 @@ def narrow_signature(node: ir.Node, facts: Facts, narrower: Narrower) -> Signatu
     """Operands that the op ties to one dtype change together, and only if one of them is no constant."""
     signature, found = Signature({}, {}), schema(node.op_type, node.domain, facts.opset)
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name != ""]
-    if found is None or node.domain or node.op_type in _ALWAYS_WIDE or subgraphs(node):
+    if found is None or node.domain or node.op_type in _ALWAYS_WIDE:
         return signature
     if any(facts[value].dtype is None for value in values):
         return signature
+    if subgraphs(node):
+        return _control_flow_signature(node, facts, narrower) if node.op_type in CONTROL_FLOW else signature
     tied: dict[str, list[tuple[dict[int, ir.DataType], int, ir.Value]]] = {}
     allowed = {each.type_str: each.types for each in (*found.inputs, *found.outputs)}
     for side, formal, actual in zip(signature, (found.inputs, found.outputs), (node.inputs, node.outputs)):
@@ -53,6 +56,16 @@ def narrow_signature(node: ir.Node, facts: Facts, narrower: Narrower) -> Signatu
             for side, position, _ in members:
                 side[position] = dtype
     return signature
+
+
+def _control_flow_signature(node: ir.Node, facts: Facts, narrower: Narrower) -> Signature:
+    """All its floats change, and its bodies with them. Its integers stay, as nothing bounds those inside."""
+
+    def floats(values: Sequence[ir.Value | None]) -> dict[int, ir.DataType]:
+        dtypes = {at: facts.dtype(value) for at, value in enumerate(values) if value is not None and value.name != ""}
+        return {at: narrower[dtype] for at, dtype in dtypes.items() if dtype in narrower and dtype.is_floating_point()}
+
+    return Signature(floats(node.inputs), floats(node.outputs))
 
 
 def narrow_array(dtype: ir.DataType, array: np.ndarray) -> np.ndarray:

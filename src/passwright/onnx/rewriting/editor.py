@@ -29,25 +29,25 @@ class Editor:
         self._node_names = Names(node.name for node in self.graph)
         self.op, self._released = Builder(self.facts), list[ir.Value]()
 
-    def insert(self, before: ir.Node | None, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        """A new node, as a rule would build it. It is named after its first input, and goes last without `before`."""
+    def insert(self, before: ir.Node | ir.Graph | None, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """A new node, as a rule would build it. It is named after its first input, and placed as by `insert_built`."""
         result: ir.Value = self.op.build(op_type, *inputs, **attributes)
         self.insert_built(before, inputs[0].name)
         return result
 
-    def insert_built(self, before: ir.Node | None, stem: str | None) -> None:
-        """Put all that `op` has built into the graph."""
+    def insert_built(self, before: ir.Node | ir.Graph | None, stem: str | None) -> None:
+        """Put all that `op` has built before a node, or at the end of a body. With None, that of the main graph."""
         for node in self.op.built:
             name = f"{stem}_{node.op_type}"
             node.outputs[0].name, node.name = self.new_name(name), self._node_names.claim(name)
             for value in node.inputs:
                 if value is not None and value.graph is None:
                     self.store(value, f"{name}_constant")
-            if before is None:
-                self.graph.append(node)
-            else:
+            if isinstance(before, ir.Node):
                 node.metadata_props.update(before.metadata_props)
-                self.graph.insert_before(before, node)
+                before.prepend(node)
+            else:
+                (self.graph if before is None else before).append(node)
         self.op.built.clear()
 
     def insert_after(self, value: ir.Value, op_type: str, *others: Any, **attributes: Any) -> ir.Value:
@@ -70,6 +70,14 @@ class Editor:
         if value.is_graph_output():
             self.graph.outputs[:] = [result if each is value else each for each in self.graph.outputs]
         return result
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Put all that `op` has built before the node that makes `old`, and `new` in its place, under its name."""
+        self.insert_built(old.producer(), old.name)
+        for user, position in old.uses():
+            set_input(user, position, new)
+        self.set_output(old, new)
+        self._released.append(old)
 
     def new_name(self, wanted: str) -> str:
         """A name that no value has."""

@@ -92,6 +92,7 @@ class Table(Support):
         self._common = [common or Constraints()]
         self._per_op = {op_key(op): constraints for op, constraints in (per_op or {}).items()}
         self._together = together
+        self.needs_static_shapes = self._common[0].static_shapes
         self._spelled = [*(ops or ()), *excepted, *(per_op or ()), *(op for c in together for op in c if op != "*")]
 
     def check(self, op: Op) -> Verdict:

@@ -1,0 +1,1 @@
+"""Finding out what a runtime takes, by asking it."""

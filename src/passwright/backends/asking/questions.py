@@ -1,0 +1,185 @@
+"""Asking a runtime about single nodes. Many of them stand side by side in one model, and so share a compilation."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.backends import cache
+from passwright.backends.asking.signatures import is_plain, signature_of
+from passwright.backends.piece import on_disk
+from passwright.base.child_process import Failure
+from passwright.base.progress import report_progress
+from passwright.base.wording import counted
+from passwright.onnx.analysis.boundary import Cutter
+from passwright.onnx.analysis.facts import is_static
+from passwright.onnx.analysis.view import OnnxOp
+from passwright.onnx.frontend.harness import OnnxHarness
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.copying import Copier
+from passwright.onnx.graph.names import name_nodes
+from passwright.onnx.graph.operators import BROADCASTING, RANDOM_OPS, REDUCTIONS, UNARY, attribute
+from passwright.onnx.graph.subgraph import as_model
+from passwright.onnx.graph.walk import defined, reads, subgraphs
+from passwright.onnx.lowering.ranks import has_high_rank
+from passwright.verification.executable import Values
+
+Reasons = list[str | None]
+"""For each node, why the runtime does not take it, or None."""
+
+_MISCOMPUTED = 0.02
+"""No single op errs this much, relative to its result, by rounding to float16."""
+_SHORT = 32
+_AT_ANY_SIZE = (UNARY | BROADCASTING | REDUCTIONS) | frozenset(
+    """ArgMax ArgMin BatchNormalization Cast Clip Conv Gather Gemm GlobalAveragePool InstanceNormalization
+    LayerNormalization LogSoftmax MatMul PRelu Softmax Transpose""".split()  # noqa: SIM905
+)
+"""None of their settings names a size. A limit on sizes shows when the whole model is compiled."""
+_DRAWN = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
+
+
+def can_be_asked(op: OnnxOp) -> bool:
+    """Whether enough is known of the node to make a model of it."""
+    return all(op.facts[value].dtype is not None and op.facts[value].dims is not None for value in reads(op.node))
+
+
+def refusals(backend: Any, model: ir.Model) -> dict[str | None, str]:
+    """Why the runtime refuses each node of a model that it does, by the name of the node's first output."""
+    name_nodes(model.graph)
+    with on_disk(model) as piece:
+        return dict(backend.call_in_child(type(backend).refusals, piece))
+
+
+def ask(backend: Any, ops: Sequence[OnnxOp]) -> Reasons:
+    """The answers for nodes of one graph, each taken by itself. A compiler's are cached by the node's signature."""
+    keys = [_cache_key(backend, op) for op in ops]
+    known = {op: entry["reason"] for op, key in zip(ops, keys) if key and (entry := cache.load(key))}
+    if new := [op for op in ops if op not in known]:
+        report_progress(f"asking {backend.name} about {counted(len(new), 'kind')} of node")
+        together = [op for op in new if _is_simple(op)]
+        for group in filter(None, [together, *([op] for op in new if op not in together)]):
+            known |= dict(zip(group, _by_halves(backend, group, _placed)))
+        if doubtful := [op for op in together if known[op] is None and _is_worth_running(backend, op)]:
+            known |= dict(zip(doubtful, _by_halves(backend, doubtful, _computed)))
+    for op, key in zip(ops, keys):
+        if key and op in new:
+            cache.store(key, {"reason": known[op]})
+    return [known[op] for op in ops]
+
+
+def _is_simple(op: OnnxOp) -> bool:
+    """Whether its signature says all about it, which it does not for a call or a body."""
+    return not subgraphs(op.node) and op.node.op_identifier() not in op.facts.model.functions
+
+
+def _cache_key(backend: Any, op: OnnxOp) -> str | None:
+    is_cached = backend.compiles_to_answer and backend.version is not None and _is_simple(op)
+    return cache.key("answer", backend.cache_identity(), backend.name, signature_of(op)) if is_cached else None
+
+
+def _by_halves(backend: Any, ops: Sequence[OnnxOp], trial: Callable[[Any, Sequence[OnnxOp]], Reasons]) -> Reasons:
+    """Try the nodes together and, where that fails as a whole, each half of them."""
+    try:
+        return trial(backend, ops)
+    except Failure as failure:
+        if len(ops) > 1:
+            middle = len(ops) // 2
+            return _by_halves(backend, ops[:middle], trial) + _by_halves(backend, ops[middle:], trial)
+        # Another runtime's crash is left for the check of the partition, which writes a reproducer.
+        is_refusal = failure.kind == "refused" or backend.compiles_to_answer
+        return [f"{backend.name} refuses it: {failure.detail}" if is_refusal else None]
+
+
+def _placed(backend: Any, ops: Sequence[OnnxOp]) -> Reasons:
+    if len(ops) == 1:
+        return [next(iter(refusals(backend, _alone(ops[0], is_small=False)).values()), None)]
+    refused = set(map(_number_in, refusals(backend, _side_by_side(ops))))
+    # A refusal is confirmed at the true size, and alone, as a runtime can't always tell which node it left out.
+    return [_by_halves(backend, [op], _placed)[0] if at in refused else None for at, op in enumerate(ops)]
+
+
+def _is_worth_running(backend: Any, op: OnnxOp) -> bool:
+    """A runtime that places nodes is given whole models, so no check of a partition would find a miscomputed one."""
+    if not (backend.compiles_to_answer and backend.places_nodes) or is_plain(op) or op.type in RANDOM_OPS:
+        return False
+    fed = [op.facts[value] for value in Cutter(op.facts).inputs([op.node])]
+    return all(dtype in _DRAWN and all(isinstance(dim, int) for dim in dims or ()) for dtype, dims, _ in fed)
+
+
+def _computed(backend: Any, ops: Sequence[OnnxOp]) -> Reasons:
+    model, reasons = _side_by_side(ops), Reasons([None] * len(ops))
+    feed, expected = _random_feed(model), Values()
+    with contextlib.suppress(Failure), OnnxHarness(model).load() as reference:
+        expected = reference(feed)
+    with on_disk(model) as piece:
+        actual = dict(zip(piece.outputs, backend.call_in_child(lambda there: there.compile_whole(piece)[0](feed))))
+    for name, want in expected.items():
+        if isinstance(want, np.ndarray) and want.dtype.kind == "f" and not _is_close(want, actual[name]):
+            reasons[_number_in(name)] = f"{backend.name} takes it, but computes it wrongly"
+    return reasons
+
+
+def _is_close(want: np.ndarray, got: np.ndarray) -> bool:
+    if want.shape != got.shape:
+        return False
+    counts = np.abs(want) < np.finfo(np.float16).max
+    distance = np.linalg.norm(got[counts].astype(np.float64) - want[counts])
+    return bool(distance <= _MISCOMPUTED * np.linalg.norm(want[counts].astype(np.float64)))
+
+
+def _random_feed(model: ir.Model) -> Values:
+    rng, feed = np.random.default_rng(0), Values()
+    for value in (value for value in model.graph.inputs if not value.is_initializer()):
+        assert value.dtype is not None and value.shape is not None
+        low, high = (value.dtype.min, value.dtype.max) if value.dtype.is_integer() else (-1, 1)
+        feed[str(value.name)] = np.asarray(rng.uniform(low, high, value.shape.numpy())).astype(value.dtype.numpy())
+    return feed
+
+
+def _alone(op: OnnxOp, *, is_small: bool) -> ir.Model:
+    model = Cutter(op.facts).cut([op.node], [value for value in op.node.outputs if value.name != ""])
+    if is_small and op.type in _AT_ANY_SIZE and not has_high_rank(op.node, op.facts) and is_static(op.node, op.facts):
+        _shrink(model.graph)
+    return model
+
+
+def _shrink(graph: ir.Graph) -> None:
+    """Cut each long axis of a lone node's operands short, since a compiler's time grows with them."""
+    (node,) = graph
+    is_grouped = attribute(node, "group", 1) > 1
+    if max(attribute(node, "dilations", [1])) * max(attribute(node, "kernel_shape", [1])) > _SHORT:
+        return
+    for position, value in enumerate(node.inputs):
+        if value is None or (position and is_grouped):
+            continue
+        whole = (value.const_value or value).shape.numpy()  # type: ignore[union-attr]
+        dims = [dim if axis == 1 and is_grouped else min(dim, _SHORT) for axis, dim in enumerate(whole)]
+        value.shape = ir.Shape(dims)
+        if value.const_value is not None:
+            part = value.const_value.numpy()[tuple(map(slice, dims))]
+            value.const_value = weights.from_array(
+                np.asarray(part % 2 if node.op_type == "Gather" and position else part)
+            )
+    for value in node.outputs:
+        value.shape = None
+
+
+def _side_by_side(ops: Sequence[OnnxOp]) -> ir.Model:
+    """One model in which the nodes share nothing. The names of each one's values start with its number."""
+    graph, parts = ir.Graph([], [], nodes=[]), [_alone(op, is_small=True) for op in ops]
+    for number, part in enumerate(parts):
+        for place, value in enumerate([value for value in defined(part.graph) if value.name]):
+            value.name = f"{number}/{place}"
+        copier = Copier()
+        graph.inputs.extend(copier.mapped(part.graph.inputs))
+        for weight in copier.mapped(part.graph.initializers.values()):
+            graph.initializers.add(weight)
+        graph.extend(copier.nodes(part.graph))
+        graph.outputs.extend(copier.mapped(part.graph.outputs))
+    return as_model(graph, parts[0])
+
+
+def _number_in(name: str | None) -> int:
+    return int(str(name).partition("/")[0])

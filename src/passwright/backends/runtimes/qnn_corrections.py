@@ -1,0 +1,20 @@
+"""Rewrites that make up for what Qualcomm's kernels do against the ONNX standard."""
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx import Builder, rule
+from passwright.onnx.analysis.facts import static
+from passwright.onnx.graph.operators import attribute
+from passwright.onnx.rewriting.builder import Replacement
+
+
+@rule("TopK")
+def top_k_from_the_end(node: ir.Node, op: Builder) -> Replacement:
+    """Of equal scores it puts the last first, so it is given them in reverse."""
+    x, *count = node.inputs
+    axis = attribute(node, "axis", -1)
+    (length,) = static([op.dims(x)[axis]])
+    backwards = np.arange(length)[::-1]
+    values, places = op.copy(node, op.Gather(x, backwards, axis=axis), *count)
+    return [values, op.Gather(backwards, places)]

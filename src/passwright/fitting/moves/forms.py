@@ -1,0 +1,131 @@
+"""Other forms for the nodes that a device gets wrong, fails on, or leaves to the CPU although it takes them alone."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from passwright.base.child_process import Failure
+from passwright.base.progress import report_progress
+from passwright.fitting.attribution import with_those_before
+from passwright.fitting.fitter import Candidate, Fitter
+from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.onnx.analysis.boundary import Cutter
+from passwright.onnx.analysis.view import OnnxView
+from passwright.onnx.graph.operators import selected_inputs
+from passwright.onnx.graph.walk import label, op_name
+from passwright.onnx.lowering.search import lowering_topics
+from passwright.onnx.recipe import Form
+from passwright.passes.catalog import rules_in
+
+_GAIN = 0.85
+"""Another form is worth its further nodes only if it leaves less than this share of the error."""
+_MOST_FORMS = 12
+_WORTH_A_FORM = 0.4
+
+
+class OtherForms(Moves):
+    def __init__(self, fitter: Fitter, goal: Goal) -> None:
+        super().__init__(fitter, goal)
+        self._lowerings = [*fitter.runner.lowerings, *rules_in(lowering_topics(approximate=True))]
+        self._tried: set[Form] = set()
+        self._left = _MOST_FORMS
+
+    def after(self, current: Candidate) -> Iterator[Move]:
+        if not (self.testbed.is_real and current.recipe.lowers and self._left) or current.picked:
+            return
+        if current.measured.failure is not None:
+            yield from self._against_failure(current)
+            return
+        yield from self._against_refusals(current)
+        # An edge case has slack already, so it needs no margin.
+        if current.measured.errors[0].error > self.goal.aim or not self.goal.is_met_by(current):
+            yield from self._against_error(current)
+
+    def _against_failure(self, current: Candidate) -> Iterator[Move]:
+        if not self.testbed.places_nodes or (culprit := self._first_to_fail(current)) is None:
+            return
+        for node in with_those_before(culprit):
+            for other in self._reformed(current, _of_type(op_name(node), current)):
+                yield Move(other, lambda other: other.measured.failure is None)
+        report_progress(f"trying '{label(culprit)}' on the CPU")
+        yield Move(self.fitter.converted(current, [str(culprit.name)]), lambda other: other.measured.failure is None)
+
+    def _against_refusals(self, current: Candidate) -> Iterator[Move]:
+        def is_progress(other: Candidate) -> bool:
+            is_as_right = other.error <= max(self.goal.max_error, current.error / _GAIN)
+            return is_as_right and other.footprint[:2] < current.footprint[:2]
+
+        if not (left := current.footprint.on_cpu - current.recipe.off_device):
+            return
+        view = OnnxView(current.prepared.model)
+        device = self.testbed.devices[0].for_model(view)
+        refused = [
+            op for op in view.ops if op.name in left and device.check(op)
+        ]  # the others were lowered if they could be
+        for op_type in dict.fromkeys(op.type for op in refused):
+            for other in self._reformed(current, [op.node for op in refused if op.type == op_type]):
+                yield Move(other, is_progress)
+
+    def _against_error(self, current: Candidate) -> Iterator[Move]:
+        def is_progress(other: Candidate) -> bool:
+            return other.error < _GAIN * current.error and other.footprint.is_no_worse_than(current.footprint)
+
+        for op_type in self._erring_op_types(current):
+            for other in self._reformed(current, _of_type(op_type, current)):
+                yield Move(other, is_progress)
+
+    def _reformed(self, current: Candidate, nodes: Sequence[ir.Node]) -> Iterator[Candidate]:
+        """The candidate with these nodes, which are of one op type, in each form that was not yet tried."""
+        before = functools.cache(lambda: _ops(self.fitter.rewritten(current.recipe)))
+        for rule in self._lowerings if nodes else ():
+            form = Form(op_name(nodes[0]), rule.name, frozenset(str(node.name) for node in nodes))
+            is_used = any(each[:2] == form[:2] and each.nodes >= form.nodes for each in current.recipe.forms)
+            if form.op_type not in rule.roots or form in self._tried or is_used or not self._left:
+                continue
+            self._tried.add(form)
+            report_progress(f"trying '{rule.name}' on {form.op_type}")
+            other = self.fitter.rewritten(dataclasses.replace(current.recipe, forms=[*current.recipe.forms, form]))
+            if _ops(other) != before():
+                self._left -= 1
+                yield self.fitter.converted(self.fitter.scaled(other))
+
+    def _erring_op_types(self, current: Candidate) -> list[str]:
+        with self.fitter.attribution(current) as attribution:
+            if nodes := attribution.wrong_in_context(current.error, self.goal.aim):
+                self.causes = [f"'{label(nodes[0])}' ({op_name(nodes[0])}), which errs only after the nodes before it"]
+            else:
+                shares = attribution.by_op_type()
+                least = _WORTH_A_FORM * min([current.error, *(share.error for share in shares[:1])])
+                for node in (share.nodes[0] for share in shares if share.error >= least):
+                    # An op that only moves elements has nothing to round, so it was compiled wrongly.
+                    nodes += with_those_before(node) if selected_inputs(node) else [node]
+        return list(dict.fromkeys(map(op_name, nodes)))
+
+    def _first_to_fail(self, current: Candidate) -> ir.Node | None:
+        """The node at which the shortest beginning of the model ends that the device can't load."""
+        view = OnnxView(current.prepared.model)
+        cutter, nodes = Cutter(view.facts, folds_sizes=False), [op.node for op in view.ops]
+
+        def loads(count: int) -> bool:
+            report_progress(f"finding the node that {self.testbed.name} fails on")
+            try:
+                with self.testbed.load(cutter.cut(nodes[:count], cutter.outputs(nodes[:count]))):
+                    return True
+            except Failure:
+                return False
+
+        good, bad = 0, len(nodes) + 1
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            good, bad = (middle, bad) if loads(middle) else (good, middle)
+        return nodes[good] if good < len(nodes) else None
+
+
+def _of_type(op_type: str, candidate: Candidate) -> list[ir.Node]:
+    return [node for node in candidate.prepared.model.graph if op_name(node) == op_type]
+
+
+def _ops(candidate: Candidate) -> list[tuple[str, str]]:
+    return [(op_name(node), str(node.outputs[0].shape)) for node in candidate.prepared.model.graph]

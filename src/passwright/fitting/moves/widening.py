@@ -1,0 +1,106 @@
+"""Undoing what rounding has cost: by leaving out the repairs, or by keeping the worst nodes in float32."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from passwright.base.progress import report_progress
+from passwright.fitting.attribution import Share
+from passwright.fitting.fitter import Candidate, Fitter
+from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.onnx.graph.operators import selected_inputs
+from passwright.onnx.graph.walk import label, op_name
+
+_MOST_WIDENINGS, _MOST_NARROWED_AGAIN = 8, 12
+_NAMED = 8
+
+
+class WithoutRepairs(Moves):
+    """Where a repair is itself wrong, as a smaller fill is for huge scores, no wider node would mend that."""
+
+    def after(self, current: Candidate) -> Iterator[Move]:
+        worst, recipe = current.measured.worst, current.recipe
+        is_wanted = recipe.rounds and recipe.repairs and current.error > self.goal.widens_above
+        if current.picked or worst is None or not is_wanted:
+            return
+        if (error := self.testbed.error_unrounded(current.prepared.model, worst)) > self.goal.aim:
+            other = self.fitter.rewritten(dataclasses.replace(recipe, repairs=False))
+            if self.testbed.error_unrounded(other.prepared.model, worst) < error / 2:
+                yield Move(self.fitter.converted(self.fitter.scaled(other)), lambda _: True)
+
+
+class Wider(Moves):
+    def __init__(self, fitter: Fitter, goal: Goal) -> None:
+        super().__init__(fitter, goal)
+        self._widenings = 0
+        self._tried_narrow: set[str] = set()
+
+    def after(self, current: Candidate) -> Iterator[Move]:
+        if current.error > self.goal.widens_above:
+            yield from self._wider(current)
+        else:
+            yield from self._narrow_again(current)
+
+    def _wider(self, current: Candidate) -> Iterator[Move]:
+        """More of the worst nodes in float32. On a device that is at most a quarter of all nodes."""
+        can_widen = current.recipe.is_placed_by_runtime or bool(current.recipe.groups)
+        is_wanted = current.recipe.rounds and current.measured.failure is None
+        if not (is_wanted and can_widen) or self._widenings == _MOST_WIDENINGS:
+            return
+        with self.fitter.attribution(current) as attribution:
+            shares = [each for each in attribution.by_node(_NAMED << self._widenings // 2) if each.error]
+        self.causes = self.causes or [_described(share) for share in shares[:_NAMED]]
+        self._widenings += 1
+        added = [name for name in _to_keep(shares, current.error, self.goal.aim) if name not in current.kept]
+        picked = [*current.picked, *added]
+        most = max(_NAMED, len(current.prepared.model.graph) // 4) if self.goal.is_on_device else math.inf
+        if added and len(picked) <= most:
+            report_progress(f"trying {len(picked)} nodes in float32")
+            yield self._keeping(picked, current, lambda other: other.measured.failure is None)
+
+    def _narrow_again(self, current: Candidate) -> Iterator[Move]:
+        """Once within the budget, try to narrow each float32 node again. Only on the reference, where that is cheap."""
+        if self.testbed.is_real or not 1 < len(current.picked) <= _MOST_NARROWED_AGAIN:
+            return
+        allowed = max(current.error, self.goal.aim)
+        for name in reversed(current.picked):
+            if name not in self._tried_narrow:
+                self._tried_narrow.add(name)
+                others = [each for each in current.picked if each != name]
+                yield self._keeping(others, current, lambda other: other.error <= allowed)
+
+    def _keeping(self, picked: Sequence[str], like: Candidate, is_progress: Callable[[Candidate], bool]) -> Move:
+        candidate = self.fitter.converted(like, _with_moves_between(set(picked), like.prepared.model))
+        return Move(dataclasses.replace(candidate, picked=tuple(picked)), is_progress)
+
+
+def _described(share: Share) -> str:
+    first = share.nodes[0]
+    others = f" and {len(share.nodes) - 1} more" if len(share.nodes) > 1 else ""
+    return f"'{label(first)}'{others} ({op_name(first)}, {share.error:.2g})"
+
+
+def _to_keep(shares: Sequence[Share], error: float, aim: float) -> list[str]:
+    """The fewest of the worst nodes without which the rest should meet the aim. Errors add up as squares."""
+    if shares and math.isinf(shares[0].error):
+        chosen = [share for share in shares if math.isinf(share.error)]
+    else:
+        squares = [share.error**2 for share in shares]
+        allowed = min(aim**2, sum(squares) * (aim / error) ** 2) if math.isfinite(error) else aim**2
+        chosen = [share for at, share in enumerate(shares) if not at or sum(squares[at:]) > allowed]
+    return [str(node.name) for share in chosen for node in share.nodes]
+
+
+def _with_moves_between(names: set[str], model: ir.Model) -> frozenset[str]:
+    """Add each Reshape or the like that lies between two of these nodes, as it would round the value all the same."""
+    after, before = set[ir.Node](), set[ir.Node]()
+    for reached, order, neighbours in (
+        (after, model.graph, ir.Node.predecessors),
+        (before, reversed(model.graph), ir.Node.successors),
+    ):
+        for node in order:
+            if node.name in names or (selected_inputs(node) and not reached.isdisjoint(neighbours(node))):
+                reached.add(node)
+    return frozenset(str(node.name) for node in after & before)

@@ -1,0 +1,1 @@
+"""Lowerings of the layers of networks, a file for each family."""
