@@ -137,15 +137,20 @@ MODELS = {
     "vit": (image, export, "google/vit-base-patch16-224", False),
 }
 
-if __name__ == "__main__":
+
+def build_all(models, place, *names):
     warnings.simplefilter("ignore")
-    folder = Path(sys.argv[1])
+    folder = Path(place)
     folder.mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[2:] or MODELS:
+    for name in names or models:
         if not (folder / f"{name}.1.npz").exists():
-            draw, build, *details = MODELS[name]
+            draw, build, *details = models[name]
             feeds = [draw(2, 16), draw(3, 11)]
             build(folder / f"{name}.onnx", feeds, *details)
             for number, feed in enumerate(feeds):
                 np.savez(folder / f"{name}.{number}.npz", **feed)
             print("built", name, flush=True)
+
+
+if __name__ == "__main__":
+    build_all(MODELS, *sys.argv[1:])

@@ -74,3 +74,10 @@ def test_reproducers(feed, capsys):
 def test_fused_and_split_models(file, feed, capsys):
     assert command(capsys, "run", file, "--inputs", "feed.npz", "-o", "out.npz").status == 0
     np.testing.assert_allclose(np.load("out.npz")["y"], run("model.onnx", feed)[0], atol=1e-6)
+
+
+def test_a_recipe(feed, capsys):
+    printed = command(
+        capsys, "optimize", "layers.onnxtxt", "--recipe", "recipe.json", "--range", "x=-1,1", "-o", "out.onnx", "--json"
+    )
+    assert 1e-4 < printed.json["accuracy"]["error"] < printed.json["accuracy"]["max_error"] == 0.03

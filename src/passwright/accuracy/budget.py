@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from passwright.accuracy.cases import Case
+from passwright.accuracy.metrics import ErrorFunction, Metric, Scores
 from passwright.accuracy.output_parts import OutputProfile, fills_in, rms
 from passwright.base.interval import Interval
 from passwright.base.wording import counted, listed
+from passwright.verification.diagnosis import Attempt, LayerFormat
 from passwright.verification.executable import Values
 from passwright.verification.tolerance import is_float
 from passwright.verification.verdict import MismatchError, Verification, finite
-
-DEFAULT_MAX_ERROR = 0.02
-"""Rounding to float16 alone costs ResNet-50 about half of this."""
 
 
 @dataclass(frozen=True)
@@ -41,19 +40,37 @@ class Accuracy:
     """The worst error on the edge cases, if they have a limit of their own. `error` is then that of the samples."""
     max_edge_error: float | None = None
     worst_edge: str = ""
+    metric: str = "l2"
+    """What the errors and the budget are in, if not the L2 distance."""
+    scores: Mapping[str, Scores] = field(default_factory=dict)
+    """For a quantised model, the `cosine`, the `snr` and the `top1` agreement of each output, on held-out samples."""
+    layers: Sequence[LayerFormat] = ()
+    """For a quantised model, the `node`, `op`, `format`, `bytes` and `error` of each layer."""
+    attempts: Sequence[Attempt] = ()
+    """For a quantised model, the `bytes` and the `error` of all that the search tried."""
 
     def __str__(self) -> str:
         kept = f"; {counted(len(self.kept), 'node')} kept in float32: {listed(self.kept, 5)}" if self.kept else ""
         case = "" if self.worst_case.startswith("sample") else f" for {self.worst_case}"
-        text = f"an error of {self.error:.2g} on {self.measured_on}{case}, where the budget is {self.max_error:g}"
+        unit = "" if self.metric == "l2" else f" ({self.metric})"
+        text = (
+            f"an error of {self.error:.2g}{unit} on {self.measured_on}{case}, where the budget is {self.max_error:.3g}"
+        )
         if self.edge_error is not None:
-            text += f", and of {self.edge_error:.2g} for {self.worst_edge}, where it is {self.max_edge_error:g}"
+            text += f", and of {self.edge_error:.2g} for {self.worst_edge}, where it is {self.max_edge_error:.3g}"
         return text + kept
 
     def as_json(self) -> dict[str, Any]:
         """What `--json` prints."""
         ranges = {name: list(map(finite, ends)) for name, ends in self.ranges.items()}
-        return vars(self) | {"error": finite(self.error), "edge_error": finite(self.edge_error), "ranges": ranges}
+        return vars(self) | {
+            "error": finite(self.error),
+            "edge_error": finite(self.edge_error),
+            "ranges": ranges,
+            "scores": {name: each._asdict() | {"snr": finite(each.snr)} for name, each in self.scores.items()},
+            "layers": [each._asdict() | {"error": finite(each.error)} for each in self.layers],
+            "attempts": [each._asdict() | {"error": finite(each.error)} for each in self.attempts],
+        }
 
 
 class Budget:
@@ -63,14 +80,14 @@ class Budget:
     """
 
     def __init__(
-        self, max_error: float | None, cases: Iterable[Case], levels: Mapping[str, float], *, is_fixed_point: bool
+        self, metric: Metric, cases: Iterable[Case], levels: Mapping[str, float], *, is_fixed_point: bool
     ) -> None:
         """`levels` gives the zero point of each output whose integers are quantised numbers.
 
         A model that `is_fixed_point` errs by as much on a faint input as on any other, and is judged by that amount.
         """
-        self.max_error = DEFAULT_MAX_ERROR if max_error is None else max_error
-        self._levels, self._is_fixed_point = levels, is_fixed_point
+        self.metric, self.max_error = metric, metric.max_error
+        self._levels, self.is_fixed_point = levels, is_fixed_point
         self._profiles: dict[str, OutputProfile] = {}
         for case in cases:
             for name, value in () if case.is_faint else case.expected.items():
@@ -81,10 +98,18 @@ class Budget:
 
     def error(self, case: Case, actual: Values) -> float:
         """The error of the worst output, over the case's slack, so that all cases compare with `max_error`."""
-        errors = (self._error(name, want, actual[name], case) for name, want in case.expected.items())
-        return max(errors, default=0.0) / case.slack
+        return self._worst(case, actual, self.metric.function) / case.slack
 
-    def enforce(self, accuracy: Accuracy, causes: Sequence[str] = ()) -> None:
+    def distance(self, case: Case, actual: Values) -> float:
+        """The L2 error of the worst output, whatever the metric. It is smooth, and so tells small causes apart."""
+        return self._worst(case, actual, None)
+
+    def _worst(self, case: Case, actual: Values, function: ErrorFunction | None) -> float:
+        return max(
+            (self._error(name, want, actual[name], case, function) for name, want in case.expected.items()), default=0.0
+        )
+
+    def enforce(self, accuracy: Accuracy, causes: Sequence[str] = (), remedies: Sequence[str] = ()) -> None:
         """Raise a `MismatchError` if the error is too large. `causes` describe the nodes that it comes from."""
         misses_an_edge = (accuracy.edge_error or 0) > (accuracy.max_edge_error or 0)
         if accuracy.error <= self.max_error and not misses_an_edge:
@@ -92,11 +117,11 @@ class Budget:
         notes = [f"most of it comes from {listed(causes, 8)}"] if causes else []
         if accuracy.error <= self.max_error or not accuracy.worst_case.startswith("sample"):
             notes.append("if the inputs never get there, state a narrower --range")
-        raise MismatchError(Verification("different", f"the inexact changes make {accuracy}"), [], notes)
+        raise MismatchError(Verification("different", f"the inexact changes make {accuracy}"), [], [*notes, *remedies])
 
-    def _error(self, name: str, want: Any, got: Any, case: Case) -> float:
+    def _error(self, name: str, want: Any, got: Any, case: Case, function: ErrorFunction | None) -> float:
         if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
-            return max((self._error(name, a, b, case) for a, b in zip(want, got)), default=0.0)
+            return max((self._error(name, a, b, case, function) for a, b in zip(want, got)), default=0.0)
         if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
             want, got = np.array(list(want.values())), np.array([got[key] for key in want])
         if np.shape(want) != np.shape(got):
@@ -111,6 +136,8 @@ class Budget:
         others = ~counts & ~is_excused
         if not np.isfinite(b[counts]).all() or not np.array_equal(a[others], b[others], equal_nan=True):
             return math.inf
+        if function is not None:
+            return float(np.nan_to_num(function(np.where(counts, a, 0), np.where(counts, b, 0)), nan=math.inf))
         return max(
             (rms(b[part] - a[part]) / (max(rms(a[part]), floor) or 1) for part, floor in self._parts(name, a, case)),
             default=0.0,
@@ -123,7 +150,7 @@ class Budget:
         """
         fills, profile = fills_in(want), self._profiles.get(name, OutputProfile())
         plain, typical = np.isfinite(want) & ~fills, profile.typical if profile.typical < math.inf else 0.0
-        keeps_digits = case.is_faint and not (self._is_fixed_point or profile.is_probability)
+        keeps_digits = case.is_faint and not (self.is_fixed_point or profile.is_probability)
         is_floored = (case.is_edge and not keeps_digits) or not want[plain].any()
         yield fills, 0
         yield plain, typical if is_floored else 0

@@ -1,5 +1,7 @@
 """The cases on which an inexact model is made and judged: the samples, and edge cases within the inputs' ranges."""
 
+import hashlib
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -48,13 +50,13 @@ class Cases:
         """
         self.ranges, self.are_given = ranges, samples.are_given
         self._original, self._cases = original, Spool[Case]()
-        filled = (sample for sample in samples.ordinary if any(map(np.size, sample.feed.values())) or not sample.feed)
+        filled = (sample for sample in _distinct(samples) if any(map(np.size, sample.feed.values())) or not sample.feed)
         with original.load() as run:
             for number, sample in enumerate(filled, 1):
                 feed = self._in_range(sample.feed)
                 expected = sample.expected if feed is sample.feed else self._outputs(run, feed)
                 if expected is not None:
-                    is_held_out = number % _HELD_OUT_ONE_IN == 0
+                    is_held_out = (len(self._cases) + 1) % _HELD_OUT_ONE_IN == 0
                     self._cases.append(Case(feed, expected, f"sample {number}", is_held_out=is_held_out))
             self.sample_count = len(self._cases)
             if not self._cases:
@@ -76,6 +78,11 @@ class Cases:
     def __iter__(self) -> Iterator[Case]:
         return iter(self._cases)
 
+    @property
+    def held_out(self) -> list[int]:
+        """The numbers of the samples that calibration does not see."""
+        return list(range(_HELD_OUT_ONE_IN - 1, self.sample_count, _HELD_OUT_ONE_IN))
+
     def statistics(self, model: Harness, watch: Watch) -> Statistics:
         """The watched statistics, from one run of the model on each case that is not held out.
 
@@ -87,7 +94,8 @@ class Cases:
             with model.load(watched_names(watch)) as executable:
                 for case in self:
                     if not case.is_held_out:
-                        statistics = merged(statistics, executable.observe(case.feed, watch)[1])
+                        seeing = {each: watch[each] for each in watch if each.sees_edge_cases or not case.is_edge}
+                        statistics = merged(statistics, executable.observe(case.feed, seeing)[1])
         return merged(statistics, {Ranges(): dict(self.ranges)})
 
     def _edge_feeds(self) -> Iterator[tuple[Edge, Values]]:
@@ -118,6 +126,15 @@ class Cases:
             return run(feed)
         except (Failure, IndexError, RuntimeError):
             return None
+
+
+def _distinct(samples: Samples) -> Iterator[Sample]:
+    """A repeated sample is left out, or it might be held out and calibrated on at once."""
+    seen = set[bytes]()
+    for sample in samples.ordinary:
+        if (digest := hashlib.sha256(pickle.dumps(sorted(sample.feed.items()))).digest()) not in seen:
+            seen.add(digest)
+            yield sample
 
 
 def cases_for(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -29,6 +29,7 @@ from passwright.verification.verdict import Culprit, Verification
 from passwright.verification.verifier import Verifier
 
 if TYPE_CHECKING:
+    from passwright.fitting.recipe_files import StoredRecipe, Subject
     from passwright.onnx.precision.formats import Format
     from passwright.running.testbed import Measurement, Testbed
 
@@ -70,6 +71,13 @@ class Build:
     verification: Verification | None = None
     left_out: list[Culprit] = field(default_factory=list)
 
+    subject: Subject | None = None
+    """The graph that a recipe is for, if one is read or written."""
+    recipe: StoredRecipe | None = None
+    fusions: list[str] | None = None
+    """The kinds of the backend's own fusions that were made, if it was asked for those."""
+    choices: Mapping[str, Any] | None = None
+    """What fitting chose, as a recipe stores it."""
     must_measure: bool = False
     """Whether the result must be measured on the device even if no node is converted."""
     accuracy: Accuracy | None = None
@@ -94,6 +102,8 @@ def run_phases(phases: Iterable[Callable[[Build, _O], Build]], options: _O) -> B
     with inputs_protected():
         if isinstance(options, OptimizeOptions) and options.output and not is_same_file(options.model, options.output):
             note_output(options.output)
+        if isinstance(options, OptimizeOptions) and options.save_recipe:
+            note_output(options.save_recipe)
         build = _load(options)
         for phase in phases:
             build = phase(build, options)
@@ -109,6 +119,8 @@ def _load(options: Options) -> Build:
     if precision == "float32":
         devices = [Device(each, formats=[]) for each in devices]
     everywhere = None if precision in ("auto", "float32") else _format(precision, frontend)
+    if everywhere is not None and devices:
+        everywhere = devices[0].tuned(everywhere)
     narrows = everywhere is not None or (precision == "auto" and bool(devices) and frontend.name == "onnx")
     pipeline = pipeline_from(options.passes, catalog)
     report_progress("reading the model")

@@ -7,7 +7,7 @@ from passwright.accuracy.budget import Accuracy
 from passwright.api import exporting
 from passwright.api.build import Build, run_phases
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
-from passwright.api.phases import delivering, editing, exact, inexact
+from passwright.api.phases import delivering, editing, exact, inexact, recipes
 from passwright.base.declarations import takes
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
@@ -21,6 +21,8 @@ OPTIMIZE = (
     editing.aim_at_devices,
     editing.leave_out_skipped,
     editing.edit,
+    recipes.open_recipe,
+    inexact.prepare_to_quantise,
     exact.run_original,
     exact.run_passes,
     exact.never_cut_more,
@@ -30,6 +32,7 @@ OPTIMIZE = (
     inexact.approximate,
     delivering.state_ranges,
     delivering.write,
+    recipes.save_recipe,
 )
 COMPILE = (
     delivering.take_demands,
@@ -37,6 +40,8 @@ COMPILE = (
     editing.leave_out_skipped,
     editing.edit,
     editing.fix_sample_shapes,
+    recipes.open_recipe,
+    inexact.prepare_to_quantise,
     exact.run_original,
     exact.run_passes,
     exact.never_cut_more,
@@ -49,11 +54,13 @@ COMPILE = (
     delivering.fuse,
     delivering.state_ranges,
     delivering.write,
+    recipes.save_recipe,
 )
 DIAGNOSE = (
     editing.leave_out_skipped,
     editing.edit,
     editing.fix_sample_shapes,
+    inexact.prepare_to_quantise,
     exact.run_original,
     exact.run_passes,
     exact.verify,
@@ -89,7 +96,7 @@ def optimize(options: OptimizeOptions) -> Optimized:
     default, and "auto" if `max_error` is given. Edits come first, so `inputs` and `shapes` describe the edited model.
     Raises a `MismatchError` if the results change, or miss the budget.
     """
-    return Optimized(**_results(run_phases(OPTIMIZE, options), options))
+    return Optimized(**_results(run_phases(OPTIMIZE, recipes.following_recipe(options)), options))
 
 
 @takes(CompileOptions)
@@ -103,7 +110,7 @@ def compile(options: CompileOptions) -> Compilation:
     if exporting.goes_through_onnx(options):
         options, note = exporting.exported(options)
         notes.append(note)
-    build = run_phases(COMPILE, options).noting(*notes)
+    build = run_phases(COMPILE, recipes.following_recipe(options)).noting(*notes)
     assert build.plan is not None
     return Compilation(**_results(build, options), plan=build.plan)
 

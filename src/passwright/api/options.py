@@ -5,10 +5,13 @@ Each option is declared here, once. The functions' signatures, their docstrings 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from passwright.accuracy.metrics import metric_from
 from passwright.base.declarations import option
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath, check_folder, check_writable
@@ -68,7 +71,8 @@ class Options(_Subject):
         None,
         "--precision FORMAT",
         "'auto' narrows nodes as far as the backend needs, 'float32' nowhere, and a format such as 'float16' "
-        "wherever the budget allows.",
+        "wherever the budget allows. 'int8' and 'int4' quantise down to that width, and 'w8a16', 'w8a8' and 'w4a16' "
+        "to one format throughout.",
     )
 
     custom_ops: StrPath | Iterable[StrPath] = option((), "--custom-ops LIBRARY", "Have onnxruntime load these ops.")
@@ -149,27 +153,41 @@ class OptimizeOptions(Options):
     max_error: float | None = option(
         None, "--max-error E", "The budget for all inexact changes: a relative L2 distance, 0.02 by default."
     )
+    metric: str | Callable[[Any, Any], float] | None = option(
+        None,
+        "--metric NAME=LEAST",
+        "Another budget: 'cosine=0.999', 'snr=30' or 'top1=0.95'. Or a function of an expected and an actual output, "
+        "whose result `max_error` limits.",
+    )
     ranges: Mapping[str, Sequence[float]] | None = option(
         None, "--range NAME=LOW,HIGH", "The values that an input will take. It outranks the graph and the samples."
     )
     time_limit: float = option(
         600, "--time-limit SECONDS", "How long the search for a model within the budget may take."
     )
+    save_recipe: StrPath | None = option(
+        None, "--save-recipe FILE", "Store the formats and forms that the search chose."
+    )
+    recipe: StrPath | None = option(None, "--recipe FILE", "Build the model from those, with no search.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.output is not None:
-            check_writable(self.output)
+        for path in filter(None, (self.output, self.save_recipe)):
+            check_writable(path)
+        paths = (each for each in (self.model, self.output) if isinstance(each, str | os.PathLike))
+        if self.save_recipe and any(Path(each).resolve() == Path(self.save_recipe).resolve() for each in paths):
+            raise InputError(f"{self.save_recipe} is given for two different files")
         if self.approximate and self.backend is None:
             raise InputError("approximations are made only toward a backend; name one")
         if self.max_error is not None and not self.max_error > 0:
             raise InputError(f"the error budget must be a positive number, such as 0.02, not {self.max_error}")
+        metric_from(self.metric, self.max_error)
         if not self.time_limit > 0:
             raise InputError(f"the time limit must be a positive number of seconds, not {self.time_limit}")
 
     @property
     def default_precision(self) -> str:
-        return "float32" if self.max_error is None else "auto"
+        return "float32" if self.max_error is None and self.metric is None else "auto"
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,8 @@ class Backend(Support):
     """The greatest integer that it computes exactly, if that is less than int64 holds. The runner guards each call."""
     loses_nans = False
     """Whether a maximum or an activation may turn a NaN into a number. The runner guards each call."""
+    coarse_ops: Sequence[str] = ()
+    """Op types whose kernels are known to err more than rounding does. Their other forms are the first to be tried."""
     compiles_to_answer = False
     """Whether `refusals` costs a compilation. One node of each kind is then asked about, not the whole model.
     If it also places nodes, those of the less common kinds are run too, and count as refused if it miscomputes them."""
@@ -75,10 +77,18 @@ class Backend(Support):
         """Write an ONNX model that holds the compiled form of a whole model."""
         raise NotImplementedError
 
-    def corrections(self) -> Sequence[Rule]:
+    def tuned(self, general: Format) -> Format:
+        """A number format with the settings that suit this runtime."""
+        return general
+
+    def native_formats(self) -> Sequence[Format]:
+        """Integer formats for single layers, which use the backend's own ops. `native_ops` times them on each layer."""
+        return ()
+
+    def corrections(self, *, quantised: bool) -> Sequence[Rule]:
         """ONNX rules that make up for what a runtime that places nodes does against the standard.
 
-        Fitting applies each once to each node, and measures the result on the runtime.
+        They may differ for a model that is to be `quantised`. Fitting applies each once to each node.
         """
         return ()
 

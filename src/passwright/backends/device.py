@@ -60,9 +60,14 @@ class Device(Combination):
     @property
     def formats(self) -> list[Format]:
         """The formats that a node may be converted to, if the device refuses it as it is."""
-        from passwright.onnx.precision.choosing import format_from, known_formats
+        from passwright.onnx.precision.choosing import default_formats, format_from
 
-        return list(map(format_from, known_formats() if self._formats is None else self._formats))
+        given = default_formats(quantises=self.needs_quantised) if self._formats is None else self._formats
+        return [self.tuned(format_from(each)) for each in given]
+
+    def tuned(self, general: Format) -> Format:
+        """The format as its runtime has it."""
+        return self.runtime.tuned(general) if self.has_runtime else general
 
     @property
     def rounds_to(self) -> Format | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
-from passwright.base.stopwatch import timed_rounds
+from passwright.base.stopwatch import race, timed_rounds
 from passwright.verification.executable import Values
 from passwright.verification.harness import Compiled
 from passwright.verification.inputs.sample_files import write_npz
@@ -53,6 +53,11 @@ def time_ratio(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds:
     calls = [functools.partial(backend.compile(piece), feed) for piece in pieces]
     rounds = timed_rounds(calls, seconds, time.process_time if by_cpu else time.perf_counter)
     return statistics.median(second / first if first else 1 for first, second in rounds)
+
+
+def times(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float) -> list[float]:
+    """The median seconds of each piece, as they take turns."""
+    return race([functools.partial(backend.compile(piece), feed) for piece in pieces], seconds=seconds)
 
 
 def precompile(backend: Backend, piece: Piece, path: Path) -> None:

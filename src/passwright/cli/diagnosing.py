@@ -51,6 +51,10 @@ def _print(found: Diagnosis) -> None:
             ("op", "nodes", "error"), [(each.op, len(each.nodes), f"{each.error:.2g}") for each in found.ops[:_LISTED]]
         )
         terminal.say()
+    if found.layers:
+        rows = [(each.node, each.op, each.format, f"{each.error:.2g}") for each in found.layers[: len(found.nodes)]]
+        terminal.print_table(("layer", "op", "format", "error"), rows)
+    elif found.nodes:
         terminal.print_table(
             ("node", "op", "error"), [(each.nodes[0], each.op, f"{each.error:.2g}") for each in found.nodes]
         )

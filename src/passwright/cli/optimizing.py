@@ -50,7 +50,12 @@ def compile_command(**given: Any) -> int:
 
 def _run(given: dict[str, Any], job: Callable[..., Any], *, may_export: bool = False) -> int:
     options.check_outputs(
-        given["model"], given["output"], given["report"], given.get("save_plan"), may_export=may_export
+        given["model"],
+        given["output"],
+        given["report"],
+        given.get("save_plan"),
+        given["save_recipe"],
+        may_export=may_export,
     )
     summary = Summary(given["model"])
     with terminal.progress():

@@ -4,13 +4,14 @@ import contextlib
 import json
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import click
 
 from passwright.base.progress import progress_shown
-from passwright.base.wording import counted, listed, printable
+from passwright.base.wording import byte_size, counted, listed, printable
 from passwright.report.summary import Summary
 
 _LISTED = 8
@@ -110,6 +111,11 @@ def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: boo
         say(f"verification{' of the exact changes' * bool(summary.accuracy)}: {summary.verification}")
     if summary.accuracy is not None:
         say(f"inexact changes: {summary.accuracy}")
+        if counts := Counter(each.format for each in summary.accuracy.layers):
+            size = byte_size(sum(each.bytes for each in summary.accuracy.layers))
+            say(f"layers: {', '.join(f'{count} in {name}' for name, count in counts.most_common())}; {size} of weights")
+        for name, scores in list(summary.accuracy.scores.items())[:_LISTED]:
+            say(f"{name}: {scores}")
         if ranges := [f"{name} from {low:g} to {high:g}" for name, (low, high) in summary.accuracy.ranges.items()]:
             say(f"it holds for {listed(ranges, _LISTED)}")
     for path in filter(None, (summary.output, report, summary.reproducer)):

@@ -1,14 +1,16 @@
 """Diagnosing a model on a device, as it is there before any repair."""
 
-import onnx_ir as ir
+import math
 
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.wording import counted
 from passwright.fitting.attribution import Share
 from passwright.fitting.fitter import Fitter
+from passwright.fitting.search import Search, plain_recipe
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.walk import label, op_name
+from passwright.onnx.precision.floats import Float16
 from passwright.onnx.precision.overflows import overflows_in
 from passwright.onnx.recipe import Recipe
 from passwright.verification.diagnosis import Diagnosis, ErrorSource
@@ -37,7 +39,7 @@ def diagnosis(fitter: Fitter, ranked: int) -> Diagnosis:
     if refusals := candidate.measured.refusals:
         notes.append(f"{testbed.name} leaves {counted(len(refusals), 'node')} to the CPU")
     overflows = []
-    if halves := [each for each in fitter.formats if each.narrow == ir.DataType.FLOAT16]:
+    if halves := [each for each in fitter.formats if isinstance(each, Float16)]:
         model = plain.prepared.model
         overflows = list(overflows_in(OnnxView(model), fitter.observed(model, halves)[Peaks()]))
     return Diagnosis(
@@ -49,6 +51,19 @@ def diagnosis(fitter: Fitter, ranked: int) -> Diagnosis:
         list(map(label, in_context)),
         notes,
     )
+
+
+def diagnosis_of_layers(fitter: Fitter) -> Diagnosis:
+    """Quantise the model as a job with the default budget first would, and rank its layers by their error."""
+    search = Search(fitter, plain_recipe(fitter, approximate=False), math.inf)
+    if (candidate := search.first()).measured.failure is not None:
+        raise InputError(f"{fitter.testbed.name} can't run the model: {candidate.measured.failure}")
+    layers = sorted(search.layers_of(candidate), key=lambda each: -each.error)
+    nodes = [ErrorSource(each.op, (each.node,), each.error) for each in layers]
+    by_op = ([each for each in layers if each.op == op] for op in dict.fromkeys(each.op for each in layers))
+    ops = [ErrorSource(own[0].op, tuple(e.node for e in own), math.hypot(*(e.error for e in own))) for own in by_op]
+    ops.sort(key=lambda each: -each.error)
+    return Diagnosis(fitter.testbed.name, candidate.error, nodes, ops, [], [], [], layers, search.attempts)
 
 
 def _source(share: Share) -> ErrorSource:

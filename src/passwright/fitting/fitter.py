@@ -12,11 +12,15 @@ from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.fitting.attribution import Attribution
 from passwright.fitting.placing import Footprint, footprint_of
+from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.copying import copy_model
+from passwright.onnx.graph.walk import is_quantised
 from passwright.onnx.precision.bodies import with_peaks_inside
-from passwright.onnx.precision.choosing import wanted_formats
+from passwright.onnx.precision.choosing import integers_among, wanted_formats
 from passwright.onnx.precision.formats import Format
+from passwright.onnx.precision.integers.calibration import Calibration, watch_for_calibration
+from passwright.onnx.precision.integers.formats import Integers
 from passwright.onnx.recipe import Recipe
 from passwright.passes.base import Pass
 from passwright.passes.instrument import Instrument, Step
@@ -26,7 +30,7 @@ from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
 from passwright.planning.support import modules, names
 from passwright.running.testbed import Measurement, Testbed
-from passwright.verification.observers import Statistics, joined
+from passwright.verification.observers import Statistics, Watch, joined
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,10 @@ class Candidate:
     result: Result
     kept: tuple[str, ...] = ()
     """The names of the nodes that stay in float32."""
+    asked_wide: Collection[str] = ()
+    """Those of them that no limit of a format keeps there."""
     picked: tuple[str, ...] = ()
-    """Those of them that were picked for their error."""
+    """Those of these that were picked for their own error."""
     measured: Measurement = field(default_factory=Measurement)
     footprint: Footprint = field(default_factory=Footprint)
 
@@ -51,13 +57,21 @@ class Candidate:
 
 def formats_needed(model: ir.Model, target: Target[Device], everywhere: Format | None) -> list[Format]:
     """The formats that some node is wanted in, or that a device rounds this model to by itself."""
+    wanted = list(_wanted(OnnxView(model), target, everywhere))
+    if integers_among(wanted) is not None:
+        return wanted
     own = [each for device in target.backends if (each := device.rounds_to) and each.suits(model)]
-    return list(dict.fromkeys([*_wanted(OnnxView(model), target, everywhere), *own]))
+    return list(dict.fromkeys([*wanted, *own]))
 
 
 def _wanted(view: OnnxView, target: Target[Device], everywhere: Format | None) -> dict[Format, list[ir.Node]]:
     allowed = ~(names(*target.exclude) | modules(*target.exclude))
-    offers = [(allowed & device if target.exclude else device, device.formats) for device in target.backends]
+    offers = []
+    for device in target.backends:
+        formats = [each for each in device.formats if not isinstance(each, Integers) or not is_quantised(view.model)]
+        if isinstance(everywhere, Integers):
+            formats = [each for each in formats if not isinstance(each, Integers)]
+        offers.append((allowed & device if target.exclude else device, formats))
     return wanted_formats(view, offers, everywhere)
 
 
@@ -82,6 +96,11 @@ class Fitter:
         """All three steps."""
         return self.converted(self.scaled(self.rewritten(recipe)))
 
+    def in_floats(self) -> Candidate:
+        """The model as the exact passes left it."""
+        result = self._run([], copy_model(self.model), Recipe())
+        return Candidate(Recipe(), result, result)
+
     def rewritten(self, recipe: Recipe) -> Candidate:
         """The first step: the model in the recipe's forms."""
         if recipe.is_as_given:
@@ -101,9 +120,13 @@ class Fitter:
     def scaled(self, candidate: Candidate) -> Candidate:
         """The second step: observe the model on the samples, and scale its values in place."""
         model = candidate.prepared.model
-        formats = [*candidate.recipe.formats, *_wanted(OnnxView(model), self.target, self.everywhere)]
+        formats = [*candidate.recipe.formats, *self.wanted(candidate)]
         recipe = dataclasses.replace(candidate.recipe, statistics=self.observed(model, formats))
         result = candidate.prepared.followed_by(self._run(recipe.scaling(), model, recipe))
+        if integers_among(formats) is not None:
+            seen = self._statistics(model, watch_for_calibration(facts := facts_about(model)))
+            calibration = Calibration(facts, seen, fits_samples=bool(self.testbed.cases.held_out))
+            recipe = dataclasses.replace(recipe, calibration=calibration)
         return Candidate(recipe, result, result)
 
     def converted(self, candidate: Candidate, wide: Collection[str] = (), *, within_limits: bool = True) -> Candidate:
@@ -128,7 +151,11 @@ class Fitter:
         converted = self._run(recipe.converting(), view.model, recipe)
         result = candidate.prepared.followed_by(adjusted).followed_by(converted)
         result.notes.extend(notes)
-        return Candidate(recipe, candidate.prepared, result, in_order)
+        return Candidate(recipe, candidate.prepared, result, in_order, wide)
+
+    def wanted(self, candidate: Candidate) -> dict[Format, list[ir.Node]]:
+        """The nodes of the prepared model that are wanted in each format."""
+        return _wanted(OnnxView(candidate.prepared.model), self.target, self.everywhere)
 
     def measured(self, candidate: Candidate) -> Candidate:
         measured = self.testbed.measure(model := candidate.result.model)
@@ -141,13 +168,15 @@ class Fitter:
     def attribution(self, candidate: Candidate) -> Attribution:
         """Where its error comes from, on the sample for which that is worst."""
         assert candidate.measured.worst is not None
-        largest = min((float(each.narrow.max) for each in self.formats if not each.is_exact), default=math.inf)
+        largest = min((each.largest for each in self.formats if not each.is_exact), default=math.inf)
         models = candidate.prepared.model, candidate.result.model
         return Attribution(*models, self.testbed, candidate.measured.worst, largest)
 
     def observed(self, model: ir.Model, formats: Sequence[Format]) -> Statistics:
         """The ranges of the inputs, and all that the formats watch, from one run over the calibration samples."""
-        watch = joined(each.watch(model) for each in formats)
+        return self._statistics(model, joined(each.watch(model) for each in formats))
+
+    def _statistics(self, model: ir.Model, watch: Watch) -> Statistics:
         try:
             return self.testbed.cases.statistics(self.testbed.original.rewritten(with_peaks_inside(model)), watch)
         except Failure as failure:

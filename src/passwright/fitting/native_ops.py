@@ -40,12 +40,12 @@ class NativeOps(Pass):
 
 def faster_fusions(
     model: ir.Model, backend: Backend, feed: Values, runner: PassRunner, exact_passes: Pipeline
-) -> tuple[list[Rule], list[str]]:
+) -> tuple[list[str], list[str]]:
     """Time each kind of the backend's fusions on a copy of the model, on top of the kinds that were kept before it.
 
-    Returns the rules of the kinds that make it faster, and a note on each kind that applies.
+    Returns the kinds that make it faster, and a note on each kind that applies.
     """
-    chosen, notes = list[Rule](), list[str]()
+    kept, chosen, notes = list[str](), list[Rule](), list[str]()
     with contextlib.ExitStack() as files:
         best = None
         for kind, rules in backend.native_fusions().items():
@@ -61,6 +61,6 @@ def faster_fusions(
                 notes.append(f"left out the fusion of {kind}, on which {backend.name} fails: {failure.detail}")
                 continue
             if wins := ratio < _WINS_BELOW:
-                chosen, best = [*chosen, *rules], piece
+                kept, chosen, best = [*kept, kind], [*chosen, *rules], piece
             notes.append(f"{'kept' if wins else 'left out'} the fusion of {kind}, which takes {ratio:.3f} of the time")
-    return chosen, notes
+    return kept, notes

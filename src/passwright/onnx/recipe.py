@@ -1,5 +1,6 @@
 """A recipe: the form and the number format of each group of nodes. It is all that the search decides."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from passwright.onnx.lowering.forms import Correct, Reform, UntieWeights
 from passwright.onnx.lowering.quantised import copy_dequantize, for_refused_integer_ops
 from passwright.onnx.lowering.search import Lower
 from passwright.onnx.precision.formats import Format
+from passwright.onnx.precision.integers.calibration import Calibration
+from passwright.onnx.precision.integers.conversion import Quantise
+from passwright.onnx.precision.integers.formats import Integers
 from passwright.onnx.precision.narrowing import HideShapes
 from passwright.onnx.rules.cleanup import DeadCode
 from passwright.onnx.rules.control import inline_functions
@@ -27,6 +31,19 @@ class Form(NamedTuple):
     op_type: str
     lowering: str
     nodes: frozenset[str]
+
+
+class Widths(NamedTuple):
+    """The choices among integer formats."""
+
+    layers: Mapping[str, Integers | None] = {}
+    """By the name of its first node, the format of each layer. None leaves it in floats."""
+    activation_bits: int | None = None
+    """Those of all nodes, if they are not the format's own."""
+    step: int = 0
+    """How far along the search's path these choices are."""
+    cost: float = 0
+    """The bytes or the seconds that the layers take."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,9 @@ class Recipe:
     forms: Sequence[Form] = ()
     """Each refers to the nodes that those before it leave."""
     statistics: Statistics = field(default_factory=dict)
+    calibration: Calibration | None = None
+    """That of the scaled model, if a format is one of integers."""
+    widths: Widths = field(default_factory=Widths)
     wide: frozenset[str] = frozenset()
     """The names of the nodes that stay in float32."""
     groups: Mapping[Format, frozenset[str]] = field(default_factory=dict)
@@ -100,10 +120,27 @@ class Recipe:
         return [adjustment for each in self.formats for adjustment in each.adjustments(self.wide)]
 
     def converting(self) -> list[Pass]:
-        passes: list[Pass] = [each.conversion(nodes) for each, nodes in self.groups.items()]
+        passes = [each.conversion(nodes) for each, nodes in self.groups.items() if not isinstance(each, Integers)]
+        if self.calibration is not None:  # neighbours share their grids, so all integer formats are one pass
+            passes.append(Quantise(self._integer_formats(self.calibration), self.calibration))
         if self.off_device:
             passes.append(HideShapes(self.off_device))
         return passes
+
+    def _integer_formats(self, calibration: Calibration) -> dict[str, Integers]:
+        chosen = {
+            node.name: choice
+            for name, choice in self.widths.layers.items()
+            for node in (calibration.layers[name].nodes if name in calibration.layers else ())
+        }
+        general = {name: each for each, names in self.groups.items() if isinstance(each, Integers) for name in names}
+        formats = ((name, chosen.get(name, each)) for name, each in general.items())
+        bits = self.widths.activation_bits
+        return {
+            name: dataclasses.replace(each, activation_bits=bits or each.activation_bits)
+            for name, each in formats
+            if each
+        }
 
 
 class Flatten(Pass):

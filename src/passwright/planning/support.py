@@ -35,6 +35,8 @@ class Support:
     """Whether many questions at once cost little more than one. It is then told of them through `queue`."""
     needs_static_shapes = False
     """Whether it refuses every node with a dynamic shape. `compile` then fixes the inputs' shapes as in the samples."""
+    needs_quantised = False
+    """Whether it takes some nodes only between DequantizeLinear and QuantizeLinear nodes. `compile` then quantises."""
 
     def check(self, op: Op) -> Verdict:
         """Whether the backend takes the node, and why or why not."""
@@ -91,6 +93,7 @@ class Combination(Support):
         self.name = next((part.name for part in parts if part.name != Support.name), Support.name)
         self.speed = next((part.speed for part in parts if part.speed != Support.speed), Support.speed)
         self.answers_in_bulk = any(part.answers_in_bulk for part in parts)
+        self.needs_quantised = not isinstance(self, Negation) and any(part.needs_quantised for part in parts)
         self.needs_static_shapes = self._needs_static_shapes()
 
     def for_model(self, view: GraphView) -> Support:

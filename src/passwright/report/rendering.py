@@ -7,6 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from passwright.base.wording import byte_size, counted, printable
+from passwright.report.scatter import scatter
 
 
 def render(template: str, **values: object) -> str:
@@ -40,7 +41,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(bytes=byte_size, counted=counted, duration=duration, percent=percent)
+    environment.filters.update(bytes=byte_size, counted=counted, duration=duration, percent=percent, scatter=scatter)
     environment.filters["figure"] = "{:,}".format
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment

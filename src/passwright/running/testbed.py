@@ -7,15 +7,18 @@ import dataclasses
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import onnx_ir as ir
 
 from passwright.accuracy.budget import Accuracy, Budget
 from passwright.accuracy.cases import Case, Cases
+from passwright.accuracy.metrics import Metric, Scores, scores_of
 from passwright.backends.base import Backend
 from passwright.backends.device import Device
 from passwright.backends.isolated import Loaded, in_child
@@ -35,9 +38,11 @@ from passwright.planning.planner import make_plan
 from passwright.planning.support import predicate
 from passwright.verification.executable import Chain, Executable, Values
 from passwright.verification.harness import Harness, Members
+from passwright.verification.tolerance import is_float
 
 _EMULATED_WORK, _MOST_EMULATED = 4e7, 16
 """An emulator runs as many cases as take this many operations, and at least one. The stand-in runs them all."""
+_SCORED = 16
 
 
 class CaseError(NamedTuple):
@@ -66,10 +71,15 @@ class Measurement(NamedTuple):
         return max(self.errors, key=lambda each: each.error).case if self.errors else None
 
 
-def _worst_by_slack(errors: Iterable[CaseError]) -> list[CaseError]:
+def _worst_by_slack(errors: Iterable[CaseError], metric: Metric) -> list[CaseError]:
+    """For a pooled metric, each worst case comes with the mean error of its group."""
     worst: dict[float, CaseError] = {}
+    figures: dict[float, list[float]] = {}
     for each in errors:
         worst[each.case.slack] = max(worst.get(each.case.slack, each), each, key=lambda pair: pair.error)
+        figures.setdefault(each.case.slack, []).append(each.error)
+    if metric.is_pooled:
+        worst = {slack: each._replace(error=statistics.fmean(figures[slack])) for slack, each in worst.items()}
     return [worst[slack] for slack in sorted(worst)]
 
 
@@ -83,7 +93,9 @@ class Testbed:
         self.devices, self.cases, self.budget, self._fuses = devices, cases, budget, fuses
         self.original = cast(OnnxHarness, original)
         self._runtimes = {
-            each.name: each.runtime for each in devices if each.has_runtime and not each.runtime.skips_roundings
+            each.name: each.runtime
+            for each in devices
+            if each.has_runtime and (budget.is_fixed_point or not each.runtime.skips_roundings)
         }
         self.is_real = bool(self._runtimes)
         """Whether some device has a runtime. If not, the reference stands in."""
@@ -92,9 +104,26 @@ class Testbed:
         """Whether its one runtime is given whole models."""
         self._emulator = devices[0] if self.places_nodes and devices[0].runtime.is_emulated else None
 
-    def stand_in(self) -> Testbed | None:
-        """If the device is emulated, a testbed on the reference that rounds as the device does, and is far quicker."""
-        return None if self._emulator is None else _StandIn(self._emulator, self.original, self.cases, self.budget)
+    @property
+    def is_emulated(self) -> bool:
+        return self._emulator is not None
+
+    @functools.cached_property
+    def quick(self) -> Testbed:
+        """Where many runs are affordable. For an emulator, that is the reference, rounding as the device does."""
+        return self if self._emulator is None else _StandIn(self._emulator, self.original, self.cases, self.budget)
+
+    def scores(self, model: ir.Model) -> dict[str, Scores]:
+        """For each float output, on the held-out samples if there are any."""
+        cases = [self.cases[number] for number in (self.cases.held_out or range(self.cases.sample_count))[:_SCORED]]
+        with self.quick.load(model) as (run, _):
+            results = [run(case.feed) for case in cases]
+        floats = [
+            name for name, each in cases[0].expected.items() if isinstance(each, np.ndarray) and is_float(each.dtype)
+        ]
+        return {
+            name: scores_of((case.expected[name], got[name]) for case, got in zip(cases, results)) for name in floats
+        }
 
     def measure(self, model: Any) -> Measurement:
         """The worst error of a model over the cases."""
@@ -103,7 +132,7 @@ class Testbed:
             if self._emulator is not None:
                 return self._measure_as_delivered(self._emulator, model)
             with _Judge(self, model, self.load) as judge:
-                errors = _worst_by_slack(map(judge.error, self.cases))
+                errors = _worst_by_slack(map(judge.error, self.cases), self.budget.metric)
                 return Measurement(errors, judge.refusals, confirmed=errors[0].case)
         except Failure as failure:
             return Measurement(failure=failure.detail)
@@ -120,6 +149,8 @@ class Testbed:
                 error = self.budget.error(measured.confirmed, executable(measured.confirmed.feed))
         except Failure as failure:
             return Measurement(failure=failure.detail)
+        if self.budget.metric.is_pooled:  # one case says little by itself
+            return self.quick.measure(model)
         return Measurement([CaseError(error, measured.confirmed)])
 
     def error_unrounded(self, model: Any, case: Case) -> float:
@@ -127,7 +158,9 @@ class Testbed:
         with _Judge(self, model, self._load_on_reference) as judge:
             return judge.error(case).error
 
-    def accepted(self, measured: Measurement, kept: Sequence[str] = (), causes: Sequence[str] = ()) -> Accuracy:
+    def accepted(
+        self, measured: Measurement, kept: Sequence[str] = (), causes: Sequence[str] = (), remedies: Sequence[str] = ()
+    ) -> Accuracy:
         """The accuracy of a model within the budget. For any other, raise an error that names the `causes`."""
         if not measured.errors:
             raise InputError(f"{self.name} can't run the model: {measured.failure}")
@@ -135,6 +168,7 @@ class Testbed:
         accuracy = Accuracy(
             error, max_error, self.name, not self.cases.are_given, tuple(kept), self.cases.ranges, case.description
         )
+        accuracy = dataclasses.replace(accuracy, metric=self.budget.metric.name)
         for error, edge in measured.errors[1:]:
             accuracy = dataclasses.replace(
                 accuracy,
@@ -142,7 +176,7 @@ class Testbed:
                 max_edge_error=max_error * edge.slack,
                 worst_edge=edge.description,
             )
-        self.budget.enforce(accuracy, causes)
+        self.budget.enforce(accuracy, causes, remedies)
         return accuracy
 
     def _measure_as_delivered(self, device: Device, model: ir.Model) -> Measurement:
@@ -187,7 +221,7 @@ class Testbed:
                 break
             results[number] = judge.error(self.cases[number])
         estimated = (CaseError(estimates[at], self.cases[at]) for at in order if at not in results or not rounds)
-        errors = _worst_by_slack(itertools.chain(results.values(), estimated))
+        errors = _worst_by_slack(itertools.chain(results.values(), estimated), self.budget.metric)
         return Measurement(errors, judge.refusals, confirmed=results[first].case)
 
     @contextlib.contextmanager
@@ -205,6 +239,16 @@ class Testbed:
                 yield Loaded(self._partitioned(model, stack))
             else:
                 yield stack.enter_context(self._load_on_reference(model, file))
+
+    @contextlib.contextmanager
+    def load_whole(self, model: ir.Model) -> Iterator[Executable]:
+        """Load any model in one piece: on the runtime if that is on this CPU, and else on the reference."""
+        if self.places_nodes and self.devices[0].runtime.on_host:
+            with self.load(model) as loaded:
+                yield loaded.executable
+        else:
+            with self._load_on_reference(model) as loaded:
+                yield loaded.executable
 
     def _partitioned(self, model: ir.Model, stack: contextlib.ExitStack) -> Executable:
         overridden = [spec.name for spec in self.original.inputs if spec.default and spec.name in self.cases[0].feed]

@@ -1,5 +1,6 @@
 """What `diagnose` finds out: where a backend's error comes from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +25,25 @@ class Overflow(NamedTuple):
     cause: str
 
 
+class LayerFormat(NamedTuple):
+    """How one layer with weights was quantised."""
+
+    node: str
+    op: str
+    format: str
+    bytes: int
+    error: float
+    """The L2 error that the outputs would have if only this layer's weights were rounded."""
+
+
+class Attempt(NamedTuple):
+    """One choice of formats that the search measured."""
+
+    bytes: int
+    """Of the layers' weights."""
+    error: float
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     """Errors are L2 distances from the original's outputs, relative to their norms."""
@@ -38,6 +58,10 @@ class Diagnosis:
     in_context: list[str]
     """Where the backend is right node by node but wrong as a whole: the first wrong node, and those before it."""
     notes: list[str]
+    layers: Sequence[LayerFormat] = ()
+    """For a quantised model, the `node`, `op`, `format`, `bytes` and `error` of each layer, worst first."""
+    attempts: Sequence[Attempt] = ()
+    """For a quantised model, the `bytes` and the `error` of all that the search tried."""
 
     def as_json(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -46,4 +70,6 @@ class Diagnosis:
             "nodes": [{"node": each.nodes[0], "op": each.op, "error": finite(each.error)} for each in self.nodes],
             "ops": [{"op": each.op, "count": len(each.nodes), "error": finite(each.error)} for each in self.ops],
             "overflows": [each._asdict() for each in self.overflows],
+            "layers": [each._asdict() for each in self.layers],
+            "attempts": [each._asdict() | {"error": finite(each.error)} for each in self.attempts],
         }

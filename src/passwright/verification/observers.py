@@ -19,6 +19,9 @@ from passwright.base.interval import EMPTY, Interval
 class Observer(ABC):
     """A statistic of a tensor. Subclass it as a frozen dataclass, so that equal observers share their work."""
 
+    sees_edge_cases = True
+    """False for a statistic of what inputs are typically like, which only the samples show."""
+
     @abstractmethod
     def measure(self, array: np.ndarray) -> Any:
         """The statistic of one value in one run."""

@@ -58,7 +58,7 @@ def edit(build: Build, options: Options) -> Build:
     edits = [*_requested_edits(build, options), *(each for each in passes if each.changes_interface)]
     exact = with_passes(build.pipeline, [each for each in passes if not each.changes_interface])
     for each in edits:
-        build = _edited(build, each, options)
+        build = edited(build, each, options)
     return dataclasses.replace(build, pipeline=exact)
 
 
@@ -83,11 +83,12 @@ def fix_sample_shapes(build: Build, options: Options) -> Build:
     if not (fixed := {name: shapes.pop() for name, shapes in seen.items() if shapes}):
         return build
     shapes = listed([f"{name} to {list(shape)}" for name, shape in fixed.items()], 8)
-    build = _edited(build, _edit_named(build, "fix_shapes", fixed), options)
+    build = edited(build, _edit_named(build, "fix_shapes", fixed), options)
     return build.noting(f"{devices[0].name} needs fixed shapes, so they were fixed as in the samples: {shapes}")
 
 
-def _edited(build: Build, edit: Pass, options: Options) -> Build:
+def edited(build: Build, edit: Pass, options: Options) -> Build:
+    """The build after one edit, which is checked against the model before it."""
     before, is_checked = build.model, options.verify and isinstance(edit, Edit)
     may_change = build.owns_model and not is_checked
     result = build.runner.run([edit], before if may_change else build.frontend.clone(before))

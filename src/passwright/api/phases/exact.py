@@ -76,15 +76,17 @@ def add_native_ops(build: Build, options: OptimizeOptions) -> Build:
     if not (runtime := devices[0].runtime).native_fusions():
         return build.noting(f"{runtime.name} offers no fusions into ops of its own")
     assert plain is not None
-    verifier = verifier_of(build.after(plain), options)
-    if not verifier.samples:
+    if build.recipe is not None:
+        kinds, notes = build.recipe.fusions or [], list[str]()
+    elif (verifier := verifier_of(build.after(plain), options)).samples:
+        trials = dataclasses.replace(build.runner, site_check=None).for_trials()
+        kinds, notes = faster_fusions(plain.model, runtime, verifier.samples[0].feed, trials, build.pipeline)
+    else:
         return build.noting(f"no native op was tried, as none can be timed: {verifier.baseline.doubt}")
-    trials = dataclasses.replace(build.runner, site_check=None).for_trials()
-    rules, notes = faster_fusions(plain.model, runtime, verifier.samples[0].feed, trials, build.pipeline)
-    fusing = NativeOps(rules)
+    fusing = NativeOps([rule for kind, rules in runtime.native_fusions().items() if kind in kinds for rule in rules])
     result = plain.followed_by(build.runner.run([fusing], plain.model, after=build.pipeline))
     pipeline = with_passes(build.pipeline, [*build.pipeline.passes, fusing])
-    return dataclasses.replace(build, pipeline=pipeline, unverified=result).noting(*notes)
+    return dataclasses.replace(build, pipeline=pipeline, unverified=result, fusions=kinds).noting(*notes)
 
 
 def verify(build: Build, options: Options) -> Build:

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 
 from passwright.accuracy.budget import Budget
 from passwright.accuracy.cases import Cases, cases_for
+from passwright.accuracy.metrics import Metric, metric_from
 from passwright.api.build import Build
-from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
+from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions, Options
+from passwright.api.phases.editing import edited
 from passwright.api.phases.exact import verifier_of
 from passwright.backends.device import Device
 from passwright.base.errors import InputError
-from passwright.passes.pipeline import parse_pipeline
+from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.verification.inputs.samples import Samples
 from passwright.verification.verifier import Verifier
 
@@ -23,11 +25,40 @@ if TYPE_CHECKING:
     from passwright.running.testbed import Testbed
 
 
+def prepare_to_quantise(build: Build, options: Options) -> Build:
+    """Refuse what can't be quantised, and raise the opset to one that has 16-bit integers and whole norms."""
+    if not build.narrows:
+        return build
+    from passwright.fitting.quantising import preparing
+    from passwright.onnx.editing.opset import UpgradeOpset
+    from passwright.onnx.precision.choosing import integers_among
+
+    devices, is_asked = build.target.backends, integers_among([build.everywhere]) is not None
+    if (
+        integers := integers_among([build.everywhere, *(each for device in devices for each in device.formats)])
+    ) is None:
+        return build
+    if (quantised := preparing.quantised_node(build.model)) is not None and is_asked:
+        raise InputError(
+            f"the model is quantised already, as '{quantised}' shows; give the one in floats, or no precision"
+        )
+    is_native = isinstance(options, OptimizeOptions) and options.native_ops and len(devices) == 1
+    if is_asked and is_native and integers.adapts and devices[0].has_runtime and devices[0].runtime.native_formats():
+        build = dataclasses.replace(build, everywhere=dataclasses.replace(integers, activation_bits=None))
+    if (opset := preparing.opset_for(build.model, options.opset)) is not None:
+        build = edited(build, UpgradeOpset(opset), options)
+    pipeline = with_passes(build.pipeline, build.pipeline.passes)
+    for name in {each.name for each in passes_inside(pipeline)}.intersection(preparing.HIDING_FUSIONS):
+        pipeline.remove(name)
+    return dataclasses.replace(build, pipeline=pipeline)
+
+
 def fit(build: Build, options: OptimizeOptions) -> Build:
     """Search for a recipe that gives the devices the number formats that they need, within the budget."""
     if not (build.narrows or build.must_measure):
         return build
-    from passwright.fitting.search import Search
+    from passwright.fitting.recipe_files import choices_of
+    from passwright.fitting.search import Search, plain_recipe
 
     formats = _formats(build)
     if not (formats or build.must_measure):
@@ -36,11 +67,14 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
     rounds = build.must_measure or options.approximate or not all(each.is_exact for each in formats)
     if not verifier.samples and not rounds:
         return build.noting(f"no dtype was narrowed, as the result can't be checked: {verifier.baseline.doubt}")
-    testbed = _testbed(build, verifier, options, build.target.backends, rounds=rounds)
-    search = Search(_fitter(build, testbed, formats), approximate=options.approximate, seconds=options.time_limit)
-    best = search.best()
-    accuracy = testbed.accepted(best.measured, best.kept, search.causes)
-    build = build.after(best.result, accuracy=accuracy, testbed=testbed, measured=best.measured)
+    testbed = _testbed(build, verifier, options, build.target.backends, rounds=rounds, formats=formats)
+    start = plain_recipe(fitter := _fitter(build, testbed, formats), approximate=options.approximate)
+    search = Search(fitter, start, options.time_limit)
+    best = search.best() if build.recipe is None else fitter.measured(build.recipe.applied(fitter, start))
+    choices = choices_of(best.recipe, best.asked_wide)
+    build = build.after(
+        best.result, accuracy=search.accepted(best), testbed=testbed, measured=best.measured, choices=choices
+    )
     return build.noting(*search.notes_on(best))
 
 
@@ -62,14 +96,19 @@ def approximate(build: Build, options: OptimizeOptions) -> Build:
 
 def attribute_error(build: Build, options: DiagnoseOptions) -> Build:
     """Run the model in the formats that the devices need, with no repairs, and rank its nodes by their error."""
-    from passwright.fitting.diagnosing import diagnosis
+    from passwright.fitting.diagnosing import diagnosis, diagnosis_of_layers
+    from passwright.onnx.precision.choosing import integers_among
     from passwright.running.testbed import Testbed
 
-    original = (verifier := verifier_of(build, options)).harness
-    cases = Cases(original, _samples(verifier), {}, edge_slack=None)
-    budget = Budget(None, cases, original.quantised_outputs(), is_fixed_point=False)
-    fitter = _fitter(build, Testbed(build.target.backends, original, cases, budget), _formats(build))
-    return dataclasses.replace(build, diagnosis=diagnosis(fitter, options.ranked))
+    original, formats = (verifier := verifier_of(build, options)).harness, _formats(build)
+    if quantises := integers_among(formats) is not None:
+        cases = cases_for(original, _samples(verifier), {}, rounds=True, is_lenient=True)
+    else:
+        cases = Cases(original, _samples(verifier), {}, edge_slack=None)
+    budget = Budget(Metric(), cases, original.quantised_outputs(), is_fixed_point=quantises)
+    fitter = _fitter(build, Testbed(build.target.backends, original, cases, budget), formats)
+    found = diagnosis_of_layers(fitter) if quantises else diagnosis(fitter, options.ranked)
+    return dataclasses.replace(build, diagnosis=dataclasses.replace(found, nodes=found.nodes[: options.ranked]))
 
 
 def _formats(build: Build) -> list[Format]:
@@ -85,14 +124,30 @@ def _samples(verifier: Verifier) -> Samples:
 
 
 def _testbed(
-    build: Build, verifier: Verifier, options: OptimizeOptions, devices: Sequence[Device], *, rounds: bool
+    build: Build,
+    verifier: Verifier,
+    options: OptimizeOptions,
+    devices: Sequence[Device],
+    *,
+    rounds: bool,
+    formats: Sequence[Format] = (),
 ) -> Testbed:
+    from passwright.fitting.quantising.preparing import check_samples
+    from passwright.onnx.precision.choosing import integers_among
     from passwright.running.testbed import Testbed
 
     original = verifier.harness
-    cases = cases_for(original, _samples(verifier), options.ranges or {}, rounds=rounds, is_lenient=bool(devices))
-    is_quantised = any("QuantizeLinear" in op or "QLinear" in op for op in build.frontend.count(build.model))
-    budget = Budget(options.max_error, cases, original.quantised_outputs(), is_fixed_point=is_quantised)
+    if quantises := integers_among(formats) is not None:
+        check_samples(_samples(verifier), original.inputs)
+    cases = cases_for(
+        original, _samples(verifier), options.ranges or {}, rounds=rounds, is_lenient=bool(devices) or quantises
+    )
+    is_quantised = quantises or any(
+        "QuantizeLinear" in op or "QLinear" in op for op in build.frontend.count(build.model)
+    )
+    budget = Budget(
+        metric_from(options.metric, options.max_error), cases, original.quantised_outputs(), is_fixed_point=is_quantised
+    )
     fuses = isinstance(options, CompileOptions) and not options.precompiled
     return Testbed(devices, original, cases, budget, fuses=fuses)
 

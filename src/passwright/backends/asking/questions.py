@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.backends import cache
-from passwright.backends.asking.signatures import is_plain, signature_of
+from passwright.backends.asking.signatures import is_plain, signature_of, unit_of
 from passwright.backends.piece import on_disk
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
@@ -24,6 +24,7 @@ from passwright.onnx.graph.operators import BROADCASTING, RANDOM_OPS, REDUCTIONS
 from passwright.onnx.graph.subgraph import as_model
 from passwright.onnx.graph.walk import defined, reads, subgraphs
 from passwright.onnx.lowering.ranks import has_high_rank
+from passwright.onnx.rewriting.editor import Editor
 from passwright.verification.executable import Values
 
 Reasons = list[str | None]
@@ -94,15 +95,24 @@ def _by_halves(backend: Any, ops: Sequence[OnnxOp], trial: Callable[[Any, Sequen
 
 def _placed(backend: Any, ops: Sequence[OnnxOp]) -> Reasons:
     if len(ops) == 1:
-        return [next(iter(refusals(backend, _alone(ops[0], is_small=False)).values()), None)]
-    refused = set(map(_number_in, refusals(backend, _side_by_side(ops))))
+        return [next(iter(_refused_in(backend, _alone(ops[0], is_small=False), ops).values()), None)]
+    refused = set(map(_number_in, _refused_in(backend, _side_by_side(ops), ops)))
     # A refusal is confirmed at the true size, and alone, as a runtime can't always tell which node it left out.
     return [_by_halves(backend, [op], _placed)[0] if at in refused else None for at, op in enumerate(ops)]
+
+
+def _refused_in(backend: Any, model: ir.Model, ops: Sequence[OnnxOp]) -> dict[str | None, str]:
+    """The Q and DQ nodes around the questions don't count, as a provider keeps those at a model's edges."""
+    around = {"DequantizeLinear", "QuantizeLinear"} - {op.type for op in ops}
+    ignored = {node.outputs[0].name for node in model.graph if node.op_type in around}
+    return {name: reason for name, reason in refusals(backend, model).items() if name not in ignored}
 
 
 def _is_worth_running(backend: Any, op: OnnxOp) -> bool:
     """A runtime that places nodes is given whole models, so no check of a partition would find a miscomputed one."""
     if not (backend.compiles_to_answer and backend.places_nodes) or is_plain(op) or op.type in RANDOM_OPS:
+        return False
+    if len(unit_of(op)) > 1:  # its grids may be made up
         return False
     fed = [op.facts[value] for value in Cutter(op.facts).inputs([op.node])]
     return all(dtype in _DRAWN and all(isinstance(dim, int) for dim in dims or ()) for dtype, dims, _ in fed)
@@ -139,10 +149,31 @@ def _random_feed(model: ir.Model) -> Values:
 
 
 def _alone(op: OnnxOp, *, is_small: bool) -> ir.Model:
-    model = Cutter(op.facts).cut([op.node], [value for value in op.node.outputs if value.name != ""])
-    if is_small and op.type in _AT_ANY_SIZE and not has_high_rank(op.node, op.facts) and is_static(op.node, op.facts):
+    unit = unit_of(op)
+    results = [value for node in unit for value in node.outputs if value.name != ""]
+    model = Cutter(op.facts).cut(unit, [value for value in results if not set(value.consumers()) & set(unit)])
+    if len(unit) > 1:
+        _move_inward(model)
+    elif is_small and op.type in _AT_ANY_SIZE and not has_high_rank(op.node, op.facts) and is_static(op.node, op.facts):
         _shrink(model.graph)
     return model
+
+
+def _move_inward(model: ir.Model) -> None:
+    """Put an op before each input of a quantised node. A compiler treats it otherwise at a model's edge."""
+    editor = Editor(model)
+    for reader in [node for node in editor.nodes if node.op_type == "DequantizeLinear"]:
+        levels, *grid = reader.inputs
+        if levels is None or levels.dtype is None or not levels.is_graph_input():
+            continue
+        unsigned = ir.DataType[f"UINT{levels.dtype.bitwidth}"]
+        op, own = editor.op, (grid[0], np.zeros((), unsigned.numpy()))
+        made = op.QuantizeLinear(op.Neg(op.DequantizeLinear(levels, *own)), *own)
+        if levels.dtype != unsigned:
+            made = op.QuantizeLinear(op.DequantizeLinear(made, *own), *grid)
+        levels.type = ir.TensorType(unsigned)
+        editor.insert_built(reader, levels.name)
+        editor.set_input(reader, 0, made)
 
 
 def _shrink(graph: ir.Graph) -> None:

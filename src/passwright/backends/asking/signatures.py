@@ -7,8 +7,9 @@ from passwright.onnx.analysis.view import OnnxOp
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.fingerprint import attribute_key
 from passwright.onnx.graph.operators import BROADCASTING, REDUCTIONS, RESHAPES, UNARY
-from passwright.onnx.graph.walk import subgraphs
+from passwright.onnx.graph.walk import is_standard, subgraphs
 from passwright.onnx.lowering.ranks import has_high_rank
+from passwright.onnx.rewriting.conditions import inputs
 
 _FEW_NUMBERS = 10
 _WORD_SIZED = (ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64)
@@ -61,4 +62,21 @@ def _digest(op: OnnxOp, operands: list[object]) -> str:
     node = op.node
     attributes = {name: key for name, key in attribute_key(node) if isinstance(key, str)}  # type: ignore[attr-defined]
     bodies = [inner.op_type for body in subgraphs(node) for inner in body.all_nodes()]
-    return cache.digest(op.type, op.opset, attributes, bodies, operands, [each.name != "" for each in node.outputs])
+    grids = [_grid_kind(each, op) for each in unit_of(op) if each is not node]
+    return cache.digest(
+        op.type, op.opset, attributes, bodies, operands, [each.name != "" for each in node.outputs], grids
+    )
+
+
+def unit_of(op: OnnxOp) -> list[ir.Node]:
+    """The node and, if it is quantised, its DQ and Q nodes, with which it is taken or refused. In running order."""
+    if is_standard(op.node, "DequantizeLinear", "QuantizeLinear") or not op.is_quantised():
+        return [op.node]
+    before = (maker for maker in op.node.predecessors() if is_standard(maker, "DequantizeLinear"))
+    return [*before, op.node, *(user for user in op.node.successors() if is_standard(user, "QuantizeLinear"))]
+
+
+def _grid_kind(node: ir.Node, op: OnnxOp) -> object:
+    integers = node.outputs[0] if node.op_type == "QuantizeLinear" else inputs(node)[0]
+    scale_dims = op.facts[inputs(node)[1]].dims
+    return op.facts[integers].dtype, op.facts.tensor(integers) is not None, scale_dims and len(scale_dims)

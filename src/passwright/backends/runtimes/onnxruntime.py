@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
@@ -13,6 +13,9 @@ from passwright.base.files import StrPath
 from passwright.base.wording import suggestion
 from passwright.passes.rules import Rule
 from passwright.verification.harness import Compiled
+
+if TYPE_CHECKING:
+    from passwright.onnx.precision.formats import Format
 
 PROVIDER_SUFFIX = "ExecutionProvider"
 _CPU, _DIRECT_ML = "CPUExecutionProvider", "DmlExecutionProvider"
@@ -77,6 +80,11 @@ class OnnxRuntime(Backend):
         from passwright.backends.runtimes.onnxruntime_fusions import KINDS
 
         return KINDS
+
+    def native_formats(self) -> Sequence["Format"]:
+        from passwright.backends.runtimes.onnxruntime_kernels import CPU_FORMATS
+
+        return CPU_FORMATS if self.provider == _CPU else ()
 
     def settings(self, *, optimize: bool) -> Any:
         """New session options."""

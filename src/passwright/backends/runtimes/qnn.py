@@ -1,8 +1,9 @@
 """Qualcomm's NPU, through the plug-in provider `onnxruntime-qnn`. On x86 Linux that brings an emulator."""
 
+import dataclasses
 import platform
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from passwright.backends.piece import Piece, on_disk
 from passwright.backends.runtimes.onnxruntime import OnnxRuntime
@@ -14,6 +15,9 @@ from passwright.planning.support import Verdict
 from passwright.planning.tables.table import Constraints
 from passwright.planning.view import Op
 from passwright.verification.tolerance import DEFAULT_RTOL, Tolerance
+
+if TYPE_CHECKING:
+    from passwright.onnx.precision.formats import Format
 
 _OPTIONS = """backend_path backend_type device_id disable_file_mapped_weights dump_json_qnn_graph
     dump_qnn_ep_input_graph dump_qnn_ep_input_graph_dir dump_qnn_ir_dlc dump_qnn_ir_dlc_dir
@@ -42,6 +46,7 @@ class Qnn(OnnxRuntime):
 
     compiles_to_answer = True
     needs_static_shapes = True
+    coarse_ops = ("Gelu", "Sigmoid")
     tolerance = Tolerance(DEFAULT_RTOL["float16"])
 
     def __init__(self, chip: str | int | None = None, **options: Any) -> None:
@@ -64,16 +69,27 @@ class Qnn(OnnxRuntime):
         self.is_emulated = platform.machine() == "x86_64"
         self.chip = known or self._own_chip()
         self.precision = "float16" if self.chip.has_float16 else None
+        self.formats = ("int32", "float16" if self.chip.has_float16 else "int8")
         self.emulator_rounds = self.chip.emulator_rounds
 
     def check(self, op: Op) -> Verdict:
         problem = _STATIC.broken_by(op)
         return Verdict(False, f"{op.type}: {problem}") if problem else super().check(op)
 
-    def corrections(self) -> Sequence[Rule]:
-        from passwright.backends.runtimes.qnn_corrections import top_k_from_the_end
+    def tuned(self, general: "Format") -> "Format":
+        from passwright.onnx.precision.integers.formats import Integers
 
-        return [top_k_from_the_end]
+        if not isinstance(general, Integers):
+            return general
+        return dataclasses.replace(general, has_int16=self.chip.has_16_bit_weights, saturates=False)
+
+    def native_formats(self) -> Sequence["Format"]:
+        return ()
+
+    def corrections(self, *, quantised: bool) -> Sequence[Rule]:
+        from passwright.backends.runtimes.qnn_corrections import gather_from_the_front, top_k_from_the_end
+
+        return [top_k_from_the_end, gather_from_the_front] if quantised else [top_k_from_the_end]
 
     def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
         """Its compiler finds the patterns by itself, and the emulator's times say nothing about a device."""

@@ -18,3 +18,15 @@ def top_k_from_the_end(node: ir.Node, op: Builder) -> Replacement:
     backwards = np.arange(length)[::-1]
     values, places = op.copy(node, op.Gather(x, backwards, axis=axis), *count)
     return [values, op.Gather(backwards, places)]
+
+
+@rule("Gather")
+def gather_from_the_front(node: ir.Node, op: Builder) -> Replacement:
+    """Its quantised kernel does not count a negative index from the end."""
+    table, indices = node.inputs
+    if op.dtype(table) != ir.DataType.FLOAT:
+        return None
+    (length,) = static([op.dims(table)[attribute(node, "axis", 0)]])
+    if not op.is_constant(indices):
+        return op.copy(node, table, op.Where(op.Less(indices, 0), op.Add(indices, length), indices))
+    return op.copy(node, table, op.array(indices) % length) if op.array(indices).min(initial=0) < 0 else None

@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 from passwright.fitting.fitter import Candidate, Fitter
 
-_AIM = 0.65
-"""The share of the budget that the samples may use, as other inputs may do worse."""
+_AIM_OF_ONE, _AIM_OF_MANY, _MANY = 0.65, 0.95, 24
+"""The share of the budget that the worst sample may use, as other inputs may do worse."""
 
 
 @dataclass(frozen=True)
 class Goal:
     max_error: float
     is_on_device: bool
+    samples: int
 
     @property
     def aim(self) -> float:
-        return self.max_error * _AIM
+        return self.max_error * (_AIM_OF_ONE + (_AIM_OF_MANY - _AIM_OF_ONE) * min((self.samples - 1) / _MANY, 1))
 
     @property
     def widens_above(self) -> float:
@@ -30,11 +31,14 @@ class Goal:
         return candidate.error <= self.max_error
 
     def rank(self, candidate: Candidate) -> tuple[float, ...]:
-        """Lower is better. Within the budget, nodes that are off the device or in float32 count more than the error."""
+        """Lower is better. Within the budget, nodes that are off the device or in float32 count the most."""
         if not self.is_met_by(candidate):
             return math.inf, candidate.error, candidate.measured.failure is not None
-        partitions, work_on_cpu, _ = candidate.footprint
-        return candidate.error > self.widens_above, partitions, work_on_cpu, len(candidate.kept), candidate.error
+        (partitions, work_on_cpu, _), widths = candidate.footprint, candidate.recipe.widths
+        placement = candidate.error > self.widens_above, partitions, work_on_cpu, len(candidate.kept)
+        if candidate.error > self.aim:
+            return *placement, math.inf, candidate.error
+        return *placement, widths.cost, widths.activation_bits or math.inf, candidate.error
 
 
 class Move(NamedTuple):

@@ -72,7 +72,13 @@ class OtherForms(Moves):
         def is_progress(other: Candidate) -> bool:
             return other.error < _GAIN * current.error and other.footprint.is_no_worse_than(current.footprint)
 
-        for op_type in self._erring_op_types(current):
+        def suspects() -> Iterator[str]:
+            yield from (op_type for device in self.testbed.devices for op_type in device.runtime.coarse_ops)
+            # Finding the others takes an emulator many runs, which a mere margin is not worth.
+            if not (self.goal.is_met_by(current) and self.testbed.is_emulated):
+                yield from self._erring_op_types(current)
+
+        for op_type in suspects():
             for other in self._reformed(current, _of_type(op_type, current)):
                 yield Move(other, is_progress)
 

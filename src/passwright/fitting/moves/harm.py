@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.onnx.precision.choosing import integers_among
 from passwright.onnx.recipe import Recipe
 
 _MOST_RULES = 3
@@ -22,7 +23,9 @@ class WithoutHarm(Moves):
 
     def consider_as_given(self, ours: Candidate) -> None:
         is_flawless = self.goal.is_met_by(ours) and not ours.footprint.on_cpu
-        if self.as_given is None and self.testbed.places_nodes and not is_flawless:
+        # A model in floats is no answer to the wish for a quantised one.
+        is_rival = self.testbed.places_nodes and integers_among(self.fitter.formats) is None
+        if self.as_given is None and is_rival and not is_flawless:
             report_progress("trying the model as it was given")
             recipe = Recipe(is_as_given=True, is_placed_by_runtime=True)
             self.as_given = self.fitter.measured(self.fitter.applied(recipe))

@@ -12,6 +12,7 @@ from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import label, op_name
+from passwright.onnx.precision.choosing import integers_among
 
 _MOST_WIDENINGS, _MOST_NARROWED_AGAIN = 8, 12
 _NAMED = 8
@@ -46,7 +47,8 @@ class Wider(Moves):
     def _wider(self, current: Candidate) -> Iterator[Move]:
         """More of the worst nodes in float32. On a device that is at most a quarter of all nodes."""
         can_widen = current.recipe.is_placed_by_runtime or bool(current.recipe.groups)
-        is_wanted = current.recipe.rounds and current.measured.failure is None
+        integers = integers_among(current.recipe.formats)
+        is_wanted = current.recipe.rounds and current.measured.failure is None and (integers is None or integers.adapts)
         if not (is_wanted and can_widen) or self._widenings == _MOST_WIDENINGS:
             return
         with self.fitter.attribution(current) as attribution:

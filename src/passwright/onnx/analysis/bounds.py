@@ -36,6 +36,8 @@ def _product(a: Interval, b: Interval) -> Interval:
 _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "Abs": lambda a: Interval(0, a.peak),
     "Add": lambda a, b: Interval(a.low + b.low, a.high + b.high),
+    "Gelu": lambda a: Interval(-0.171, max(a.high, 0)),
+    "HardSwish": lambda a: Interval(-0.375, max(a.high, 0)),
     "Max": lambda *each: Interval(*map(max, zip(*each))),
     "Min": lambda *each: Interval(*map(min, zip(*each))),
     "Mod": lambda a, b: Interval(-b.peak, b.peak),

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -13,7 +13,7 @@ from passwright.onnx.analysis.view import OnnxOp, OnnxView
 from passwright.onnx.precision.floats import BFloat16, Float16
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.int32 import Int32
-from passwright.onnx.precision.signatures import Narrower, narrow_signature, narrow_twin
+from passwright.onnx.precision.integers.formats import Integers
 from passwright.planning.support import Combination, Support, Verdict
 from passwright.planning.view import Op
 
@@ -22,7 +22,24 @@ from passwright.planning.view import Op
 def known_formats() -> Mapping[str, Format]:
     """The built-in formats, and then those of installed packages. A backend gets the first that it takes."""
     added = (load_installed(point, "format")() for point in installed("formats").values())
-    return {each.name: each for each in (Int32(), Float16(), BFloat16(), *added)}
+    integers = [
+        Integers(8, 16, adapts=True),
+        Integers(4, 16, adapts=True),
+        Integers(8, 16),
+        Integers(8, 8),
+        Integers(4, 16),
+    ]
+    return {each.name: each for each in (Int32(), Float16(), BFloat16(), *integers, *added)}
+
+
+def default_formats(*, quantises: bool) -> list[Format]:
+    """Those of a backend that states none. Nothing is quantised for it unless it asks for that."""
+    others = [each for each in known_formats().values() if not isinstance(each, Integers)]
+    return [*others, known_formats()["int8"]] if quantises else others
+
+
+def integers_among(formats: Iterable[Format | None]) -> Integers | None:
+    return next((each for each in formats if isinstance(each, Integers)), None)
 
 
 def format_from(given: Format | str) -> Format:
@@ -46,9 +63,13 @@ def wanted_formats(
     wanted: dict[Format, list[ir.Node]] = {}
     for op in view.ops:
         assert isinstance(op, OnnxOp)
-        if forced or not any(all(map(backend.check, (op, *op.nested_ops()))) for backend, _ in bound):
+        is_taken = any(all(map(backend.check, (op, *op.nested_ops()))) for backend, _ in bound)
+        if forced or not is_taken:
             found = (_formats_for(op, backend, formats, *forced) for backend, formats in bound)
-            for each in next(filter(None, found), forced):
+            otherwise = (
+                [] if is_taken and isinstance(everywhere, Integers) else [each for each in forced if each.twin(op)]
+            )
+            for each in next(filter(None, found), otherwise):
                 wanted.setdefault(each, []).append(op.node)
     return wanted
 
@@ -61,17 +82,17 @@ def _formats_for(op: OnnxOp, backend: Support, formats: Sequence[Format], *force
     for count in range(0 if forced else 1, 3 - len(forced)):
         for added in itertools.combinations(formats, count):
             chosen = [*forced, *added]
-            narrower: dict[ir.DataType, ir.DataType] = {each.wide: each.narrow for each in chosen}
-            if len(narrower) == len(chosen) and any(narrow_signature(op.node, op.facts, narrower)):
-                if all(backend.check(_narrowed(each, narrower)) for each in (op, *op.nested_ops())):
-                    return chosen
+            if len({each.wide for each in chosen}) == len(chosen) and (changing := [f for f in chosen if f.twin(op)]):
+                if all(backend.check(_in_formats(each, changing)) for each in (op, *op.nested_ops())):
+                    return changing
     return ()
 
 
-def _narrowed(op: Op, narrower: Narrower) -> Op:
+def _in_formats(op: Op, formats: Sequence[Format]) -> Op:
     assert isinstance(op, OnnxOp)
-    signature = narrow_signature(op.node, op.facts, narrower)
-    return narrow_twin(op.node, op.facts, signature) if any(signature) else op
+    for each in sorted(formats, key=lambda each: not each.is_exact):
+        op = each.twin(op) or op
+    return op
 
 
 class OnceNarrowed(Combination):

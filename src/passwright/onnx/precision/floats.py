@@ -31,8 +31,12 @@ _STEPS = ("Ceil", "Floor", "Round")
 _END_GROWTH = ("Cos", "Div", "LayerNormalization", "Log", "Sigmoid", "Sin", "Softmax", "Sqrt", "Tanh")
 
 
-class FloatFormat(Format):
+class RoundingFormat(Format):
     """A format that rounds. It keeps sizes and indices out of its reach."""
+
+    def rounded_inputs(self, node: ir.Node, facts: Facts) -> Collection[int]:
+        """The positions of those that would be in the format."""
+        return narrow_signature(node, facts, self.narrower).inputs
 
     def suits(self, model: ir.Model) -> bool:
         """Q and DQ nodes must stay next to the op between them, and they bound its values already."""
@@ -58,17 +62,17 @@ class FloatFormat(Format):
         if Peaks() not in statistics:
             return True
         peaks = (statistics[Peaks()].get(name, Interval()).high for name in inside(node))
-        return all(FAINT <= peak <= float(self.narrow.max) / HEADROOM for peak in peaks)
+        return all(FAINT <= peak <= self.largest / HEADROOM for peak in peaks)
 
     def _unfit(self, graph: ir.Graph, facts: Facts) -> set[ir.Node]:
         """The nodes with a value out of range, and the small ones that compute a size, an index or a position."""
         unfit: set[ir.Node] = set()
         exact: set[ir.Value] = set()
         for node in reversed(graph):
-            narrowed = narrow_signature(node, facts, self.narrower).inputs
+            narrowed = self.rounded_inputs(node, facts)
             is_exact = not exact.isdisjoint(node.outputs) and all(_is_small(value, facts) for value in node.outputs)
             overflows = any(value.meta.get(OVERFLOWS) for value in (*reads(node), *node.outputs))
-            if is_exact or overflows or _has_large_constant(node, facts, narrowed, float(self.narrow.max)):
+            if is_exact or overflows or _has_large_constant(node, facts, narrowed, self.largest):
                 unfit.add(node)
             to = attribute(node, "to") if is_standard(node, "Cast") else None
             is_step = is_standard(node, *_STEPS) or (to is not None and ir.DataType(to).is_integer())
@@ -80,7 +84,7 @@ class FloatFormat(Format):
         return unfit
 
 
-class Float16(FloatFormat):
+class Float16(RoundingFormat):
     name, narrow = "float16", ir.DataType.FLOAT16
     approximations = ("erf_by_quintic",)
 
@@ -98,7 +102,7 @@ class Float16(FloatFormat):
         return [RepairEpsilons(wide)]
 
 
-class BFloat16(FloatFormat):
+class BFloat16(RoundingFormat):
     """It has the range of float32, so nothing needs scaling."""
 
     name, narrow = "bfloat16", ir.DataType.BFLOAT16
@@ -148,5 +152,7 @@ def _is_small(value: ir.Value, facts: Facts) -> bool:
 
 
 def _has_large_constant(node: ir.Node, facts: Facts, positions: Collection[int], largest: float) -> bool:
-    tensors = (facts.tensor(node.inputs[at]) for at in positions if not is_standard(node, *_TAKE_BOUNDS))
+    if math.isinf(largest) or is_standard(node, *_TAKE_BOUNDS):
+        return False
+    tensors = (facts.tensor(node.inputs[at]) for at in positions)
     return any(tensor is not None and finite_peak(tensor.numpy()) > largest for tensor in tensors)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from passwright.onnx.analysis.view import OnnxOp
 from passwright.onnx.precision.narrowing import Narrow
-from passwright.onnx.precision.signatures import Narrower
+from passwright.onnx.precision.signatures import Narrower, narrow_signature, narrow_twin
 from passwright.passes.base import Pass
 from passwright.verification.observers import Statistics, Watch
 
@@ -40,6 +41,16 @@ class Format:
     @property
     def narrower(self) -> Narrower:
         return {self.wide: self.narrow}
+
+    @property
+    def largest(self) -> float:
+        """The greatest number that it holds."""
+        return float(self.narrow.max)
+
+    def twin(self, op: OnnxOp) -> OnnxOp | None:
+        """A loose node like this one in the format, for a backend to look at. None if nothing would change."""
+        signature = narrow_signature(op.node, op.facts, self.narrower)
+        return narrow_twin(op.node, op.facts, signature) if any(signature) else None
 
     def suits(self, model: ir.Model) -> bool:
         """Whether to repair and scale this model. It is asked only for a backend whose `precision` is this format."""

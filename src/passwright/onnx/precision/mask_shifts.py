@@ -74,6 +74,9 @@ class SplitFedMasks(Pass):
 class ShiftMasks(Pass):
     """Shift the rows of each mask with a moderate fill, and add it to the scores only then."""
 
+    floor: float | None = None
+    """What lies further below the top of its row is raised to this."""
+
     def run(self, model: ir.Model) -> bool:
         editor = Editor(model)
         fills = Masks(editor.facts, _BLURRING).values
@@ -86,7 +89,8 @@ class ShiftMasks(Pass):
         @functools.cache
         def shifted(masks: tuple[ir.Value, ...], axis: int) -> ir.Value:
             total = _sum(masks, softmax, editor)
-            return editor.insert(softmax, "Sub", total, editor.insert(softmax, "ReduceMax", total, axes=[axis]))
+            below = editor.insert(softmax, "Sub", total, editor.insert(softmax, "ReduceMax", total, axes=[axis]))
+            return below if self.floor is None else editor.insert(softmax, "Max", below, self.floor)
 
         changed = False
         for softmax in editor.nodes:

@@ -1,4 +1,4 @@
-"""Attention masks, whose fills are outside float16's range."""
+"""Attention masks, whose fills are too large for a narrow format."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -165,39 +165,42 @@ def _times(fill: Fill, factor: float) -> Fill:
     return fill._replace(least=fill.least * factor, most=fill.most * factor, size=fill.size * abs(factor))
 
 
-def _refilled(array: np.ndarray) -> np.ndarray:
-    return np.where(np.abs(array) >= _SMALLEST_FILL, _levels(array) * FILL, array).astype(array.dtype)
-
-
 @dataclass(frozen=True)
 class RepairMasks(Pass):
-    """Give attention masks a fill that float16 holds, such that rows which are wholly masked keep their results."""
+    """Give attention masks a smaller fill, such that rows which are wholly masked keep their results."""
+
+    fill: float = FILL
+    smallest: float = _SMALLEST_FILL
+    """Constants from this magnitude on may be fills."""
+
+    def _refilled(self, array: np.ndarray) -> np.ndarray:
+        return np.where(np.abs(array) >= self.smallest, _levels(array) * self.fill, array).astype(array.dtype)
 
     def run(self, model: ir.Model) -> bool:
         editor = Editor(model)
-        masks = Masks(editor.facts, _SMALLEST_FILL)
+        masks = Masks(editor.facts, self.smallest)
         refilled: dict[ir.Value, ir.Value] = {}
         for node, position in masks.sources:
             if position is None:
                 node.attributes["value"] = ir.AttrTensor(
-                    "value", weights.from_array(_refilled(attribute(node, "value").numpy()))
+                    "value", weights.from_array(self._refilled(attribute(node, "value").numpy()))
                 )
             elif (constant := node.inputs[position]) is not None:
-                refilled[constant] = refilled.get(constant) or editor.derived(constant, _refilled)
+                refilled[constant] = refilled.get(constant) or editor.derived(constant, self._refilled)
                 editor.set_input(node, position, refilled[constant])
         for node in editor.nodes:
             if is_standard(node, *SOFTMAXES) and (scores := node.inputs[0]) and (fill := masks.values.get(scores)):
                 if fill.is_infinite:
-                    _find_closed_rows(node, fill, editor)
+                    _find_closed_rows(node, fill, self.fill, editor)
                 if fill.is_blurred and not (fill.is_infinite and fill.least >= 2):
-                    editor.set_input(node, 0, _levelled(scores, fill, node, editor))
+                    editor.set_input(node, 0, _levelled(scores, fill, self.fill, node, editor))
         editor.finish()
         return bool(masks.sources)
 
 
-def _levelled(scores: ir.Value, fill: Fill, softmax: ir.Node, editor: Editor) -> ir.Value:
+def _levelled(scores: ir.Value, fill: Fill, unit: float, softmax: ir.Node, editor: Editor) -> ir.Value:
     """The scores with those that are masked once all equal, and those masked more often far below them."""
-    level = fill.least * FILL
+    level = fill.least * unit
     floored = editor.insert(softmax, "Max", scores, level / 2)
     if fill.most <= fill.least:
         return floored
@@ -205,9 +208,9 @@ def _levelled(scores: ir.Value, fill: Fill, softmax: ir.Node, editor: Editor) ->
     return editor.insert(softmax, "Add", floored, below)
 
 
-def _find_closed_rows(softmax: ir.Node, fill: Fill, editor: Editor) -> None:
+def _find_closed_rows(softmax: ir.Node, fill: Fill, unit: float, editor: Editor) -> None:
     """A row of -inf gives NaN, which models look for. Without infinities, its largest score tells such a row."""
-    shares, level = softmax.outputs[0], FILL * 0.75 * max(fill.least, min(fill.most, 2))
+    shares, level = softmax.outputs[0], unit * 0.75 * max(fill.least, min(fill.most, 2))
     for test in [user for user in shares.consumers() if is_standard(user, "IsNaN")]:
         users = test.outputs[0].uses()
         if all(

@@ -39,6 +39,7 @@ class Editor:
         """Put all that `op` has built before a node, or at the end of a body. With None, that of the main graph."""
         for node in self.op.built:
             name = f"{stem}_{node.op_type}"
+            self.graph.opset_imports.setdefault(node.domain, 1)
             node.outputs[0].name, node.name = self.new_name(name), self._node_names.claim(name)
             for value in node.inputs:
                 if value is not None and value.graph is None:
@@ -52,13 +53,14 @@ class Editor:
 
     def insert_after(self, value: ir.Value, op_type: str, *others: Any, **attributes: Any) -> ir.Value:
         """A new node on a computed value. All that read the value now read the result, which also takes its name."""
-        return self._put_after(value, lambda: self.insert(None, op_type, value, *others, **attributes))
+        return self.put_after(value, lambda: self.insert(None, op_type, value, *others, **attributes))
 
     def insert_choice_after(self, value: ir.Value, condition: ir.Value, otherwise: Any) -> ir.Value:
         """The same for `Where(condition, value, otherwise)`."""
-        return self._put_after(value, lambda: self.insert(None, "Where", condition, value, otherwise))
+        return self.put_after(value, lambda: self.insert(None, "Where", condition, value, otherwise))
 
-    def _put_after(self, value: ir.Value, build: Callable[[], ir.Value]) -> ir.Value:
+    def put_after(self, value: ir.Value, build: Callable[[], ir.Value]) -> ir.Value:
+        """The same for the one node that `build` inserts at the end of the graph."""
         uses, maker = value.uses(), value.producer()
         assert maker is not None
         result = build()
@@ -93,8 +95,8 @@ class Editor:
         return self.store(self.op.constant(made), constant.name or "constant")
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
-        if (old := node.inputs[position]) is not None and old is not value:
-            self._released.append(old)
+        if (old := node.inputs[position]) is not value:
+            self._released += [] if old is None else [old]
             set_input(node, position, value)
 
     def set_output(self, old: ir.Value, new: ir.Value) -> None:

@@ -93,6 +93,7 @@ class Table(Support):
         self._per_op = {op_key(op): constraints for op, constraints in (per_op or {}).items()}
         self._together = together
         self.needs_static_shapes = self._common[0].static_shapes
+        self.needs_quantised = any(each.quantised for group in (self._common, *self._per_op.values()) for each in group)
         self._spelled = [*(ops or ()), *excepted, *(per_op or ()), *(op for c in together for op in c if op != "*")]
 
     def check(self, op: Op) -> Verdict:

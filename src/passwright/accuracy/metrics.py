@@ -1,0 +1,88 @@
+"""Measures of how far results are from the original's, beside the L2 distance."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from passwright.base.errors import InputError
+
+ErrorFunction = Callable[[np.ndarray, np.ndarray], float]
+"""Takes an output of the original and the same output of the other model. 0 means that they agree."""
+
+DEFAULT_MAX_ERROR = 0.02
+"""Rounding to float16 alone costs ResNet-50 about half of this."""
+
+
+class Metric(NamedTuple):
+    """What a budget limits."""
+
+    max_error: float = DEFAULT_MAX_ERROR
+    name: str = "l2"
+    function: ErrorFunction | None = None
+    """None for the L2 distance, by which the parts of an output are judged apart."""
+    is_pooled: bool = False
+    """Whether the mean over the samples counts, and not the worst."""
+
+
+class Scores(NamedTuple):
+    """How well one output agrees with the original's, over several samples."""
+
+    cosine: float
+    snr: float
+    """The ratio of signal to noise, in decibels."""
+    top1: float | None
+    """The share of the rows whose greatest element, along the last axis, is the same one."""
+
+    def __str__(self) -> str:
+        top = "" if self.top1 is None else f", and {self.top1:.1%} of the top choices agree"
+        return f"a cosine of {self.cosine:.5f}, a signal-to-noise ratio of {self.snr:.1f} dB{top}"
+
+
+def cosine_distance(want: np.ndarray, got: np.ndarray) -> float:
+    norms = float(np.linalg.norm(want) * np.linalg.norm(got))
+    return max(1 - float(np.vdot(want, got)) / norms, 0) if norms else float(not np.array_equal(want, got))
+
+
+def top_disagreement(want: np.ndarray, got: np.ndarray) -> float:
+    """Of several elements that are equally the greatest in the original, any will do."""
+    if not want.ndim or not want.size:
+        return 0.0
+    chosen = np.take_along_axis(want, got.argmax(-1, keepdims=True), -1)
+    return float(np.mean(chosen != want.max(-1, keepdims=True)))
+
+
+def metric_from(given: str | ErrorFunction | None, max_error: float | None) -> Metric:
+    if given is None or callable(given):
+        name = "l2" if given is None else getattr(given, "__name__", "your function")
+        return Metric(DEFAULT_MAX_ERROR if max_error is None else max_error, name, given)
+    if max_error is not None:
+        raise InputError(f"the metric '{given}' is a budget already, so it takes no --max-error")
+    name, _, number = (part.strip() for part in given.lower().partition("="))
+    try:
+        least = float(number.removesuffix("db"))
+    except ValueError:
+        least = math.nan
+    if name == "snr" and math.isfinite(least):
+        return Metric(10 ** (-least / 20))
+    if name == "cosine" and 0 < least < 1:
+        return Metric(1 - least, "1 - cosine", cosine_distance)
+    if name == "top1" and 0 < least < 1:
+        return Metric(1 - least, "changed top choices", top_disagreement, is_pooled=True)
+    raise InputError(
+        f"write the metric as cosine=0.999, snr=30 or top1=0.95, with the least that will do, not {given!r}"
+    )
+
+
+def scores_of(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> Scores:
+    """Each pair is what the original and the other model give on one sample."""
+    cosines, signal, noise, tops = list[float](), 0.0, 0.0, list[float]()
+    for pair in pairs:
+        want, got = (np.where(np.isfinite(pair[0]), each, 0).astype(np.float64) for each in pair)
+        cosines.append(1 - cosine_distance(want, got))
+        signal, noise = signal + float(np.vdot(want, want)), noise + float(np.vdot(got - want, got - want))
+        if want.ndim and want.shape[-1] > 1:
+            tops.append(1 - top_disagreement(want, got))
+    snr = 10 * math.log10(signal / noise) if signal and noise else -math.inf if noise else math.inf
+    return Scores(float(np.mean(cosines)), snr, float(np.mean(tops)) if tops else None)

@@ -1,0 +1,58 @@
+"""The one loop of the search."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from passwright.base.child_process import Failure
+from passwright.base.progress import standing_at
+from passwright.fitting.fitter import Candidate, Fitter
+from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.fitting.moves.widening import Wider
+
+
+class Climb:
+    """Goes on from each move that is progress, trying the kinds of move in order, and keeps the best candidate."""
+
+    def __init__(self, fitter: Fitter, goal: Goal, kinds: Sequence[Moves], start: Candidate) -> None:
+        self._fitter, self._goal, self._kinds, self.best = fitter, goal, kinds, start
+        self._obstacle: str | None = None
+
+    def run(self) -> Candidate:
+        moves = self._moves(self.best)
+        while True:
+            with standing_at(f"the error is {self.best.error:.2g}"):
+                if (move := next(moves, None)) is None:
+                    return self.best
+                if move.is_progress(candidate := self._fitter.measured(move.candidate)):
+                    self.best = min(self.best, candidate, key=self._goal.rank)
+                    moves = self._moves(candidate)
+
+    @property
+    def causes(self) -> list[str]:
+        """The nodes that cause the most error, in words."""
+        found = list(dict.fromkeys(cause for kind in self._kinds for cause in kind.causes))
+        if self._obstacle and not found:
+            return [f"nodes that can't be told, as the model fails with its values shown ({self._obstacle})"]
+        return found
+
+    def _moves(self, current: Candidate) -> Iterator[Move]:
+        for kind in self._kinds:
+            try:
+                yield from kind.after(current)
+            except Failure as failure:
+                self._obstacle = failure.detail
+
+
+class WiderOnStandIn(Moves):
+    """Where rounding explains an emulator's error, make a whole climb on the quick stand-in, as one move."""
+
+    def after(self, current: Candidate) -> Iterator[Move]:
+        is_wanted = self.testbed.is_emulated and current.error > self.goal.widens_above and not current.picked
+        if not is_wanted or current.measured.failure is not None:
+            return
+        fitter = dataclasses.replace(self.fitter, testbed=self.testbed.quick)
+        if (start := fitter.measured(current)).error > self.goal.widens_above:
+            climb = Climb(fitter, self.goal, [Wider(fitter, self.goal)], start)
+            best, self.causes = climb.run(), climb.causes
+            if best is not start:
+                yield Move(best, lambda other: other.error < current.error)

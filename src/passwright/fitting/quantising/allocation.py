@@ -1,0 +1,107 @@
+"""Giving bits where they buy the most.
+
+The errors of the layers add up as squares. So from the cheapest choices on, the best next step is the one that takes
+away the most squared error for its cost. Those steps make one path, and the search only has to find how far to go.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from passwright.base.progress import report_progress
+from passwright.fitting.fitter import Candidate, Fitter
+from passwright.fitting.quantising.costs import Costs, costs_of_layers
+from passwright.onnx.precision.integers.formats import Integers
+from passwright.onnx.precision.integers.switchboard import CHOICE, switchboard
+from passwright.onnx.recipe import Widths
+from passwright.verification.diagnosis import LayerFormat
+
+_SAMPLES = 3
+_WORST = 1e3
+"""Stands for an infinite error."""
+
+
+class Choice(NamedTuple):
+    format: Integers | None
+    cost: float
+    square: float
+    """The squared error of the outputs, if only this layer erred."""
+
+
+class Allocation:
+    def __init__(self, fitter: Fitter, prepared: Candidate, general: Integers) -> None:
+        assert prepared.recipe.calibration is not None
+        self._layers, self.general = prepared.recipe.calibration.layers, general
+        costs = costs_of_layers(fitter, prepared, general)
+        squares = _squared_errors(fitter, prepared, costs)
+        self._choices = {
+            name: [Choice(each, cost, squares.get((name, each), 0.0)) for each, cost in own.items()]
+            for name, own in costs.items()
+        }
+        hulls = {name: list(_hull(choices)) for name, choices in self._choices.items()}
+        self._first = {name: hull[0] for name, hull in hulls.items()}
+        upgrades = (
+            [
+                ((low.square - high.square) / (high.cost - low.cost), name, low, high)
+                for low, high in itertools.pairwise(hull)
+            ]
+            for name, hull in hulls.items()
+        )
+        self._path = [each[1:] for each in heapq.merge(*upgrades, key=lambda each: -each[0])]
+        changes = (high.square - low.square for _, low, high in self._path)
+        totals = itertools.accumulate(changes, initial=sum(each.square for each in self._first.values()))
+        self.squares = [max(total, 0.0) for total in totals]
+        """For each number of steps along the path, the sum of the layers' squared errors."""
+
+    def widths(self, step: int) -> Widths:
+        chosen = self._first | {name: high for name, _, high in self._path[:step]}
+        layers = {name: each.format for name, each in chosen.items()}
+        return Widths(layers, step=step, cost=sum(each.cost for each in chosen.values()))
+
+    def described(self, widths: Widths) -> list[LayerFormat]:
+        rows = []
+        for name, chosen in widths.layers.items():
+            layer = self._layers[name]
+            square = next((each.square for each in self._choices[name] if each.format == chosen), 0.0)
+            if chosen is not None and widths.activation_bits:
+                chosen = chosen.with_bits(chosen.weight_bits, widths.activation_bits, chosen.block)
+            size = layer.weight.nbytes if chosen is None else chosen.size_of(layer)
+            rows.append(
+                LayerFormat(name, layer.op_type, chosen.name if chosen else "float32", int(size), math.sqrt(square))
+            )
+        return rows
+
+
+def _hull(choices: list[Choice]) -> Iterator[Choice]:
+    """From the cheapest on, each choice that buys the most from the one before it."""
+    current = min(choices, key=lambda each: (each.cost, each.square))
+    yield current
+    while better := [each for each in choices if each.square < current.square and each.cost > current.cost]:
+        gains = [(current.square - each.square) / (each.cost - current.cost) for each in better]
+        current = better[gains.index(max(gains))]
+        yield current
+
+
+def _squared_errors(
+    fitter: Fitter, prepared: Candidate, costs: Mapping[str, Costs]
+) -> dict[tuple[str, Integers | None], float]:
+    """On a few held-out samples. Rounding weights to 16 bits counts as no error."""
+    choices = [(name, each) for name, own in costs.items() for each in own if each and each.weight_bits < 16]
+    testbed, cases = fitter.testbed.quick, fitter.testbed.cases
+    assert prepared.recipe.calibration is not None
+    squares: dict[tuple[str, Integers | None], float] = dict.fromkeys(choices, 0.0)
+    numbers = (cases.held_out or range(cases.sample_count))[:_SAMPLES]
+    with testbed.load_whole(switchboard(prepared.prepared.model, choices, prepared.recipe.calibration)) as run:
+        for count, case in enumerate(map(cases.__getitem__, numbers), 1):
+            clean = case._replace(expected=run(case.feed | {CHOICE: np.array(-1)}))
+            for number, choice in enumerate(choices):
+                report_progress(
+                    f"measuring each layer's error: {number} of {len(choices)}, on sample {count} of {len(numbers)}"
+                )
+                error = testbed.budget.distance(clean, run(case.feed | {CHOICE: np.array(number)}))
+                squares[choice] += min(error, _WORST) ** 2 / len(numbers)
+    return squares

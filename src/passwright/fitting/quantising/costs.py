@@ -1,0 +1,84 @@
+"""The formats that each layer may have, with what it costs in each: its size or, with a runtime's own ops, its time."""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from passwright.backends import trials
+from passwright.backends.base import Backend
+from passwright.backends.piece import on_disk
+from passwright.base.child_process import Failure
+from passwright.base.progress import report_progress
+from passwright.fitting.fitter import Candidate, Fitter
+from passwright.onnx.analysis.boundary import Cutter
+from passwright.onnx.analysis.view import OnnxOp, OnnxView
+from passwright.onnx.graph.fingerprint import attribute_key
+from passwright.onnx.precision.integers.calibration import Calibration
+from passwright.onnx.precision.integers.conversion import Quantise
+from passwright.onnx.precision.integers.formats import Integers
+from passwright.onnx.precision.integers.layers import Layer
+
+Costs = dict[Integers | None, float]
+"""None stands for floats."""
+
+_SECONDS = 0.15
+_WORTH_IT = 0.9
+"""A kernel must take less than this share of the time of floats, as timing one layer alone flatters it."""
+
+
+def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> dict[str, Costs]:
+    """By name, for each layer that is to be quantised."""
+    calibration, wanted = prepared.recipe.calibration, set(fitter.wanted(prepared).get(general, ()))
+    assert calibration is not None
+    layers = [layer for layer in calibration.layers.values() if wanted.issuperset(layer.nodes)]
+    if general.activation_bits is not None or not general.adapts:
+        view = OnnxView(prepared.prepared.model)
+        devices = [each.for_model(view) for each in fitter.target.backends]
+
+        def is_taken(layer: Layer, rung: Integers) -> bool:
+            twin = rung.twin(OnnxOp(layer.nodes[0], view.facts)) if rung.fits(layer) else None
+            return twin is not None and (not devices or not general.adapts or any(each.check(twin) for each in devices))
+
+        ladder = general.ladder()
+        return {
+            layer.name: {rung: rung.size_of(layer) for rung in ladder if is_taken(layer, rung)} or {None: 0}
+            for layer in layers
+        }
+    runtime, timed = fitter.target.backends[0].runtime, dict[Hashable, Costs]()
+    kernels = [each for each in runtime.native_formats() if isinstance(each, Integers)]
+    kernels = [each for each in kernels if each.weight_bits > 4 or general.weight_bits == 4]
+    costs: dict[str, Costs] = {}
+    for layer in layers:
+        if layer.rows is None or layer.facts.tensor(layer.nodes[0].inputs[0]) is not None:
+            costs[layer.name] = {None: 0}
+            continue
+        if (
+            key := (layer.op_type, layer.shape, calibration.shape_read_by(layer), attribute_key(layer.nodes[0]))
+        ) not in timed:
+            timed[key] = _times(layer, [each for each in kernels if each.fits(layer)], calibration, runtime)
+        costs[layer.name] = {each: seconds * len(layer.nodes) for each, seconds in timed[key].items()}
+    return costs
+
+
+def _times(layer: Layer, kernels: Sequence[Integers], calibration: Calibration, runtime: Backend) -> Costs:
+    """On one thread, in floats and in each kernel that the runtime has and that is faster."""
+    report_progress(f"timing the kernels for '{layer.name}'")
+    node, costs = layer.nodes[0], Costs({None: 0})
+    rng, shape = np.random.default_rng(0), calibration.shape_read_by(layer)
+    with contextlib.ExitStack() as files:
+
+        def piece(kernel: Integers | None) -> object:
+            model = Cutter(layer.facts).cut([node], node.outputs)
+            if kernel is not None:
+                Quantise({layer.name: kernel}, calibration).run(model)
+            return files.enter_context(on_disk(model, threads=1))
+
+        in_floats, feed = piece(None), {str(node.inputs[0].name): rng.standard_normal(shape, np.float32)}  # type: ignore[union-attr]
+        for kernel in kernels:
+            with contextlib.suppress(Failure):  # an older version lacks some kernels
+                plain, own = runtime.call_in_child(trials.times, [in_floats, piece(kernel)], feed, _SECONDS)
+                costs[None] = costs[None] or plain
+                if own < _WORTH_IT * plain:
+                    costs[kernel] = costs[None] * own / plain
+    return costs

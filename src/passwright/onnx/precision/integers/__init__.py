@@ -1,0 +1,1 @@
+"""Quantising: integer formats, the rewrites that prepare a model for them, calibration, and Q/DQ form."""

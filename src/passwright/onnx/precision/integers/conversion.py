@@ -1,0 +1,165 @@
+"""Writing nodes in Q/DQ form: each reads its floats from a DequantizeLinear, and gives them to a QuantizeLinear."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx.graph.walk import is_standard, use_count
+from passwright.onnx.precision.integers.calibration import LARGEST_BIAS, Calibration
+from passwright.onnx.precision.integers.formats import Integers, LayerBuilder
+from passwright.onnx.precision.integers.grids import Grid
+from passwright.onnx.precision.integers.layers import Layer, layers_of
+from passwright.onnx.precision.integers.operands import Role, float_outputs, keeps_grid, roles
+from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.editor import Editor
+from passwright.passes.base import Pass
+
+_Operands = tuple[ir.Value, ...]
+"""Those of a DequantizeLinear: the integers, their scale and their zero point."""
+
+
+@dataclass(frozen=True)
+class Quantise(Pass):
+    """Give each node of these names its format. A value's name passes to its rounded form."""
+
+    formats: Mapping[str, Integers] = field(repr=False)
+    calibration: Calibration = field(repr=False)
+
+    def run(self, model: ir.Model) -> bool:
+        _Quantiser(Editor(model), self.formats, self.calibration).run()
+        return bool(self.formats)
+
+
+class _Quantiser:
+    def __init__(self, editor: Editor, formats: Mapping[str, Integers], calibration: Calibration) -> None:
+        self._editor, self._op, self._facts, self._calibration = editor, editor.op, editor.facts, calibration
+        self._formats = {node: formats[str(node.name)] for node in editor.nodes if node.name in formats}
+        self._layers = {node: layer for layer in layers_of(editor.facts) for node in layer.nodes}
+        self._held: dict[ir.Value, dict[ir.DataType, tuple[_Operands, Grid]]] = {}
+        """For each float, the integers that stand for it. The first are the ones that its maker gives."""
+        self._weights: dict[tuple[str, Integers], _Operands] = {}
+        self._constants = functools.cache(lambda grid: tuple(map(self._op.constant, grid.operands)))
+
+    def run(self) -> None:
+        editor = self._editor
+        for layer in dict.fromkeys(layer for node, layer in self._layers.items() if node in self._formats):
+            self._correct_bias(layer)
+        plans = {node: (roles(node, self._facts), float_outputs(node, self._facts)) for node in self._formats}
+        builders = functools.cache(self._builder)
+        for node, integers in self._formats.items():
+            if integers.activation_bits is None:
+                editor.replace(node.outputs[0], builders(self._layers[node], integers)(node, inputs(node)[0]))
+            elif node.outputs[0].uses() or node.outputs[0].is_graph_output() or len(node.outputs) > 1:
+                self._quantise(node, integers, *plans[node])
+        editor.finish()
+
+    def _builder(self, layer: Layer, integers: Integers) -> LayerBuilder:
+        return integers.layer_in_floats(layer, self._calibration.rounded(layer.name, integers), self._op)
+
+    def _correct_bias(self, layer: Layer) -> None:
+        if (place := layer.bias) is None:
+            return
+        shift = self._calibration.rounded(layer.name, self._formats[layer.nodes[0]]).shift
+        if shift is not None:
+            bias = shift if place.value is None else self._facts.array(place.value) + shift
+            place.node.resize_inputs(max(len(place.node.inputs), place.position + 1))
+            self._editor.set_input(*place, self._editor.store(self._op.constant(bias), f"{layer.name}_bias"))
+
+    def _quantise(self, node: ir.Node, integers: Integers, found: Mapping[int, Role], results: list[ir.Value]) -> None:
+        assert integers.activation_bits is not None
+        scales: dict[int, np.ndarray] = {}
+        grids: dict[int, Grid] = {}
+        for position, role in found.items():
+            value, attributes = node.inputs[position], dict[str, int]()
+            assert value is not None
+            if role is Role.WEIGHT:
+                operands = self._weight(self._layers[node], integers)
+                attributes |= integers.weight_attributes(self._layers[node])
+            elif role is Role.BIAS and not integers.block and self._fits_int32(value, scales[0] * scales[1]):
+                operands, attributes = self._bias(value, scales[0] * scales[1]), {"axis": 0}
+            else:
+                dtype = integers.dtype_for(Role.DATA if role is Role.BIAS else role)
+                least = self._least_gain_scale(node, found, scales) if role is Role.GAIN else 0
+                operands, grids[position] = self._integers_for(value, dtype, node, least)
+            scales[position] = self._facts.array(operands[1])
+            self._read(node, position, operands, attributes)
+        for value in results:
+            if keeps_grid(node):
+                self._round(value, grids[0])
+            elif (relu := _only_relu_after(value)) is not None:
+                self._round_in_place_of(relu, self._calibration.grid(relu.outputs[0].name, integers.activation_bits))
+            else:
+                self._round(value, self._calibration.grid(value.name, integers.activation_bits))
+
+    def _read(self, node: ir.Node, position: int, operands: _Operands, attributes: Mapping[str, int]) -> None:
+        """Each reader has a DequantizeLinear of its own, to be compiled with. The last keeps the name."""
+        value = inputs(node)[position]
+        if not ((maker := value.producer()) and tuple(maker.inputs) == operands and use_count(value) == 1):
+            read = self._op.DequantizeLinear(*operands, **attributes)
+            self._editor.insert_built(node, value.name)
+            self._editor.set_input(node, position, read)
+
+    def _weight(self, layer: Layer, integers: Integers) -> _Operands:
+        if (key := (layer.name, integers)) not in self._weights:
+            self._weights[key] = integers.weight_from(layer, self._calibration.rounded(*key), self._op)
+        return self._weights[key]
+
+    def _fits_int32(self, bias: ir.Value, scale: np.ndarray) -> bool:
+        array = self._facts.array(bias)
+        return scale.size in (1, array.size) and bool((np.abs(array) < 1.99 * LARGEST_BIAS * scale).all())
+
+    def _bias(self, bias: ir.Value, scale: np.ndarray) -> _Operands:
+        levels = np.rint(self._facts.array(bias) / scale.astype(np.float64)).astype(np.int32)
+        return tuple(map(self._op.constant, (levels, np.asarray(scale), np.zeros(scale.shape, np.int32))))
+
+    def _least_gain_scale(self, norm: ir.Node, found: Mapping[int, Role], scales: Mapping[int, np.ndarray]) -> float:
+        """That at which the norm's bias fits into int32."""
+        if found.get(2) is not Role.BIAS:
+            return 0
+        return float(np.abs(self._facts.array(norm.inputs[2])).max() / scales[0] / LARGEST_BIAS)
+
+    def _integers_for(
+        self, value: ir.Value, dtype: ir.DataType, reader: ir.Node, least: float
+    ) -> tuple[_Operands, Grid]:
+        """A constant gets a scale of at `least` this."""
+        held = self._held.setdefault(value, {})
+        if dtype in held and held[dtype][1].scale >= least:
+            return held[dtype]
+        if self._facts.tensor(value) is not None:
+            grid = Grid.of_constant(self._facts.array(value), dtype)
+            grid = grid._replace(scale=max(grid.scale, least))
+            levels = self._editor.derived(value, grid.levels, dtype)
+        else:
+            bits, source = dtype.bitwidth, value
+            grid = self._calibration.grid(value.name, bits)
+            if dtype.is_signed():
+                grid = Grid.covering(grid.interval, dtype)
+            if held:
+                source = self._op.DequantizeLinear(*next(iter(held.values()))[0])
+            levels = self._op.QuantizeLinear(source, *self._constants(grid))
+            self._editor.insert_built(reader, value.name)
+        held[dtype] = (levels, *self._constants(grid)), grid
+        return held[dtype]
+
+    def _round(self, value: ir.Value, grid: Grid) -> None:
+        levels = self._editor.insert_after(value, "QuantizeLinear", *self._constants(grid))
+        rounded = self._editor.insert_after(levels, "DequantizeLinear", *self._constants(grid))
+        value.name, levels.name = (self._editor.new_name(f"{rounded.name}_{each}") for each in ("float", "integers"))
+        levels.type = ir.TensorType(grid.dtype)
+        self._held[rounded] = {grid.dtype: ((levels, *self._constants(grid)), grid)}
+
+    def _round_in_place_of(self, relu: ir.Node, grid: Grid) -> None:
+        """A grid that starts at 0 does what the Relu did."""
+        grid = grid._replace(zero=0)
+        levels = self._op.QuantizeLinear(relu.inputs[0], *self._constants(grid))
+        rounded = self._op.DequantizeLinear(levels, *self._constants(grid))
+        self._editor.replace(relu.outputs[0], rounded)
+        self._held[rounded] = {grid.dtype: ((levels, *self._constants(grid)), grid)}
+
+
+def _only_relu_after(value: ir.Value) -> ir.Node | None:
+    reader = value.consumers()[0] if use_count(value) == 1 and value.uses() else None
+    return reader if reader and is_standard(reader, "Relu") and reader.graph is value.graph else None
