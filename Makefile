@@ -21,7 +21,7 @@ lint: .venv/ready
 
 bench: .venv/ready
 	.venv/bin/pip install -q -e ".[bench]"
-	.venv/bin/python benchmarks/corpus.py build/corpus
+	.venv/bin/python benchmarks/models/corpus.py build/corpus
 	.venv/bin/python benchmarks/optimizers.py build/corpus
 	.venv/bin/python benchmarks/partitions.py build/corpus
 

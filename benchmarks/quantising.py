@@ -2,8 +2,8 @@
 
 usage: quantising.py cpu|npu CORPUS_DIR [NAME ...]
        quantising.py digits
-Each route calibrates on 32 inputs, and is judged on others. The text is Python's own manual, and the images are crops of
-the two photographs in scikit-learn. `digits` trains a small network on scikit-learn's copy of the UCI optical digits
+Each route calibrates on 32 inputs, and is judged on others. The text is Python's own manual, and the images are crops
+of the two photographs in scikit-learn. `digits` trains a small network on scikit-learn's copy of the UCI optical digits
 (Alpaydin and Kaynak, 1998), and gives each route's accuracy on the 600 that it did not see.
 """
 

@@ -49,15 +49,19 @@ def test_the_guide_takes_a_published_model_to_the_npu(tmp_path):
     """Its blocks are marked so that the test above passes over them, as they download a model."""
     pytest.importorskip("onnxruntime_qnn")
     text = (ROOT / "docs/guide.md").read_text().replace("\\\n", "")
-    fetching, running = re.findall(r"^```python3\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    (compiling,) = re.findall(r"^passwright .*", text, re.MULTILINE)
+    fetching, running, sampling = re.findall(r"^```python3\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    compiling, quantising = re.findall(r"^passwright .*", text, re.MULTILINE)
     fetched = subprocess.run([sys.executable, "-c", fetching], cwd=tmp_path, capture_output=True, text=True)
     if "huggingface_hub.errors" in fetched.stderr:
         pytest.skip("the model can't be downloaded")
     assert fetched.returncode == 0, fetched.stderr
     printed = subprocess.check_output([sys.executable, "-m", *shlex.split(compiling)], cwd=tmp_path, text=True)
     assert "1 partition on qnn" in printed
-    subprocess.run([sys.executable, "-c", running], cwd=tmp_path, check=True)
+    for script in (running, sampling):
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    printed = subprocess.check_output([sys.executable, "-m", *shlex.split(quantising)], cwd=tmp_path, text=True)
+    assert "1 partition on qnn" in printed
+    assert (tmp_path / "minilm.int.onnx").stat().st_size < 0.3 * (tmp_path / "minilm.onnx").stat().st_size
 
 
 @pytest.mark.parametrize("file", generated_docs.PAGES)

@@ -53,7 +53,7 @@ def convolutions(bias=1.0):
         """(float[1,4,8,8] x, float[16,4,3,3] w, float[16] b, float[16,1,3,3] d, float[8,16,1,1] v) => (y) {
         c = Conv<pads=[1,1,1,1]>(x, w, b) r = Relu(c) e = Conv<group=16, pads=[1,1,1,1]>(r, d) a = Add(e, r)
         p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a) y = Conv(p, v) }""",
-        w=normal(16, 4, 3, 3) / 6 * (np.arange(16) > 0).astype("f")[:, None, None, None],  # one channel is constant
+        w=normal(16, 4, 3, 3) / 6 * np.float32([0, 1e-7, *[1] * 14])[:, None, None, None],  # two channels are dead
         b=normal(16, seed=1) * np.float32(bias),
         d=normal(16, 1, 3, 3, seed=2) / 3,
         v=normal(8, 16, 1, 1, seed=3) / 4,
@@ -306,7 +306,7 @@ def test_a_model_that_is_quantised_already_is_refused():
 @given(st.floats(-50, 0), st.floats(1, 50), st.integers(0, 99))
 def test_no_input_within_the_stated_range_is_clipped(low, high, seed):
     model = convolutions()
-    result = pw.optimize(model, precision="int8", inputs=images(4), ranges={"x": (low, high)}, max_error=0.01)
+    result = pw.optimize(model, precision="int8", inputs=images(4), ranges={"x": (low, high)}, max_error=0.002)
     rng = np.random.default_rng(seed)
     feeds = [rng.uniform(low, high, (1, 4, 8, 8)), rng.choice([low, high], (1, 4, 8, 8)), np.full((1, 4, 8, 8), high)]
-    assert worst(model, flat(result.model), [{"x": each.astype(np.float32)} for each in feeds]) < 0.03
+    assert worst(model, flat(result.model), [{"x": each.astype(np.float32)} for each in feeds]) < 0.01

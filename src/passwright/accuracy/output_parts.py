@@ -10,6 +10,8 @@ _LEAST_FILL, _FILL_GAP = 100.0, 50
 """A mask's fill is at least this large, and so many times larger than all other values."""
 _SMALL, _CHANNEL_GAP = 1 / 16, 4
 """Channels are small below this share of the output's size, if most are, or if a gap sets them apart."""
+_SPARSE = 0.25
+"""A channel that is not 0 in less than this share of its places is a rare one, as after a Relu, and not a small one."""
 _NOISE = 2.0**-21
 """Below this share, a channel holds nothing but the original's own rounding."""
 
@@ -47,6 +49,8 @@ class OutputProfile:
         self.is_probability = True
         self._squares: dict[tuple[int, int], np.ndarray] = {}
         """By axis and length, each channel's mean square as a share of its run's, summed over the runs."""
+        self._filled: dict[tuple[int, int], np.ndarray] = {}
+        """In the same way, by how much the share of each channel that is not 0 exceeds that of a rare one."""
 
     def add(self, values: np.ndarray, *, is_sample: bool) -> None:
         plain = np.where(np.isfinite(values) & ~fills_in(values), values, 0)
@@ -57,13 +61,14 @@ class OutputProfile:
         squares = np.square(plain / size)
         for axis, length in enumerate(plain.shape):
             if length > 1:
-                share = squares.mean(tuple(each for each in range(plain.ndim) if each != axis))
-                self._squares[axis, length] = self._squares.get((axis, length), 0) + share
+                others, key = tuple(each for each in range(plain.ndim) if each != axis), (axis, length)
+                self._squares[key] = self._squares.get(key, 0) + squares.mean(others)
+                self._filled[key] = self._filled.get(key, 0) + (plain != 0).mean(others) - _SPARSE
 
     def small_channels(self) -> Iterator[tuple[Channels, float]]:
         """Each group of channels that is far smaller than the others, with its size as a share of the whole."""
-        for (axis, _), squares in () if self.is_probability else self._squares.items():
-            sizes = np.sqrt(squares / squares.mean())
+        for (axis, length), squares in () if self.is_probability else self._squares.items():
+            sizes = np.where(self._filled[axis, length] >= 0, np.sqrt(squares / squares.mean()), 0)
             ordered = np.sort(sizes[sizes > _NOISE])
             cuts = {*np.flatnonzero(ordered[1:] > _CHANNEL_GAP * ordered[:-1]) + 1, len(ordered) // 2}
             for count in sorted(cuts - {0}):

@@ -123,9 +123,9 @@ class Fitter:
         formats = [*candidate.recipe.formats, *self.wanted(candidate)]
         recipe = dataclasses.replace(candidate.recipe, statistics=self.observed(model, formats))
         result = candidate.prepared.followed_by(self._run(recipe.scaling(), model, recipe))
-        if integers_among(formats) is not None:
+        if (integers := integers_among(formats)) is not None:
             seen = self._statistics(model, watch_for_calibration(facts := facts_about(model)))
-            calibration = Calibration(facts, seen, fits_samples=bool(self.testbed.cases.held_out))
+            calibration = Calibration(facts, seen, integers, fits_samples=bool(self.testbed.cases.held_out))
             recipe = dataclasses.replace(recipe, calibration=calibration)
         return Candidate(recipe, result, result)
 

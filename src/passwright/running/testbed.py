@@ -33,6 +33,7 @@ from passwright.onnx.frontend.ties import Ties
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.fingerprint import fingerprint
 from passwright.onnx.graph.walk import is_quantised
+from passwright.onnx.precision.integers.folding import with_weights_in_floats
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
 from passwright.planning.support import predicate
@@ -59,6 +60,8 @@ class Measurement(NamedTuple):
     """Why the model could not be run."""
     confirmed: Case | None = None
     """A case that ran on the device itself, with the ties decided as they were there."""
+    estimate: float = 0
+    """The error on an emulator's stand-in, if that ran."""
     ran_as: Hashable = None
     """The structure of the very model that an emulator ran."""
 
@@ -222,10 +225,12 @@ class Testbed:
             results[number] = judge.error(self.cases[number])
         estimated = (CaseError(estimates[at], self.cases[at]) for at in order if at not in results or not rounds)
         errors = _worst_by_slack(itertools.chain(results.values(), estimated), self.budget.metric)
-        return Measurement(errors, judge.refusals, confirmed=results[first].case)
+        return Measurement(errors, judge.refusals, confirmed=results[first].case, estimate=max(estimates))
 
     @contextlib.contextmanager
     def _load_on_reference(self, model: Any, file: Path | None = None) -> Iterator[Loaded]:
+        if self.budget.is_fixed_point and file is None and isinstance(model, ir.Model):
+            model = with_weights_in_floats(model)
         with _as_failure(), self.original.rewritten(model, [file] if file else []).load() as executable:
             yield Loaded(executable)
 

@@ -81,7 +81,7 @@ class Qnn(OnnxRuntime):
 
         if not isinstance(general, Integers):
             return general
-        return dataclasses.replace(general, has_int16=self.chip.has_16_bit_weights, saturates=False)
+        return dataclasses.replace(general, has_int16=self.chip.has_16_bit_weights, saturates=False, truncates=True)
 
     def native_formats(self) -> Sequence["Format"]:
         return ()

@@ -39,6 +39,8 @@ class OtherForms(Moves):
             yield from self._against_failure(current)
             return
         yield from self._against_refusals(current)
+        if current.recipe.calibration is not None and current.measured.estimate > _GAIN * current.error:
+            return  # the grids explain the error, and another form would only have more of them
         # An edge case has slack already, so it needs no margin.
         if current.measured.errors[0].error > self.goal.aim or not self.goal.is_met_by(current):
             yield from self._against_error(current)

@@ -82,3 +82,9 @@ def feeds(node: ir.Node, is_sought: Callable[[ir.Node, int], bool]) -> bool:
                     seen.add(user)
                     pending.append(user)
     return False
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that reads the value, if it is in the same graph and the value is no output."""
+    reader = value.consumers()[0] if use_count(value) == 1 and value.uses() else None
+    return reader if reader is not None and reader.graph is value.graph else None

@@ -1,7 +1,6 @@
 """Calibration: the grid of each value and the rounded weights of each layer, from one run over the samples."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -13,17 +12,21 @@ from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.operators import optional_input
-from passwright.onnx.graph.walk import is_standard, use_count
+from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.integers.formats import Integers
-from passwright.onnx.precision.integers.grids import UNSIGNED, Grid, grid_for
+from passwright.onnx.precision.integers.grids import UNSIGNED, Grid, roomy_grid, tight_grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of
-from passwright.onnx.precision.integers.observers import Spread
+from passwright.onnx.precision.integers.observers import SamplePeaks, Spread
 from passwright.onnx.precision.integers.rounding import Rounded, rounded, scales_for
-from passwright.onnx.rewriting.conditions import inputs, made_by
+from passwright.onnx.rewriting.conditions import inputs, made_by, only_reader
 from passwright.verification.observers import Ranges, Statistics, Watch, joined
 
 LARGEST_BIAS = 2**30
 """Half of what int32 holds, as the products are added to it."""
+_LEAST_SHARE, _LEAST_MULTIPLIER = 2.0**-13, 2.0**-21
+"""Qualcomm's kernels get a whole layer wrong if one channel's scale is far below the others', as a dead one's is."""
+_NOISE_OF_TRUNCATING = 10
+"""Kernels that drop the low bits of their sums err about this many times as much as the rounding of their input."""
 _FED_FILL = 1e5
 """A mask that is fed may hold any fill, and from this size on, all do the same."""
 
@@ -31,7 +34,8 @@ _FED_FILL = 1e5
 def watch_for_calibration(facts: Facts) -> Watch:
     graph = facts.model.graph
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-    watches: list[Watch] = [{Spread(): names_of(value for value in values if facts[value].dtype == ir.DataType.FLOAT)}]
+    floats = names_of(value for value in values if facts[value].dtype == ir.DataType.FLOAT)
+    watches: list[Watch] = [{Spread(): floats, SamplePeaks(): floats}]
     for layer in layers_of(facts):
         if layer.rows is not None:
             watches.append({layer.rows: names_of(inputs(node)[0] for node in layer.nodes)})
@@ -41,8 +45,9 @@ def watch_for_calibration(facts: Facts) -> Watch:
 class Calibration:
     """For one prepared model. It answers by name, and so serves all copies of that model."""
 
-    def __init__(self, facts: Facts, statistics: Statistics, *, fits_samples: bool) -> None:
+    def __init__(self, facts: Facts, statistics: Statistics, general: Integers, *, fits_samples: bool) -> None:
         """If it `fits_samples`, weights are rounded to suit them, which needs some that are held out to judge by."""
+        self._noise = _NOISE_OF_TRUNCATING if general.truncates else 1
         self.layers = {layer.name: layer for layer in layers_of(facts)}
         self._facts, self._statistics, self._fits_samples = facts, statistics, fits_samples
         graph, self._stated = facts.model.graph, statistics[Ranges()]
@@ -60,7 +65,7 @@ class Calibration:
         if (stated := self._stated.get(str(name))) is not None and math.isfinite(stated.peak):
             return Grid.covering(stated, dtype)
         possible = self._bounds[value] if stated is None else Interval(-_FED_FILL, math.inf)
-        return grid_for(self._statistics[Spread()][str(name)], self._as_read(value, possible), bits)
+        return self._observed_grid(value, self._as_read(value, possible), bits)
 
     def shape_read_by(self, layer: Layer) -> tuple[int, ...]:
         """The shape of the layer's input on a sample."""
@@ -81,18 +86,18 @@ class Calibration:
             raise InputError(f"the weights of '{layer.name}' are not all finite, so they can't be quantised")
         scales = scales_for(matrices, integers.largest_weight, integers.block)
         if integers.activation_bits is not None and not integers.block:
-            scales = np.maximum(scales, self._least_scales(layer, integers.activation_bits, scales.shape))
+            scales = np.maximum(scales, self._least_scales(layer, integers.activation_bits, scales))
         rows = self._rows(layer) if integers.weight_bits < 16 and self._fits_samples else None
         return rounded(matrices, scales, integers.largest_weight, rows, has_bias=layer.bias is not None)
 
-    def _least_scales(self, layer: Layer, bits: int, shape: tuple[int, ...]) -> np.ndarray:
-        """Those at which each bias fits into int32."""
-        least = np.zeros(shape, np.float32)
-        for node in layer.nodes:
-            bias = self._facts.tensor(optional_input(node, 2))
-            if bias is not None and bias.size == least.size and self._facts.tensor(node.inputs[0]) is None:
-                step = self.grid(inputs(node)[0].name, bits).scale
-                least = np.maximum(least, np.abs(bias.numpy()).reshape(shape) / np.float32(step * LARGEST_BIAS))
+    def _least_scales(self, layer: Layer, bits: int, scales: np.ndarray) -> np.ndarray:
+        """Those at which each bias fits into int32, and an integer kernel can still scale each channel's sums."""
+        least = np.full(scales.shape, scales.max() * _LEAST_SHARE, np.float32)
+        for node in (node for node in layer.nodes if self._facts.tensor(node.inputs[0]) is None):
+            step, result_step = (self.grid(value.name, bits).scale for value in (inputs(node)[0], node.outputs[0]))
+            least = np.maximum(least, np.float32(min(_LEAST_MULTIPLIER * result_step / step, scales.max())))
+            if (bias := self._facts.tensor(optional_input(node, 2))) is not None and bias.size == least.size:
+                least = np.maximum(least, np.abs(bias.numpy()).reshape(least.shape) / np.float32(step * LARGEST_BIAS))
         return least
 
     def _rows(self, layer: Layer) -> np.ndarray | None:
@@ -105,10 +110,22 @@ class Calibration:
         return rows.reshape(len(rows), layer.groups, -1).swapaxes(0, 1) if np.isfinite(rows).all() else None
 
     def _as_read(self, value: ir.Value, possible: Interval) -> Interval:
-        """The numbers that count. A value whose only reader clips it need hold no others."""
-        readers: Iterable[ir.Node] = value.consumers() if use_count(value) == 1 else ()
-        for reader in readers:
-            has_floor = is_standard(reader, "Max") and all(v is value or self._facts.tensor(v) for v in reader.inputs)
-            if reader.graph is value.graph and (has_floor or is_standard(reader, "Relu")):
-                return Interval(max(possible.low, min(self._bounds[reader.outputs[0]].low, 0)), possible.high)
-        return possible
+        """The numbers that count. A value that is clipped before anything else reads it need hold no others."""
+        if (reader := only_reader(value)) is None:
+            return possible
+        others = [each for each in inputs(reader) if each is not value] if is_standard(reader, "Add", "Max") else []
+        floor = -math.inf
+        if is_standard(reader, "Relu") or (is_standard(reader, "Max") and all(map(self._facts.tensor, others))):
+            floor = min(self._bounds[reader.outputs[0]].low, 0)
+        elif is_standard(reader, "Add") and (last := only_reader(reader.outputs[0])) and is_standard(last, "Relu"):
+            floor = -max([self._highest(each) for each in others], default=0)
+        return Interval(max(possible.low, floor), possible.high)
+
+    def _highest(self, value: ir.Value) -> float:
+        if value.name not in self._statistics[Spread()] or value.producer() is None:
+            return max(self._bounds[value].high, 0)
+        return self._observed_grid(value, self._bounds[value], 16).interval.high
+
+    def _observed_grid(self, value: ir.Value, possible: Interval, bits: int) -> Grid:
+        seen, peaks = (self._statistics[each][str(value.name)] for each in (Spread(), SamplePeaks()))
+        return roomy_grid(seen, peaks, possible, self._noise) if bits == 16 else tight_grid(seen, possible)

@@ -9,13 +9,16 @@ import onnx_ir as ir
 
 from passwright.onnx.graph.walk import is_standard, use_count
 from passwright.onnx.precision.integers.calibration import LARGEST_BIAS, Calibration
+from passwright.onnx.precision.integers.folding import MADE_UP_FOR
 from passwright.onnx.precision.integers.formats import Integers, LayerBuilder
 from passwright.onnx.precision.integers.grids import Grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of
 from passwright.onnx.precision.integers.operands import Role, float_outputs, keeps_grid, roles
-from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.conditions import inputs, only_reader
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
+
+_BIAS_UNIT = 2**8
 
 _Operands = tuple[ir.Value, ...]
 """Those of a DequantizeLinear: the integers, their scale and their zero point."""
@@ -79,7 +82,8 @@ class _Quantiser:
                 operands = self._weight(self._layers[node], integers)
                 attributes |= integers.weight_attributes(self._layers[node])
             elif role is Role.BIAS and not integers.block and self._fits_int32(value, scales[0] * scales[1]):
-                operands, attributes = self._bias(value, scales[0] * scales[1]), {"axis": 0}
+                dropped = integers.dropped if found[1] is Role.WEIGHT else 0
+                operands, attributes = self._bias(value, scales[0] * scales[1], dropped), {"axis": 0}
             else:
                 dtype = integers.dtype_for(Role.DATA if role is Role.BIAS else role)
                 least = self._least_gain_scale(node, found, scales) if role is Role.GAIN else 0
@@ -89,7 +93,7 @@ class _Quantiser:
         for value in results:
             if keeps_grid(node):
                 self._round(value, grids[0])
-            elif (relu := _only_relu_after(value)) is not None:
+            elif (relu := only_reader(value)) is not None and is_standard(relu, "Relu"):
                 self._round_in_place_of(relu, self._calibration.grid(relu.outputs[0].name, integers.activation_bits))
             else:
                 self._round(value, self._calibration.grid(value.name, integers.activation_bits))
@@ -111,9 +115,15 @@ class _Quantiser:
         array = self._facts.array(bias)
         return scale.size in (1, array.size) and bool((np.abs(array) < 1.99 * LARGEST_BIAS * scale).all())
 
-    def _bias(self, bias: ir.Value, scale: np.ndarray) -> _Operands:
-        levels = np.rint(self._facts.array(bias) / scale.astype(np.float64)).astype(np.int32)
-        return tuple(map(self._op.constant, (levels, np.asarray(scale), np.zeros(scale.shape, np.int32))))
+    def _bias(self, bias: ir.Value, scale: np.ndarray, dropped: int) -> _Operands:
+        """A kernel that drops the low bits of its sums also cuts them off its bias, so that is rounded to spare it."""
+        unit = _BIAS_UNIT if dropped else 1
+        levels = np.rint((self._facts.array(bias) / scale.astype(np.float64) + dropped) / unit) * unit
+        operands = tuple(
+            map(self._op.constant, (levels.astype(np.int32), np.asarray(scale), np.zeros(scale.shape, np.int32)))
+        )
+        operands[0].meta[MADE_UP_FOR] = dropped
+        return operands
 
     def _least_gain_scale(self, norm: ir.Node, found: Mapping[int, Role], scales: Mapping[int, np.ndarray]) -> float:
         """That at which the norm's bias fits into int32."""
@@ -158,8 +168,3 @@ class _Quantiser:
         rounded = self._op.DequantizeLinear(levels, *self._constants(grid))
         self._editor.replace(relu.outputs[0], rounded)
         self._held[rounded] = {grid.dtype: ((levels, *self._constants(grid)), grid)}
-
-
-def _only_relu_after(value: ir.Value) -> ir.Node | None:
-    reader = value.consumers()[0] if use_count(value) == 1 and value.uses() else None
-    return reader if reader and is_standard(reader, "Relu") and reader.graph is value.graph else None

@@ -21,12 +21,14 @@ from passwright.onnx.graph.operators import optional_input
 from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.angles import TabulateAngles
 from passwright.onnx.precision.floats import RoundingFormat
-from passwright.onnx.precision.integers.equalising import EqualiseChannels, ScaleRows, SplitNormScales, watch_channels
+from passwright.onnx.precision.integers.equalising import EqualiseChannels, watch_channels
 from passwright.onnx.precision.integers.grids import UNSIGNED, Grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of, weight_position
 from passwright.onnx.precision.integers.observers import OpenScores
 from passwright.onnx.precision.integers.operands import Role, float_outputs, is_quantisable, roles
+from passwright.onnx.precision.integers.preparing import ScaleRows, SplitNormScales
 from passwright.onnx.precision.integers.rounding import Rounded
+from passwright.onnx.precision.integers.streams import TameStreams, watch_streams
 from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
 from passwright.onnx.precision.masks import SOFTMAXES, RepairMasks
 from passwright.onnx.rewriting.builder import Builder
@@ -60,6 +62,9 @@ class Integers(RoundingFormat):
     saturates: bool = True
     """Whether pairs of 8-bit products may be summed in 16 bits, as on x86 without VNNI. Weights then give up a bit."""
 
+    truncates: bool = False
+    """Whether its 16-bit kernels drop the low bits of their sums, as Qualcomm's do. Biases make up for it."""
+
     approximations = ("erf_by_quintic",)
     largest = math.inf
 
@@ -73,6 +78,13 @@ class Integers(RoundingFormat):
     def largest_weight(self) -> int:
         is_at_risk = self.saturates and (self.weight_bits, self.activation_bits) == (8, 8)
         return int(2 ** (self.weight_bits - (2 if is_at_risk else 1))) - 1
+
+    @property
+    def dropped(self) -> int:
+        """By how much a layer's integer sums come out too low, on average."""
+        if not self.truncates or self.activation_bits != 16:
+            return 0
+        return {8: 2**7, 16: 2**16}.get(self.weight_bits, 0)
 
     def with_bits(self, weight_bits: int, activation_bits: int | None, block: int = 0) -> Integers:
         """A fixed format for the same device."""
@@ -124,10 +136,14 @@ class Integers(RoundingFormat):
 
     def watch(self, model: ir.Model) -> Watch:
         scores = (node.inputs[0] for node in model.graph if is_standard(node, *SOFTMAXES))
-        return joined([{OpenScores(): names_of(filter(None, scores))}, watch_channels(layers_of(facts_about(model)))])
+        facts = facts_about(model)
+        return joined(
+            [{OpenScores(): names_of(filter(None, scores))}, watch_channels(layers_of(facts)), watch_streams(facts)]
+        )
 
     def scalings(self, statistics: Statistics) -> Sequence[Pass]:
-        equalising = EqualiseChannels(statistics, self.weight_bits, self.activation_bits or 8)
+        # Headroom takes some of 16 bits, and the layers that matter get wider weights.
+        equalising = EqualiseChannels(statistics, self.weight_bits, 11 if self.activation_bits == 16 else 8)
         if self.activation_bits is None:
             return [equalising]
         scores = EMPTY
@@ -136,7 +152,7 @@ class Integers(RoundingFormat):
         # The repair levels all that lies below half of the fill, which no open score may reach.
         fill = -2 * (_CLOSED + 2 * scores.hull(Interval(0, 0)).peak)
         masks = [ShiftMasks(fill), RepairMasks(fill, _LEAST_FILL)]
-        return [*masks, TabulateAngles(statistics[Ranges()]), ScaleRows(), equalising]
+        return [*masks, TabulateAngles(statistics[Ranges()]), ScaleRows(), equalising, TameStreams(statistics)]
 
     def weight_from(self, layer: Layer, rounded: Rounded, op: Builder) -> tuple[ir.Value, ...]:
         """The operands of the weight's DequantizeLinear."""

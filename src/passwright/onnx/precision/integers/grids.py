@@ -1,5 +1,8 @@
 """Grids: the evenly spaced numbers that the integers of a quantised tensor stand for."""
 
+import math
+import statistics
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,8 +12,10 @@ from passwright.base.interval import Interval
 from passwright.onnx.precision.integers.observers import LEVELS, Histogram
 
 UNSIGNED = {8: ir.DataType.UINT8, 16: ir.DataType.UINT16}
-_HEADROOM = 4
-"""At 16 bits, how many times larger than on any case a value may get on other inputs."""
+_MOST_HEADROOM, _EDGE_HEADROOM, _LEAST_EDGE_HEADROOM = 16, 2, 1.1
+"""At 16 bits, how many times larger than on any sample, or on any edge case, a value may get on other inputs."""
+_FEWEST_STEPS, _AMPLE_STEPS = 100, 1000
+"""Headroom should leave a typical number the first count of steps, and is free while it leaves the second."""
 _SHARES_KEPT = np.linspace(1.25, 0.25, 21)
 _LEAST_SCALE = 1e-20
 
@@ -58,23 +63,50 @@ class Grid(NamedTuple):
         return np.array(self.scale, np.float32), np.array(self.zero, self.dtype.numpy())
 
 
-def grid_for(seen: Histogram, possible: Interval, bits: int) -> Grid:
-    """The grid for a value with these numbers, of which those beyond `possible` can't occur or don't count.
+def _typical_size(seen: Histogram) -> float:
+    """The median magnitude of the numbers that are not 0."""
+    shares = np.cumsum(seen.shares.reshape(2, -1).sum(0)[1:])
+    return float(-LEVELS[1 + np.searchsorted(shares, shares[-1] / 2)])
 
-    At 16 bits rounding costs little, so it has headroom. At 8 bits it is the grid with the least squared error.
+
+def headroom(peaks: Sequence[float], affordable: float) -> float:
+    """How many times larger than on any sample a value may get. The more samples, and the more alike their `peaks`
+    are, the less that is. What it allows for their differences stays within what is `affordable`.
     """
-    if seen.extent.low > seen.extent.high:
-        return Grid.covering(Interval(0, 0), UNSIGNED[bits])
+    excess = max(peaks) / typical - 1 if (typical := statistics.median(peaks)) else math.inf
+    least = 1.2 + 3 / len(peaks)
+    return min(least + 3 * excess, max(affordable, least + min(excess, 0.5)), _MOST_HEADROOM)
 
-    def grid(low: float, high: float) -> Grid:
-        return Grid.covering(Interval(max(low, possible.low), min(high, possible.high)), UNSIGNED[bits])
 
+def roomy_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, noise: float) -> Grid:
+    """The 16-bit grid for a value with these numbers, of which those beyond `possible` can't occur or don't count.
+
+    Rounding costs little there, so it has headroom. The kernels that read it err `noise` times as much as rounding.
+    """
     low, high = min(seen.extent.low, 0), max(seen.extent.high, 0)
-    if bits == 16:  # a sign that was never seen may still turn up
-        return grid(min(low * _HEADROOM, -high), max(high * _HEADROOM, -low))
-    numbers = np.clip(np.clip(LEVELS, *seen.extent), *possible)
+    steps = _typical_size(seen) * 2**16 / (high - low or 1) / noise
+    affordable, free = steps / _FEWEST_STEPS, min(steps / _AMPLE_STEPS, _MOST_HEADROOM)
+    room, edge_room = headroom(peaks, affordable), min(max(affordable, _LEAST_EDGE_HEADROOM), _EDGE_HEADROOM)
+
+    def with_room(size: float, other_side: float) -> float:
+        on_samples = min(size, max(peaks))
+        # Where the edge cases go beyond the samples, other inputs in the range may go further still.
+        for_edges = min(size * edge_room, on_samples + 3 * (size - on_samples))
+        return max(on_samples * room, for_edges, size * free, other_side * min(max(room, free) - 1, 1))
+
+    return _within(possible, -with_room(-low, high), with_room(high, -low), 16)
+
+
+def tight_grid(seen: Histogram, possible: Interval) -> Grid:
+    """The 8-bit grid with the least squared error."""
+    low, high = min(seen.extent.low, 0), max(seen.extent.high, 0)
+    numbers = np.clip(np.clip(LEVELS, low, high), *possible)
 
     def squared_error(each: Grid) -> float:
         return float(seen.shares @ (np.square(numbers - np.clip(numbers, *each.interval)) + each.scale**2 / 12))
 
-    return min((grid(low * share, high * share) for share in _SHARES_KEPT), key=squared_error)
+    return min((_within(possible, low * share, high * share, 8) for share in _SHARES_KEPT), key=squared_error)
+
+
+def _within(possible: Interval, low: float, high: float, bits: int) -> Grid:
+    return Grid.covering(Interval(max(low, possible.low), min(high, possible.high)), UNSIGNED[bits])

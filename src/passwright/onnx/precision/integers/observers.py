@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from passwright.base.interval import EMPTY, Interval
-from passwright.verification.observers import Observer
+from passwright.verification.observers import Observer, finite_peak
 
 _COUNTED = 2**14
 _BINS, _BINS_PER_OCTAVE = 512, 4
@@ -59,6 +59,19 @@ class Spread(Observer):
 
 
 @dataclass(frozen=True)
+class SamplePeaks(Observer):
+    """The greatest finite magnitude in a value on each sample, as a list."""
+
+    sees_edge_cases = False
+
+    def measure(self, array: np.ndarray) -> list[float]:
+        return [finite_peak(array)]
+
+    def merge(self, first: list[float], second: list[float]) -> list[float]:
+        return first + second
+
+
+@dataclass(frozen=True)
 class OpenScores(Observer):
     """The least and the greatest of the scores that no mask has closed."""
 
@@ -91,6 +104,20 @@ class Channels(Observer):
     def merge(self, first: ChannelSizes, second: ChannelSizes) -> ChannelSizes:
         peaks = np.maximum(first.peaks, second.peaks)
         return ChannelSizes(peaks, first.squares + second.squares, first.runs + second.runs)
+
+
+@dataclass(frozen=True)
+class ChannelPeaks(Observer):
+    """The greatest magnitude in each channel along an axis, on the edge cases too."""
+
+    axis: int
+
+    def measure(self, array: np.ndarray) -> np.ndarray:
+        others = tuple(at for at in range(array.ndim) if at != self.axis % array.ndim)
+        return np.asarray(np.abs(array).max(others, initial=0))
+
+    def merge(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.asarray(np.fmax(first, second))
 
 
 class SomeRows(NamedTuple):
