@@ -95,6 +95,16 @@ def test_a_chip_with_no_floats_gets_one_partition_within_the_budget(build, draw,
     onnx.checker.check_model(out, full_check=True)
 
 
+def test_16_bit_weights_keep_their_precision_on_the_chip(tmp_path):
+    model = with_weights(
+        "(float[16,64] x, float[64,64] w, float[64] b) => (y) { y = Gemm(x, w, b) }", w=mixing(1), b=normal(64)
+    )
+    samples = [{"x": np.abs(normal(16, 64, seed=seed))} for seed in range(9)]
+    result = pw.compile(model, "qnn:SM8635", inputs=samples[:8], max_error=0.0008, output=tmp_path / "out.onnx")
+    assert [each.format for each in result.accuracy.layers] == ["w16a16"]
+    assert distance(run(model, samples[8]), on_npu(tmp_path / "out.onnx", samples[8], 68)[0]) < 0.0008
+
+
 def test_indices_from_the_end_are_right_on_the_chip(tmp_path):
     model = with_weights("(int64[4] i, float[100,64] t) => (y) { e = Gather(t, i) y = Neg(e) }", t=normal(100, 64))
     pw.compile(model, "qnn:SM8635", inputs={"i": np.arange(4)}, output=tmp_path / "out.onnx")

@@ -23,6 +23,7 @@ _GAIN = 0.85
 """Another form is worth its further nodes only if it leaves less than this share of the error."""
 _MOST_FORMS = 12
 _WORTH_A_FORM = 0.4
+_MOST_FROM_COARSE_OPS = 0.15
 
 
 class OtherForms(Moves):
@@ -75,7 +76,8 @@ class OtherForms(Moves):
             return other.error < _GAIN * current.error and other.footprint.is_no_worse_than(current.footprint)
 
         def suspects() -> Iterator[str]:
-            yield from (op_type for device in self.testbed.devices for op_type in device.runtime.coarse_ops)
+            if current.error < _MOST_FROM_COARSE_OPS:
+                yield from (op_type for device in self.testbed.devices for op_type in device.runtime.coarse_ops)
             # Finding the others takes an emulator many runs, which a mere margin is not worth.
             if not (self.goal.is_met_by(current) and self.testbed.is_emulated):
                 yield from self._erring_op_types(current)

@@ -169,7 +169,7 @@ def _is_finite(bias: ir.Value, op: Builder) -> bool:
         memo["bounds"] = Bounds(op.facts)
     if (maker := bias.producer()) and maker.op_type == "Where":
         return all(_is_finite(side, op) for side in inputs(maker)[1:])
-    return bool(memo["bounds"][bias].peak <= np.finfo(np.float32).max)
+    return bool(memo["bounds"][bias].peak <= float(np.finfo(np.float32).max))
 
 
 def _in_full(bias: ir.Value, last: Sequence[Dim], node: ir.Node, op: Builder) -> Any:

@@ -25,7 +25,7 @@ LARGEST_BIAS = 2**30
 """Half of what int32 holds, as the products are added to it."""
 _LEAST_SHARE, _LEAST_MULTIPLIER = 2.0**-13, 2.0**-21
 """Qualcomm's kernels get a whole layer wrong if one channel's scale is far below the others', as a dead one's is."""
-_NOISE_OF_TRUNCATING = 10
+_NOISE_OF_TRUNCATING = 4
 """Kernels that drop the low bits of their sums err about this many times as much as the rounding of their input."""
 _FED_FILL = 1e5
 """A mask that is fed may hold any fill, and from this size on, all do the same."""

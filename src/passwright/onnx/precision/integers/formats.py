@@ -22,7 +22,7 @@ from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.angles import TabulateAngles
 from passwright.onnx.precision.floats import RoundingFormat
 from passwright.onnx.precision.integers.equalising import EqualiseChannels, watch_channels
-from passwright.onnx.precision.integers.grids import UNSIGNED, Grid
+from passwright.onnx.precision.integers.grids import LARGEST_INT16, UNSIGNED, Grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of, weight_position
 from passwright.onnx.precision.integers.observers import OpenScores
 from passwright.onnx.precision.integers.operands import Role, float_outputs, is_quantisable, roles
@@ -77,14 +77,14 @@ class Integers(RoundingFormat):
     @property
     def largest_weight(self) -> int:
         is_at_risk = self.saturates and (self.weight_bits, self.activation_bits) == (8, 8)
-        return int(2 ** (self.weight_bits - (2 if is_at_risk else 1))) - 1
+        return min(int(2 ** (self.weight_bits - (2 if is_at_risk else 1))) - 1, LARGEST_INT16)
 
     @property
     def dropped(self) -> int:
         """By how much a layer's integer sums come out too low, on average."""
         if not self.truncates or self.activation_bits != 16:
             return 0
-        return {8: 2**7, 16: 2**16}.get(self.weight_bits, 0)
+        return {8: 2**7, 16: 2**15}.get(self.weight_bits, 0)
 
     def with_bits(self, weight_bits: int, activation_bits: int | None, block: int = 0) -> Integers:
         """A fixed format for the same device."""

@@ -12,6 +12,8 @@ from passwright.base.interval import Interval
 from passwright.onnx.precision.integers.observers import LEVELS, Histogram
 
 UNSIGNED = {8: ir.DataType.UINT8, 16: ir.DataType.UINT16}
+LARGEST_INT16 = 0x7F7F
+"""Kernels that split a signed 16-bit number into two signed bytes clip any above this."""
 _MOST_HEADROOM, _EDGE_HEADROOM, _LEAST_EDGE_HEADROOM = 16, 2, 1.1
 """At 16 bits, how many times larger than on any sample, or on any edge case, a value may get on other inputs."""
 _FEWEST_STEPS, _AMPLE_STEPS = 100, 1000
@@ -34,7 +36,7 @@ class Grid(NamedTuple):
         if high == low:
             low, high = -1, 1
         if dtype.is_signed():
-            return cls(max(max(-low, high) / int(dtype.max), _LEAST_SCALE), 0, dtype)
+            return cls(max(max(-low, high) / min(int(dtype.max), LARGEST_INT16), _LEAST_SCALE), 0, dtype)
         scale = max((high - low) / int(dtype.max), _LEAST_SCALE)
         return cls(scale, round(-low / scale), dtype)
 
