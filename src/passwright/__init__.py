@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from passwright.backends.device import Device
     from passwright.base.errors import InputError, PasswrightError
     from passwright.onnx.precision.formats import Format, Limits
+    from passwright.onnx.precision.integers.formats import Integers
     from passwright.passes.base import Pass, make_pass
     from passwright.passes.context import Context
     from passwright.passes.errors import OrderError, PassError, Unknown, UnstableError
@@ -47,6 +48,7 @@ else:
             "backends.device": "Device",
             "base.errors": "InputError PasswrightError",
             "onnx.precision.formats": "Format Limits",
+            "onnx.precision.integers.formats": "Integers",
             "passes.base": "Pass make_pass",
             "passes.context": "Context",
             "passes.errors": "OrderError PassError Unknown UnstableError",
@@ -69,11 +71,11 @@ else:
 
 __all__ = [
     "Accuracy", "Backend", "Compilation", "Context", "CoverageError", "Culprit", "Device", "Diagnosis", "Fault",
-    "Format", "InconclusiveError", "InputError", "Limits", "MismatchError", "Observer", "Op", "Optimized", "OrderError",
-    "Partition", "Pass", "PassError", "PasswrightError", "Pipeline", "Plan", "Ranges", "Repeat", "RepeatWhile",
-    "Result", "Rule", "Runner", "Support", "Tolerance", "Unknown", "UnstableError", "UntilStable", "Verdict",
-    "Verification", "compile", "diagnose", "dtypes", "fuse", "load", "load_plan", "make_pass", "modules", "names",
-    "ops", "optimize", "partition", "predicate", "save", "split", "table", "verify",
+    "Format", "InconclusiveError", "InputError", "Integers", "Limits", "MismatchError", "Observer", "Op", "Optimized",
+    "OrderError", "Partition", "Pass", "PassError", "PasswrightError", "Pipeline", "Plan", "Ranges", "Repeat",
+    "RepeatWhile", "Result", "Rule", "Runner", "Support", "Tolerance", "Unknown", "UnstableError", "UntilStable",
+    "Verdict", "Verification", "compile", "diagnose", "dtypes", "fuse", "load", "load_plan", "make_pass", "modules",
+    "names", "ops", "optimize", "partition", "predicate", "save", "split", "table", "verify",
 ]  # fmt: skip
 
 # onnxruntime reads this when it is first imported, by us or by anyone else.

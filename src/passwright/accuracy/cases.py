@@ -43,10 +43,18 @@ class Case(NamedTuple):
 class Cases:
     """First the samples, then the edge cases. They are read one at a time."""
 
-    def __init__(self, original: Harness, samples: Samples, ranges: InputRanges, edge_slack: float | None) -> None:
+    def __init__(
+        self,
+        original: Harness,
+        samples: Samples,
+        ranges: InputRanges,
+        edge_slack: float | None,
+        *,
+        has_corners: bool = False,
+    ) -> None:
         """The user's samples are clipped to the `ranges`, and generated ones are mapped onto them.
 
-        With no `edge_slack`, there are no edge cases.
+        With no `edge_slack`, there are no edge cases. If it `has_corners`, those of the ranges are among them.
         """
         self.ranges, self.are_given = ranges, samples.are_given
         self._original, self._cases = original, Spool[Case]()
@@ -63,7 +71,7 @@ class Cases:
                 raise InputError(
                     "no sample holds a value within the ranges that the model runs on; pass other --inputs"
                 )
-            for edge, feed in self._edge_feeds() if edge_slack else ():
+            for edge, feed in self._edge_feeds(has_corners) if edge_slack else ():
                 report_progress(f"running the original on {edge.description}")
                 if (expected := self._outputs(run, feed)) is not None:
                     case = Case(feed, expected, edge.description, True, edge.is_faint, edge.is_held_out)
@@ -98,14 +106,16 @@ class Cases:
                         statistics = merged(statistics, executable.observe(case.feed, seeing)[1])
         return merged(statistics, {Ranges(): dict(self.ranges)})
 
-    def _edge_feeds(self) -> Iterator[tuple[Edge, Values]]:
+    def _edge_feeds(self, has_corners: bool) -> Iterator[tuple[Edge, Values]]:
         first, specs = Sample(self[0].feed, self[0].expected), self._original.inputs
         feed = dict(first.feed)
         for spec in (spec for spec in specs if spec.name in self.ranges and spec.name in feed):
             if (typical := typical_value(spec, first)) is not None and typical.shape == feed[spec.name].shape:
                 feed[spec.name] = typical
         has_few = self.sample_count < _HELD_OUT_ONE_IN
-        return edge_feeds(self._in_range(feed, clips=True), specs, self.ranges, has_few_samples=has_few)
+        return edge_feeds(
+            self._in_range(feed, clips=True), specs, self.ranges, has_few_samples=has_few, has_corners=has_corners
+        )
 
     def _in_range(self, feed: Values, *, clips: bool = False) -> Values:
         """The feed itself, if it needs no change."""
@@ -138,11 +148,18 @@ def _distinct(samples: Samples) -> Iterator[Sample]:
 
 
 def cases_for(
-    original: Harness, samples: Samples, given: Mapping[str, Sequence[float]], *, rounds: bool, is_lenient: bool
+    original: Harness,
+    samples: Samples,
+    given: Mapping[str, Sequence[float]],
+    *,
+    rounds: bool,
+    is_lenient: bool,
+    quantises: bool,
 ) -> Cases:
     """Settle the ranges, and make the cases. A model that `rounds` needs a range for each input.
 
     If it `is_lenient`, the edge cases get some slack, unless the user has stated the ranges that they come from.
+    A model that it `quantises` clips what its grids don't hold, so the corners of such ranges are cases too.
     """
     fed = {name for sample in samples.ordinary for name in sample.feed} if samples.are_given else set()
     specs = [spec for spec in original.inputs if spec.default is None or spec.name in fed or spec.name in given]
@@ -152,4 +169,5 @@ def cases_for(
         require_ranges(specs, ranges, has_samples=samples.are_given)
     else:  # whole numbers are all that it narrows
         ranges = {spec.name: ranges[spec.name] for spec in specs if spec.name in ranges and spec.dtype.kind in "iu"}  # type: ignore[union-attr]
-    return Cases(original, samples, ranges, EDGE_SLACK if is_lenient and samples.are_given and not given else 1)
+    slack = EDGE_SLACK if is_lenient and samples.are_given and not given else 1
+    return Cases(original, samples, ranges, slack, has_corners=quantises and bool(given))

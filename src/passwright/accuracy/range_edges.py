@@ -13,6 +13,7 @@ from passwright.verification.harness import InputSpec
 from passwright.verification.tolerance import is_float
 
 _QUIETER = 32
+_RANDOM_CORNERS = 3
 _FILLS = {"a fill of -10,000": -1e4, "the lowest float": float(np.finfo(np.float32).min), "-inf": -np.inf}
 
 
@@ -39,11 +40,15 @@ class Edge(NamedTuple):
 
 
 def edge_feeds(
-    feed: Values, specs: Sequence[InputSpec], ranges: InputRanges, *, has_few_samples: bool
+    feed: Values, specs: Sequence[InputSpec], ranges: InputRanges, *, has_few_samples: bool, has_corners: bool
 ) -> Iterator[tuple[Edge, Values]]:
-    """Each edge that changes the feed, with the changed feed. If no sample can be held out, one is made up."""
+    """Each edge that changes the feed, with the changed feed. If no sample can be held out, one is made up.
+
+    The corners of the ranges are unlike any data, and make the values inside a model the largest.
+    """
     roles = {spec.name: role for spec in specs if np.size(feed.get(spec.name, ())) and (role := _role(spec, ranges))}
-    for edge in _edges(np.random.default_rng(0), has_few_samples):
+    rng = np.random.default_rng(0)
+    for edge in (*_edges(rng, has_few_samples), *(_corners(rng) if has_corners else ())):
         changed = {
             name: within(edge.changes[role](feed[name].astype(np.float64), ranges.get(name, UNIT)), feed[name].dtype)
             for name, role in roles.items()
@@ -138,6 +143,13 @@ def _edges(rng: np.random.Generator, has_few_samples: bool) -> Iterator[Edge]:
     yield Edge("a row that is all padding", {Role.MASK: lambda mask, _: _with_closed_row(mask)})
     for name, fill in _FILLS.items():
         yield Edge(f"a row that is closed by {name}", {Role.ADDITIVE_MASK: _closing_with(fill)})
+
+
+def _corners(rng: np.random.Generator) -> Iterator[Edge]:
+    yield Edge("inputs that are all at the top", {Role.SIGNAL: lambda values, allowed: 0 * values + allowed.high})
+    yield Edge("inputs that are all at the bottom", {Role.SIGNAL: lambda values, allowed: 0 * values + allowed.low})
+    for _ in range(_RANDOM_CORNERS):
+        yield Edge("inputs at either end", {Role.SIGNAL: lambda values, allowed: rng.choice(allowed, values.shape)})
 
 
 def _stretched(values: np.ndarray, allowed: Interval) -> np.ndarray:

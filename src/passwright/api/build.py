@@ -31,7 +31,8 @@ from passwright.verification.verifier import Verifier
 if TYPE_CHECKING:
     from passwright.fitting.recipe_files import StoredRecipe, Subject
     from passwright.onnx.precision.formats import Format
-    from passwright.running.testbed import Measurement, Testbed
+    from passwright.running.judging import Measurement
+    from passwright.running.testbed import Testbed
 
 _O = TypeVar("_O", bound=Options)
 

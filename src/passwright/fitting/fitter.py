@@ -29,7 +29,8 @@ from passwright.passes.runner import PassRunner
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
 from passwright.planning.support import modules, names
-from passwright.running.testbed import Measurement, Testbed
+from passwright.running.judging import Measurement
+from passwright.running.testbed import Testbed
 from passwright.verification.observers import Statistics, Watch, joined
 
 

@@ -34,14 +34,11 @@ def prepare_to_quantise(build: Build, options: Options) -> Build:
     from passwright.onnx.precision.choosing import integers_among
 
     devices, is_asked = build.target.backends, integers_among([build.everywhere]) is not None
-    if (
-        integers := integers_among([build.everywhere, *(each for device in devices for each in device.formats)])
-    ) is None:
+    integers = integers_among([build.everywhere, *(each for device in devices for each in device.formats)])
+    if integers is None:
         return build
-    if (quantised := preparing.quantised_node(build.model)) is not None and is_asked:
-        raise InputError(
-            f"the model is quantised already, as '{quantised}' shows; give the one in floats, or no precision"
-        )
+    if is_asked and (node := preparing.quantised_node(build.model)) is not None:
+        raise InputError(f"the model is quantised already, as '{node}' shows; give the one in floats, or no precision")
     is_native = isinstance(options, OptimizeOptions) and options.native_ops and len(devices) == 1
     if is_asked and is_native and integers.adapts and devices[0].has_runtime and devices[0].runtime.native_formats():
         build = dataclasses.replace(build, everywhere=dataclasses.replace(integers, activation_bits=None))
@@ -98,15 +95,15 @@ def attribute_error(build: Build, options: DiagnoseOptions) -> Build:
     """Run the model in the formats that the devices need, with no repairs, and rank its nodes by their error."""
     from passwright.fitting.diagnosing import diagnosis, diagnosis_of_layers
     from passwright.onnx.precision.choosing import integers_among
-    from passwright.running.testbed import Testbed
+    from passwright.running.emulation import testbed_for
 
     original, formats = (verifier := verifier_of(build, options)).harness, _formats(build)
     if quantises := integers_among(formats) is not None:
-        cases = cases_for(original, _samples(verifier), {}, rounds=True, is_lenient=True)
+        cases = cases_for(original, _samples(verifier), {}, rounds=True, is_lenient=True, quantises=True)
     else:
         cases = Cases(original, _samples(verifier), {}, edge_slack=None)
     budget = Budget(Metric(), cases, original.quantised_outputs(), is_fixed_point=quantises)
-    fitter = _fitter(build, Testbed(build.target.backends, original, cases, budget), formats)
+    fitter = _fitter(build, testbed_for(build.target.backends, original, cases, budget, fuses=False), formats)
     found = diagnosis_of_layers(fitter) if quantises else diagnosis(fitter, options.ranked)
     return dataclasses.replace(build, diagnosis=dataclasses.replace(found, nodes=found.nodes[: options.ranked]))
 
@@ -134,22 +131,20 @@ def _testbed(
 ) -> Testbed:
     from passwright.fitting.quantising.preparing import check_samples
     from passwright.onnx.precision.choosing import integers_among
-    from passwright.running.testbed import Testbed
+    from passwright.running.emulation import testbed_for
 
-    original = verifier.harness
+    original, samples = verifier.harness, _samples(verifier)
     if quantises := integers_among(formats) is not None:
-        check_samples(_samples(verifier), original.inputs)
+        check_samples(samples, original.inputs)
+    is_lenient = bool(devices) or quantises
     cases = cases_for(
-        original, _samples(verifier), options.ranges or {}, rounds=rounds, is_lenient=bool(devices) or quantises
+        original, samples, options.ranges or {}, rounds=rounds, is_lenient=is_lenient, quantises=quantises
     )
-    is_quantised = quantises or any(
-        "QuantizeLinear" in op or "QLinear" in op for op in build.frontend.count(build.model)
-    )
-    budget = Budget(
-        metric_from(options.metric, options.max_error), cases, original.quantised_outputs(), is_fixed_point=is_quantised
-    )
+    has_grids = quantises or any("QuantizeLinear" in op or "QLinear" in op for op in build.frontend.count(build.model))
+    metric = metric_from(options.metric, options.max_error)
+    budget = Budget(metric, cases, original.quantised_outputs(), is_fixed_point=has_grids)
     fuses = isinstance(options, CompileOptions) and not options.precompiled
-    return Testbed(devices, original, cases, budget, fuses=fuses)
+    return testbed_for(devices, original, cases, budget, fuses=fuses)
 
 
 def _fitter(build: Build, testbed: Testbed, formats: list[Format]) -> Fitter:

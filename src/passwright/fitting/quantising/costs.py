@@ -53,9 +53,8 @@ def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> d
         if layer.rows is None or layer.facts.tensor(layer.nodes[0].inputs[0]) is not None:
             costs[layer.name] = {None: 0}
             continue
-        if (
-            key := (layer.op_type, layer.shape, calibration.shape_read_by(layer), attribute_key(layer.nodes[0]))
-        ) not in timed:
+        key = layer.op_type, layer.shape, calibration.shape_read_by(layer), attribute_key(layer.nodes[0])
+        if key not in timed:
             timed[key] = _times(layer, [each for each in kernels if each.fits(layer)], calibration, runtime)
         costs[layer.name] = {each: seconds * len(layer.nodes) for each, seconds in timed[key].items()}
     return costs

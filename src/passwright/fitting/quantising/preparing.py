@@ -42,12 +42,8 @@ def check_samples(samples: Samples, specs: Sequence[InputSpec]) -> None:
     masks = {spec.name for spec in specs if spec.is_additive_mask}
     for number, sample in enumerate(samples.ordinary if samples.are_given else (), 1):
         for name, array in sample.feed.items():
-            if (
-                name not in masks
-                and isinstance(array, np.ndarray)
-                and is_float(array.dtype)
-                and not np.isfinite(array).all()
-            ):
+            is_real = isinstance(array, np.ndarray) and is_float(array.dtype)
+            if is_real and name not in masks and not np.isfinite(array).all():
                 raise InputError(f"'{name}' holds a NaN or an infinity in sample {number}, so it can't be quantised")
 
 

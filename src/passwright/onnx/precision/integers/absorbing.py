@@ -47,12 +47,9 @@ def absorbers(value: ir.Value, axis: int, editor: Editor) -> _Scaled | None:
             return through(0) if axis == -1 and facts.dims(node.inputs[0])[-1:] == (channels,) else None
         if node.op_type == "Mul" and constants:
             return [(Operand(node, constants[0]), axis)]
-        if (
-            node.op_type == "Add"
-            and len(constants) == 1
-            and facts.dims(node.inputs[1 - constants[0]])[axis] == channels
-        ):
-            return (rest := through(1 - constants[0])) and [(Operand(node, constants[0]), axis), *rest]
+        if node.op_type == "Add" and len(constants) == 1:
+            rest = through(1 - constants[0]) if facts.dims(node.inputs[1 - constants[0]])[axis] == channels else None
+            return rest and [(Operand(node, constants[0]), axis), *rest]
     except (IndexError, Unknown):
         return None
     has_bias = optional_input(node, 2) is not None

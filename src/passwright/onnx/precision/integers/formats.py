@@ -76,6 +76,7 @@ class Integers(RoundingFormat):
 
     @property
     def largest_weight(self) -> int:
+        """The greatest magnitude of a weight's integers."""
         is_at_risk = self.saturates and (self.weight_bits, self.activation_bits) == (8, 8)
         return min(int(2 ** (self.weight_bits - (2 if is_at_risk else 1))) - 1, LARGEST_INT16)
 
@@ -109,6 +110,7 @@ class Integers(RoundingFormat):
         return layer.weight.size * bits / 8
 
     def dtype_for(self, role: Role) -> ir.DataType:
+        """That of the integers which stand for an input."""
         is_wide = self.activation_bits == 16 and self.has_int16
         return {
             Role.DATA: UNSIGNED[self.activation_bits or 8],
@@ -164,6 +166,7 @@ class Integers(RoundingFormat):
         return tuple(map(op.constant, arrays))
 
     def weight_attributes(self, layer: Layer) -> Mapping[str, int]:
+        """Those of the weight's DequantizeLinear."""
         return {"axis": 1 - layer.output_axis, "block_size": self.block} if self.block else {"axis": layer.output_axis}
 
     def layer_in_floats(self, layer: Layer, rounded: Rounded, op: Builder) -> LayerBuilder:
