@@ -17,6 +17,7 @@ from passwright.onnx.precision.integers.rounding import Rounded
 from passwright.onnx.rewriting.builder import Builder
 
 _DOMAIN = "com.microsoft"
+_LEAST_PEAK = 1e-30
 _IN_INT8 = 4
 """The `accuracy_level` at which MatMulNBits quantises each block of its input too."""
 
@@ -33,9 +34,12 @@ def _is_vector(bias: ir.Value | None, layer: Layer) -> bool:
 class Dynamic(Integers):
     """The input is quantised to 8 bits on each call, by its own range."""
 
+    by_rows: bool = False
+    """Whether each row is first divided by its peak, so that one loud token does not cost the others their levels."""
+
     @property
     def name(self) -> str:  # type: ignore[override]
-        return f"dynamic w{self.weight_bits}"
+        return f"dynamic w{self.weight_bits}" + (" by rows" if self.by_rows else "")
 
     def fits(self, layer: Layer) -> bool:
         return layer.is_matrix
@@ -50,6 +54,11 @@ class Dynamic(Integers):
         stored = op.constant(np.ascontiguousarray(levels)), op.constant(scales), zero
 
         def build(node: ir.Node, x: ir.Value) -> Any:
+            if self.by_rows:
+                peaks = op.Max(op.ReduceMax(op.Abs(x), axes=[-1]), _LEAST_PEAK)
+                return _plus_bias(
+                    op.Mul(op.DynamicQuantizeMatMul(op.Div(x, peaks), *stored, domain=_DOMAIN), peaks), node, op
+                )
             if _is_vector(bias := optional_input(node, 2), layer):
                 return op.DynamicQuantizeMatMul(x, *stored, bias, domain=_DOMAIN)
             return _plus_bias(op.DynamicQuantizeMatMul(x, *stored, domain=_DOMAIN), node, op)
@@ -91,6 +100,8 @@ class Static(Integers):
 CPU_FORMATS = (
     Dynamic(7, None),
     Dynamic(8, None),
+    Dynamic(7, None, by_rows=True),
+    Dynamic(8, None, by_rows=True),
     Blocks(8, None, 128),
     Blocks(8, None, 32),
     Blocks(4, None, 32),
