@@ -128,4 +128,4 @@ class Calibration:
 
     def _observed_grid(self, value: ir.Value, possible: Interval, bits: int) -> Grid:
         seen, peaks = (self._statistics[each][str(value.name)] for each in (Spread(), SamplePeaks()))
-        return roomy_grid(seen, peaks, possible, self._noise) if bits == 16 else tight_grid(seen, possible)
+        return roomy_grid(seen, peaks, possible, self._noise) if bits == 16 else tight_grid(seen, peaks, possible)

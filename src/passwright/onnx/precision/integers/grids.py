@@ -99,15 +99,20 @@ def roomy_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, nois
     return _within(possible, -with_room(-low, high), with_room(high, -low), 16)
 
 
-def tight_grid(seen: Histogram, possible: Interval) -> Grid:
-    """The 8-bit grid with the least squared error."""
-    low, high = min(seen.extent.low, 0), max(seen.extent.high, 0)
+def tight_grid(seen: Histogram, peaks: Sequence[float], possible: Interval) -> Grid:
+    """The 8-bit grid with the least squared error, of those that hold the samples with some headroom.
+
+    One that clipped the samples' rare outliers would err less on those, and far more on inputs that have many.
+    """
+    low, high, room = min(seen.extent.low, 0), max(seen.extent.high, 0), headroom(peaks, 0)
+    least, most = max(low, -max(peaks)) * room, min(high, max(peaks)) * room
     numbers = np.clip(np.clip(LEVELS, low, high), *possible)
 
     def squared_error(each: Grid) -> float:
         return float(seen.shares @ (np.square(numbers - np.clip(numbers, *each.interval)) + each.scale**2 / 12))
 
-    return min((_within(possible, low * share, high * share, 8) for share in _SHARES_KEPT), key=squared_error)
+    grids = (_within(possible, min(low * share, least), max(high * share, most), 8) for share in _SHARES_KEPT)
+    return min(grids, key=squared_error)
 
 
 def _within(possible: Interval, low: float, high: float, bits: int) -> Grid:
