@@ -13,6 +13,7 @@ import passwright as pw
 from fitting.fitting_models import distance, flat, with_weights
 from fitting.npu import on_npu
 from passwright.instruments import Instrument
+from passwright.testing import parse_model
 from support import as_proto, command, normal, op_types, run
 
 WIDTH = 64
@@ -93,6 +94,21 @@ def test_a_chip_with_no_floats_gets_one_partition_within_the_budget(build, draw,
     assert set(on_cpu) <= {"DequantizeLinear", "QuantizeLinear"}
     assert distance(run(model, unseen), outputs) < 0.05
     onnx.checker.check_model(out, full_check=True)
+
+
+def test_a_model_of_which_the_chip_takes_nothing_until_it_is_lowered_is_quantised(tmp_path):
+    model = parse_model("""(float[1,32] x) => (y) <int64 hop = {4}, float[8] w = {0, 0.2, 0.6, 1, 1, 0.6, 0.2, 0}> {
+        y = STFT(x, hop, w) }""")
+    pw.compile(model, "qnn:SM8635", inputs={"x": normal(1, 32)}, output=tmp_path / "out.onnx")
+    outputs, partitions, on_cpu = on_npu(tmp_path / "out.onnx", unseen := {"x": normal(1, 32, seed=1)}, 68)
+    assert (partitions, "STFT" in on_cpu, distance(run(model, unseen), outputs) < 0.02) == (1, False, True)
+
+
+def test_a_resize_keeps_its_grid_as_the_chip_demands(tmp_path):
+    model = parse_model("""(float[1,2,4,4] x) => (y) <float[4] s = {1, 1, 2, 2}> {
+        a = Abs(x) r = Resize<mode="linear">(a, , s) y = Neg(r) }""")
+    result = pw.compile(model, "qnn:SM8635", inputs={"x": normal(1, 2, 4, 4)})
+    assert [each.op for each in result.plan.fallback] == ["QuantizeLinear", "DequantizeLinear"]
 
 
 def test_16_bit_weights_keep_their_precision_on_the_chip(tmp_path):

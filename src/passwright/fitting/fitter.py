@@ -58,9 +58,14 @@ class Candidate:
 
 def formats_needed(model: ir.Model, target: Target[Device], everywhere: Format | None) -> list[Format]:
     """The formats that some node is wanted in, or that a device rounds this model to by itself."""
-    wanted = list(_wanted(OnnxView(model), target, everywhere))
+    wanted = list(_wanted(view := OnnxView(model), target, everywhere))
     if integers_among(wanted) is not None:
         return wanted
+    for device in target.backends if everywhere is None and not is_quantised(model) else ():
+        # A chip with no floats may take none of the nodes before they are lowered.
+        integers = integers_among(device.formats) if device.has_runtime else None
+        if integers is not None and not all(map(device.for_model(view).check, view.ops)):
+            return [*wanted, integers]
     own = [each for device in target.backends if (each := device.rounds_to) and each.suits(model)]
     return list(dict.fromkeys([*wanted, *own]))
 
@@ -192,7 +197,7 @@ class Fitter:
         asked = [each.restriction if each is greedy else each for each in devices]
         placement = make_plan(view, dataclasses.replace(self.target, minimize=None).with_backends(asked)).placement
         barred = [at for backend, members in placement.segments if backend != greedy.name for at in members]
-        return frozenset([*(view.ops[at].name for at in barred), *(wide if greedy.rounds_to else ())])
+        return frozenset([*(view.ops[at].name for at in barred), *wide])
 
     def _run(self, passes: Sequence[Pass], model: ir.Model, recipe: Recipe) -> Result:
         runner = dataclasses.replace(self.runner, instruments=(_Without(recipe.left_out), *self.runner.instruments))

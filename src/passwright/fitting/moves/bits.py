@@ -58,7 +58,9 @@ class OtherBits(Moves):
             self._tries_left -= 1
             yield Move(self._at(step, current), lambda _: True)
         general = self._allocation.general
-        if general.adapts and general.activation_bits == 16 and not self._tried_8_bits:
+        # Grids of 8 bits fit their samples so closely that only other samples can vouch for them.
+        can_narrow = general.adapts and general.activation_bits == 16 and bool(self.testbed.cases.held_out)
+        if can_narrow and not self._tried_8_bits:
             self._tried_8_bits = True
             if self.errors.get(0, self.goal.aim) < self.goal.aim:
                 report_progress("trying 8-bit activations")

@@ -12,6 +12,7 @@ from passwright.fitting.attribution import with_those_before
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.onnx.analysis.boundary import Cutter
+from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import label, op_name
@@ -114,22 +115,25 @@ class OtherForms(Moves):
         return list(dict.fromkeys(map(op_name, nodes)))
 
     def _first_to_fail(self, current: Candidate) -> ir.Node | None:
-        """The node at which the shortest beginning of the model ends that the device can't load."""
-        view = OnnxView(current.prepared.model)
-        cutter, nodes = Cutter(view.facts, folds_sizes=False), [op.node for op in view.ops]
+        """The node at which the shortest beginning of the model ends that the device can't load or run."""
+        view, converted = OnnxView(current.prepared.model), current.result.model
+        nodes, values = [op.node for op in view.ops], {v.name: v for node in converted.graph for v in node.outputs}
+        cutter, feed = Cutter(facts_about(converted), folds_sizes=False), self.testbed.cases[0].feed
 
-        def loads(count: int) -> bool:
+        def runs(count: int) -> bool:
             report_progress(f"finding the node that {self.testbed.name} fails on")
+            live = [values[v.name] for v in Cutter(view.facts).outputs(nodes[:count]) if v.name in values]
             try:
-                with self.testbed.load(cutter.cut(nodes[:count], cutter.outputs(nodes[:count]))):
-                    return True
+                with self.testbed.load(cutter.cut(list(converted.graph), live)) as (run, _):
+                    run(feed)
             except Failure:
-                return False
+                return not live
+            return True
 
         good, bad = 0, len(nodes) + 1
         while bad - good > 1:
             middle = (good + bad) // 2
-            good, bad = (middle, bad) if loads(middle) else (good, middle)
+            good, bad = (middle, bad) if runs(middle) else (good, middle)
         return nodes[good] if good < len(nodes) else None
 
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from passwright.base.errors import InputError
 from passwright.onnx.analysis.inference import facts_about
+from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.walk import is_standard, op_name
 from passwright.onnx.lowering.ranks import reshape_past_high_rank
@@ -17,6 +18,7 @@ from passwright.passes.base import Pass
 from passwright.passes.catalog import rules_in
 from passwright.passes.context import Context
 from passwright.passes.rules import Rule
+from passwright.planning.scheduling.schedule import FALLBACK
 
 _LAY_OUT_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -43,7 +45,7 @@ class Reform(Pass):
 
 @dataclass(frozen=True)
 class Correct(Pass):
-    """Apply each of a backend's corrections once to each node."""
+    """Apply each of a backend's corrections once to each node that it takes. Any other would be wrong with them."""
 
     is_atomic = False
     rules: Sequence[Rule] = field(repr=False)
@@ -51,7 +53,10 @@ class Correct(Pass):
     def run_with(self, model: ir.Model, context: Context) -> bool:
         changed = False
         for rule in self.rules:
-            changed |= _apply_once(rule, [node for node in model.graph if op_name(node) in rule.roots], model, context)
+            view = OnnxView(model)
+            target = context.target.bind(view)
+            taken = [op.node for op in view.ops if op.type in rule.roots and target.lane_for([op]) != FALLBACK]
+            changed |= _apply_once(rule, taken, model, context)
         return changed
 
 

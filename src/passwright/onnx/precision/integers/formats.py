@@ -25,7 +25,7 @@ from passwright.onnx.precision.integers.equalising import EqualiseChannels, watc
 from passwright.onnx.precision.integers.grids import LARGEST_INT16, UNSIGNED, Grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of, weight_position
 from passwright.onnx.precision.integers.observers import OpenScores
-from passwright.onnx.precision.integers.operands import Role, float_outputs, is_quantisable, roles
+from passwright.onnx.precision.integers.operands import Role, float_outputs, is_quantisable, keeps_grid, roles
 from passwright.onnx.precision.integers.preparing import ScaleRows, SplitNormScales
 from passwright.onnx.precision.integers.rounding import Rounded
 from passwright.onnx.precision.integers.streams import TameStreams, watch_streams
@@ -218,8 +218,9 @@ def _between_dq_and_q(op: OnnxOp, integers: Integers) -> OnnxOp:
     outputs = [ir.Value(name=value.name) for value in node.outputs]
     twin = ir.Node("", node.op_type, operands, node.attributes.values(), outputs=outputs, name=node.name)
     result = integers.dtype_for(Role.TABLE if Role.TABLE in found.values() else Role.DATA)
+    grid = Grid(2.0**-8 if keeps_grid(node) else 2.0**-7, 0, result)
     for old, new in zip(node.outputs, outputs):
         facts.assume(new, facts[old])
         if old in float_outputs(node, facts):
-            facts.assume(build.QuantizeLinear(new, *Grid(2.0**-8, 0, result).operands), Fact(result, facts[old].dims))
+            facts.assume(build.QuantizeLinear(new, *grid.operands), Fact(result, facts[old].dims))
     return OnnxOp(twin, facts)

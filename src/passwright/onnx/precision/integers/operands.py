@@ -5,7 +5,7 @@ import enum
 import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import Facts
-from passwright.onnx.graph.operators import RANDOM_OPS, selected_inputs
+from passwright.onnx.graph.operators import RANDOM_OPS, attribute, selected_inputs
 from passwright.onnx.graph.walk import is_standard, subgraphs
 from passwright.onnx.precision.integers.layers import weight_position
 
@@ -51,7 +51,7 @@ def roles(node: ir.Node, facts: Facts) -> dict[int, Role]:
         found[1] = Role.GAIN
     elif 1 in found and is_standard(node, "Gemm", "MatMul"):
         found[1] = Role.FACTOR
-    if 2 in found and found[1] in (Role.WEIGHT, Role.GAIN) and (bias := facts.tensor(node.inputs[2])):
+    if 2 in found and found.get(1) in (Role.WEIGHT, Role.GAIN) and (bias := facts.tensor(node.inputs[2])):
         channels = facts.dims(node.inputs[1]) if found[1] is Role.GAIN else (facts[node.outputs[0]].dims or ())[1:2]
         found[2] = Role.BIAS if tuple(bias.shape.numpy()) == channels else Role.DATA
     return found
@@ -62,5 +62,7 @@ def float_outputs(node: ir.Node, facts: Facts) -> list[ir.Value]:
 
 
 def keeps_grid(node: ir.Node) -> bool:
-    """Whether its results are elements of its first input, and so need no rounding."""
-    return selected_inputs(node) == [0] and node.op_type not in ("Clip", "Pad")
+    """Whether its results are elements of its first input, or lie between them. Some kernels allow no other grid."""
+    if node.op_type == "Resize":
+        return bool(attribute(node, "mode") != "cubic" and not attribute(node, "extrapolation_value"))
+    return node.op_type == "TopK" or (selected_inputs(node) == [0] and node.op_type != "Clip")
