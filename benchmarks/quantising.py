@@ -144,10 +144,11 @@ def on_cpu(model, files, tests):
     """Speed over float32 on one thread / mean error."""
     reference, plain = session(model, optimise=False), session(model)
     for file in files.values():
-        if file is None:
+        try:
+            other = session(file)
+        except Exception:  # there is no file, or onnxruntime refuses it
             yield "fails"
             continue
-        other = session(file)
         pairs = [(reference.run(None, feed)[0], other.run(None, feed)[0]) for feed in tests]
         error = np.mean([np.linalg.norm(got - want) / np.linalg.norm(want) for want, got in pairs])
         before, after = race([functools.partial(each.run, None, tests[0]) for each in (plain, other)], seconds=2)
