@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from passwright.planning.tables.reader import table
     from passwright.planning.view import Op
     from passwright.running.faults import Fault
+    from passwright.running.sequence import Sequence
     from passwright.verification.diagnosis import Diagnosis
     from passwright.verification.observers import Observer, Ranges
     from passwright.verification.tolerance import Tolerance
@@ -60,6 +61,7 @@ else:
             "planning.tables.reader": "table",
             "planning.view": "Op",
             "running.faults": "Fault",
+            "running.sequence": "Sequence",
             "accuracy.budget": "Accuracy",
             "verification.diagnosis": "Diagnosis",
             "verification.observers": "Observer Ranges",
@@ -73,9 +75,9 @@ __all__ = [
     "Accuracy", "Backend", "Compilation", "Context", "CoverageError", "Culprit", "Device", "Diagnosis", "Fault",
     "Format", "InconclusiveError", "InputError", "Integers", "Limits", "MismatchError", "Observer", "Op", "Optimized",
     "OrderError", "Partition", "Pass", "PassError", "PasswrightError", "Pipeline", "Plan", "Ranges", "Repeat",
-    "RepeatWhile", "Result", "Rule", "Runner", "Support", "Tolerance", "Unknown", "UnstableError", "UntilStable",
-    "Verdict", "Verification", "compile", "diagnose", "dtypes", "fuse", "load", "load_plan", "make_pass", "modules",
-    "names", "ops", "optimize", "partition", "predicate", "save", "split", "table", "verify",
+    "RepeatWhile", "Result", "Rule", "Runner", "Sequence", "Support", "Tolerance", "Unknown", "UnstableError",
+    "UntilStable", "Verdict", "Verification", "compile", "diagnose", "dtypes", "fuse", "load", "load_plan", "make_pass",
+    "modules", "names", "ops", "optimize", "partition", "predicate", "save", "split", "table", "verify",
 ]  # fmt: skip
 
 # onnxruntime reads this when it is first imported, by us or by anyone else.

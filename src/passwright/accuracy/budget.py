@@ -1,13 +1,13 @@
 """The error budget: the one judge of a model whose results are not exact."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from passwright.accuracy.cases import Case
+from passwright.accuracy.cases import Case, Cases
 from passwright.accuracy.metrics import ErrorFunction, Metric, Scores
 from passwright.accuracy.output_parts import OutputProfile, fills_in, rms
 from passwright.base.interval import Interval
@@ -79,15 +79,15 @@ class Budget:
     The error is the L2 distance over the norm of the original's values. Integers and booleans must be exact.
     """
 
-    def __init__(
-        self, metric: Metric, cases: Iterable[Case], levels: Mapping[str, float], *, is_fixed_point: bool
-    ) -> None:
+    def __init__(self, metric: Metric, cases: Cases, levels: Mapping[str, float], *, is_fixed_point: bool) -> None:
         """`levels` gives the zero point of each output whose integers are quantised numbers.
 
         A model that `is_fixed_point` errs by as much on a faint input as on any other, and is judged by that amount.
         """
         self.metric, self.max_error = metric, metric.max_error
         self._levels, self.is_fixed_point = levels, is_fixed_point
+        self._carried = frozenset() if cases.state is None else cases.state.outputs
+        self._per_token = cases.state.decoder.per_token if cases.state and cases.state.decoder else frozenset()
         self._profiles: dict[str, OutputProfile] = {}
         for case in cases:
             for name, value in () if case.is_faint else case.expected.items():
@@ -105,9 +105,15 @@ class Budget:
         return self._worst(case, actual, None)
 
     def _worst(self, case: Case, actual: Values, function: ErrorFunction | None) -> float:
-        return max(
-            (self._error(name, want, actual[name], case, function) for name, want in case.expected.items()), default=0.0
-        )
+        """A metric of the user's is not meant for the state, whose error shows in the later steps of a run."""
+        names = [name for name in case.expected if function is None or name not in self._carried] or case.expected
+        errors = []
+        for name in names:
+            want, got = case.expected[name], actual[name]
+            if function is None and name in self._per_token and case.slack == 1 and np.shape(want) == np.shape(got):
+                want, got = (np.split(each, each.shape[1] or 1, axis=1) for each in (want, got))  # each token by itself
+            errors.append(self._error(name, want, got, case, function))
+        return max(errors, default=0.0)
 
     def enforce(self, accuracy: Accuracy, causes: Sequence[str] = (), remedies: Sequence[str] = ()) -> None:
         """Raise a `MismatchError` if the error is too large. `causes` describe the nodes that it comes from."""
@@ -115,7 +121,7 @@ class Budget:
         if accuracy.error <= self.max_error and not misses_an_edge:
             return
         notes = [f"most of it comes from {listed(causes, 8)}"] if causes else []
-        if accuracy.error <= self.max_error or not accuracy.worst_case.startswith("sample"):
+        if accuracy.error <= self.max_error or not accuracy.worst_case.startswith(("sample", "step")):
             notes.append("if the inputs never get there, state a narrower --range")
         raise MismatchError(Verification("different", f"the inexact changes make {accuracy}"), [], [*notes, *remedies])
 

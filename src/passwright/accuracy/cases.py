@@ -1,14 +1,16 @@
 """The cases on which an inexact model is made and judged: the samples, and edge cases within the inputs' ranges."""
 
 import hashlib
+import itertools
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from passwright.accuracy.range_edges import Edge, edge_feeds, mapped_onto, within
 from passwright.accuracy.ranges import InputRanges, checked_ranges, input_ranges, require_ranges, typical_value
+from passwright.accuracy.runs import Run, runs_along, sampled_steps
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.interval import Interval
@@ -18,6 +20,8 @@ from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Harness
 from passwright.verification.inputs.samples import Sample, Samples
 from passwright.verification.observers import Ranges, Statistics, Watch, merged, watched_names
+from passwright.verification.sequences.scripts import OWN_STEPS, Script, scripts_from
+from passwright.verification.sequences.state import State
 from passwright.verification.tolerance import is_float
 
 EDGE_SLACK = 5
@@ -40,6 +44,28 @@ class Case(NamedTuple):
     """How many times the budget its error may be."""
 
 
+class Sequences(NamedTuple):
+    """How the later steps of a model with state are derived."""
+
+    state: State
+    scripts: Sequence[Script]
+    """If there are none, so many as are `wanted` are made from the samples."""
+    wanted: int
+    is_demanded: bool
+    """Whether the user has said that the model runs step by step."""
+    follow_steps: Collection[str] = ()
+    """The inputs whose ranges are those of all steps."""
+
+
+def step_description(number: int) -> str:
+    return f"step {number + 1} of a sequence"
+
+
+def script_count(*, quantises: bool) -> int:
+    """Grids and rounded weights suit the sequences that they were made on, so another one must judge them."""
+    return _HELD_OUT_ONE_IN if quantises else 1
+
+
 class Cases:
     """First the samples, then the edge cases. They are read one at a time."""
 
@@ -51,12 +77,17 @@ class Cases:
         edge_slack: float | None,
         *,
         has_corners: bool = False,
+        sequences: Sequences | None = None,
     ) -> None:
         """The user's samples are clipped to the `ranges`, and generated ones are mapped onto them.
 
         With no `edge_slack`, there are no edge cases. If it `has_corners`, those of the ranges are among them.
         """
-        self.ranges, self.are_given = ranges, samples.are_given
+        self.ranges, self.are_given = dict(ranges), samples.are_given
+        self.state = None if sequences is None else sequences.state
+        self.runs: list[Run] = []
+        self.held_out: list[int] = []
+        """The numbers of the samples that calibration does not see."""
         self._original, self._cases = original, Spool[Case]()
         filled = (sample for sample in _distinct(samples) if any(map(np.size, sample.feed.values())) or not sample.feed)
         with original.load() as run:
@@ -65,12 +96,16 @@ class Cases:
                 expected = sample.expected if feed is sample.feed else self._outputs(run, feed)
                 if expected is not None:
                     is_held_out = (len(self._cases) + 1) % _HELD_OUT_ONE_IN == 0
-                    self._cases.append(Case(feed, expected, f"sample {number}", is_held_out=is_held_out))
-            self.sample_count = len(self._cases)
+                    self._add_sample(Case(feed, expected, f"sample {number}", is_held_out=is_held_out))
+            self.independent_count = len(self._cases)
+            """How many samples there are, beside the later steps that were derived from them."""
             if not self._cases:
                 raise InputError(
                     "no sample holds a value within the ranges that the model runs on; pass other --inputs"
                 )
+            if sequences is not None:
+                self._add_later_steps(sequences, run)
+            self.sample_count = len(self._cases)
             for edge, feed in self._edge_feeds(has_corners) if edge_slack else ():
                 report_progress(f"running the original on {edge.description}")
                 if (expected := self._outputs(run, feed)) is not None:
@@ -85,11 +120,6 @@ class Cases:
 
     def __iter__(self) -> Iterator[Case]:
         return iter(self._cases)
-
-    @property
-    def held_out(self) -> list[int]:
-        """The numbers of the samples that calibration does not see."""
-        return list(range(_HELD_OUT_ONE_IN - 1, self.sample_count, _HELD_OUT_ONE_IN))
 
     def statistics(self, model: Harness, watch: Watch) -> Statistics:
         """The watched statistics, from one run of the model on each case that is not held out.
@@ -106,13 +136,37 @@ class Cases:
                         statistics = merged(statistics, executable.observe(case.feed, seeing)[1])
         return merged(statistics, {Ranges(): dict(self.ranges)})
 
+    def _add_sample(self, case: Case) -> None:
+        if case.is_held_out:
+            self.held_out.append(len(self._cases))
+        self._cases.append(case)
+
+    def _add_later_steps(self, sequences: Sequences, run: Executable) -> None:
+        """The run is along the last sequence, which is held out if there are enough."""
+        state, first = sequences.state, [case.feed for case in itertools.islice(self, OWN_STEPS)]
+        steps = Spool[Case]()
+        try:
+            scripts = sequences.scripts or scripts_from(first, state, run, sequences.wanted, OWN_STEPS)
+            for count, script in enumerate(scripts, 1):
+                for number, step in sampled_steps(script, state, run):
+                    steps.append(Case(*step, step_description(number), is_held_out=count % _HELD_OUT_ONE_IN == 0))
+            self.runs = list(runs_along(scripts[-1], state, run))
+        except Failure as failure:
+            if sequences.is_demanded:
+                raise InputError(f"the original fails when its outputs are fed back: {failure.detail}") from failure
+            return  # a table of positions may be shorter than a run
+        for case in steps:
+            self._add_sample(case)
+        specs = [spec for spec in self._original.inputs if spec.name in sequences.follow_steps]
+        self.ranges |= input_ranges(specs, (Sample(case.feed, case.expected) for case in self), {})
+
     def _edge_feeds(self, has_corners: bool) -> Iterator[tuple[Edge, Values]]:
         first, specs = Sample(self[0].feed, self[0].expected), self._original.inputs
         feed = dict(first.feed)
         for spec in (spec for spec in specs if spec.name in self.ranges and spec.name in feed):
             if (typical := typical_value(spec, first)) is not None and typical.shape == feed[spec.name].shape:
                 feed[spec.name] = typical
-        has_few = self.sample_count < _HELD_OUT_ONE_IN
+        has_few = not self.held_out
         return edge_feeds(
             self._in_range(feed, clips=True), specs, self.ranges, has_few_samples=has_few, has_corners=has_corners
         )
@@ -155,6 +209,7 @@ def cases_for(
     rounds: bool,
     is_lenient: bool,
     quantises: bool,
+    sequences: Sequences | None = None,
 ) -> Cases:
     """Settle the ranges, and make the cases. A model that `rounds` needs a range for each input.
 
@@ -164,10 +219,17 @@ def cases_for(
     fed = {name for sample in samples.ordinary for name in sample.feed} if samples.are_given else set()
     specs = [spec for spec in original.inputs if spec.default is None or spec.name in fed or spec.name in given]
     stated: dict[str, Interval] = original.stated_ranges() | checked_ranges(given, original.inputs)
+    if sequences is not None:
+        # A cache holds inner values of the model, which have no stated range either.
+        specs = [spec for spec in specs if spec.name not in sequences.state.caches or spec.name in stated]
+        carried = {each.input.name for each in sequences.state.carried}
+        sequences = sequences._replace(follow_steps=carried.intersection(spec.name for spec in specs) - stated.keys())
     ranges = input_ranges(specs, samples.ordinary if samples.are_given else (), stated)
     if rounds:
         require_ranges(specs, ranges, has_samples=samples.are_given)
     else:  # whole numbers are all that it narrows
         ranges = {spec.name: ranges[spec.name] for spec in specs if spec.name in ranges and spec.dtype.kind in "iu"}  # type: ignore[union-attr]
     slack = EDGE_SLACK if is_lenient and samples.are_given and not given else 1
-    return Cases(original, samples, ranges, slack, has_corners=quantises and bool(given))
+    return Cases(
+        original, samples, ranges, slack, has_corners=quantises and bool(given), sequences=sequences if rounds else None
+    )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from passwright.accuracy.budget import Accuracy
-from passwright.api.options import OptimizeOptions, Options
+from passwright.api.options import OptimizeOptions, Options, prefill_path
 from passwright.backends.device import Device
 from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
@@ -29,10 +29,12 @@ from passwright.verification.verdict import Culprit, Verification
 from passwright.verification.verifier import Verifier
 
 if TYPE_CHECKING:
+    from passwright.fitting.fitter import Candidate
     from passwright.fitting.recipe_files import StoredRecipe, Subject
     from passwright.onnx.precision.formats import Format
     from passwright.running.judging import Measurement
     from passwright.running.testbed import Testbed
+    from passwright.verification.sequences.scripts import Script
 
 _O = TypeVar("_O", bound=Options)
 
@@ -57,8 +59,17 @@ class Build:
     """Whether passes may change the model itself. If not, they get a copy."""
     file: StrPath | None
     """A file that holds the model as it now is."""
+    inputs: object
+    """Samples for the model as it now is, in any form that users may give them."""
     trace: Sequence[Step] = ()
     notes: Sequence[str] = ()
+
+    is_prefill: bool = False
+    """Whether this is the graph for several tokens a call, of the two that a decoder may get."""
+    prefill: Build | None = None
+    """For the other one, the finished build of that graph."""
+    scripts: Sequence[Script] = ()
+    """The sequences that were derived from the samples before the cache was made static."""
 
     doubt: str | None = None
     """Why the check of an edit was inconclusive. Verification is then inconclusive too."""
@@ -77,8 +88,8 @@ class Build:
     recipe: StoredRecipe | None = None
     fusions: list[str] | None = None
     """The kinds of the backend's own fusions that were made, if it was asked for those."""
-    choices: Mapping[str, Any] | None = None
-    """What fitting chose, as a recipe stores it."""
+    fitted: Candidate | None = None
+    """What fitting chose."""
     must_measure: bool = False
     """Whether the result must be measured on the device even if no node is converted."""
     accuracy: Accuracy | None = None
@@ -99,13 +110,16 @@ class Build:
         return dataclasses.replace(self, notes=[*self.notes, *notes])
 
 
-def run_phases(phases: Iterable[Callable[[Build, _O], Build]], options: _O) -> Build:
+def run_phases(phases: Iterable[Callable[[Build, _O], Build]], options: _O, **start: Any) -> Build:
+    """`start` sets fields of the first build."""
     with inputs_protected():
         if isinstance(options, OptimizeOptions) and options.output and not is_same_file(options.model, options.output):
             note_output(options.output)
+        if isinstance(options, OptimizeOptions) and options.output and options.prefill:
+            note_output(prefill_path(options.output))
         if isinstance(options, OptimizeOptions) and options.save_recipe:
             note_output(options.save_recipe)
-        build = _load(options)
+        build = dataclasses.replace(_load(options), **start)
         for phase in phases:
             build = phase(build, options)
     return build
@@ -138,6 +152,7 @@ def _load(options: Options) -> Build:
         model,
         owns_model=file is not None,
         file=file,
+        inputs=options.inputs,
         notes=[] if options.freeze_inputs else frontend.advice(model),
     )
 

@@ -1,13 +1,16 @@
 """`optimize`, `compile` and `diagnose`. Each is a list of phases."""
 
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from passwright.accuracy.budget import Accuracy
 from passwright.api import exporting
 from passwright.api.build import Build, run_phases
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
-from passwright.api.phases import delivering, editing, exact, inexact, recipes
+from passwright.api.phases import decoders, delivering, editing, exact, inexact, recipes
 from passwright.base.declarations import takes
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
@@ -16,11 +19,14 @@ from passwright.planning.plan import Plan
 from passwright.verification.diagnosis import Diagnosis
 from passwright.verification.verdict import Culprit, Verification
 
+_O = TypeVar("_O", bound=OptimizeOptions)
+
 OPTIMIZE = (
     editing.take_over_model,
     editing.aim_at_devices,
     editing.leave_out_skipped,
     editing.edit,
+    decoders.make_cache_static,
     recipes.open_recipe,
     inexact.prepare_to_quantise,
     exact.run_original,
@@ -39,6 +45,7 @@ COMPILE = (
     editing.aim_at_devices,
     editing.leave_out_skipped,
     editing.edit,
+    decoders.make_cache_static,
     editing.fix_sample_shapes,
     recipes.open_recipe,
     inexact.prepare_to_quantise,
@@ -59,6 +66,7 @@ COMPILE = (
 DIAGNOSE = (
     editing.leave_out_skipped,
     editing.edit,
+    decoders.make_cache_static,
     editing.fix_sample_shapes,
     inexact.prepare_to_quantise,
     exact.run_original,
@@ -78,6 +86,8 @@ class Optimized(Result):
     """The steps that were left out because they changed the results."""
     accuracy: Accuracy | None = None
     """The error of the inexact changes against their budget, if any were made and measured."""
+    prefill: Self | None = None
+    """With `prefill`, the same for the graph that takes several tokens a call."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +106,7 @@ def optimize(options: OptimizeOptions) -> Optimized:
     default, and "auto" if `max_error` is given. Edits come first, so `inputs` and `shapes` describe the edited model.
     Raises a `MismatchError` if the results change, or miss the budget.
     """
-    return Optimized(**_results(run_phases(OPTIMIZE, recipes.following_recipe(options)), options))
+    return _result(Optimized, _built(OPTIMIZE, options), options)  # type: ignore[no-any-return]
 
 
 @takes(CompileOptions)
@@ -110,9 +120,7 @@ def compile(options: CompileOptions) -> Compilation:
     if exporting.goes_through_onnx(options):
         options, note = exporting.exported(options)
         notes.append(note)
-    build = run_phases(COMPILE, recipes.following_recipe(options)).noting(*notes)
-    assert build.plan is not None
-    return Compilation(**_results(build, options), plan=build.plan)
+    return _result(Compilation, _built(COMPILE, options).noting(*notes), options)  # type: ignore[no-any-return]
 
 
 @takes(DiagnoseOptions)
@@ -129,13 +137,26 @@ def diagnose(options: DiagnoseOptions) -> Diagnosis:
     return diagnosis
 
 
-def _results(build: Build, options: OptimizeOptions) -> dict[str, Any]:
-    return {
-        "model": build.frontend.close(build.model, options.model, in_place=options.in_place),
-        "changed": any(step.changed for step in build.trace),
-        "trace": list(build.trace),
-        "notes": list(build.notes),
-        "verification": build.verification,
-        "skipped": build.left_out,
-        "accuracy": build.accuracy,
-    }
+def _built(phases: Sequence[Callable[[Build, _O], Build]], options: _O) -> Build:
+    """A prefill graph is built first, as it sees more tokens. The graph for one token then follows its recipe."""
+    options = recipes.following_recipe(options)
+    if options.prefill is None:
+        return run_phases(phases, options)
+    start = time.monotonic()
+    prefill = run_phases(phases[: phases.index(delivering.write)], options, is_prefill=True)
+    left = max(options.time_limit - (time.monotonic() - start), 1)
+    return run_phases(phases, dataclasses.replace(options, time_limit=left), prefill=prefill)
+
+
+def _result(kind: type[Optimized], build: Build, options: OptimizeOptions) -> Any:
+    return kind(
+        model=build.frontend.close(build.model, options.model, in_place=options.in_place and not build.is_prefill),
+        changed=any(step.changed for step in build.trace),
+        trace=list(build.trace),
+        notes=list(build.notes),
+        verification=build.verification,
+        skipped=build.left_out,
+        accuracy=build.accuracy,
+        prefill=None if build.prefill is None else _result(kind, build.prefill, options),
+        **({} if build.plan is None else {"plan": build.plan}),
+    )

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from passwright.accuracy.metrics import metric_from
 from passwright.base.declarations import option
 from passwright.base.errors import InputError
-from passwright.base.files import StrPath, check_folder, check_writable
+from passwright.base.files import StrPath, check_folder, check_writable, is_same_file
 from passwright.base.wording import as_names
 from passwright.planning.assign import Target
 
@@ -26,6 +26,12 @@ if TYPE_CHECKING:
     from passwright.verification.tolerance import Tolerance
 
 _BACKEND = "A runtime, a table, TABLE@RUNTIME or a support rule; or several, in order of priority."
+_LARGEST_CACHE = 2**17
+
+
+def prefill_path(model: StrPath) -> Path:
+    """Where the prefill graph of a model with a static cache lies."""
+    return Path(model).with_suffix(f".prefill{Path(model).suffix}")
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class PartitionOptions(Demands, _Subject):
 
 @dataclass(frozen=True, kw_only=True)
 class Options(_Subject):
-    """The options of all three jobs. The edits, from `custom_ops` to `ir_version`, are made in that order."""
+    """The options of all three jobs. The edits, from `custom_ops` to `static_cache`, are made in that order."""
 
     passes: str | Pass | Iterable[object] = option("default", "--passes TEXT", "The pipeline of exact passes.")
     skip: str | Iterable[str] = option((), "--skip NAMES", "Leave out these passes, rules or lowerings.")
@@ -94,6 +100,9 @@ class Options(_Subject):
     rename: Mapping[str, str] | None = option(None, "--rename OLD=NEW", "Rename inputs or outputs.")
     opset: int | None = option(None, "--opset N", "Convert the model to this opset, newer or older.")
     ir_version: int | None = option(None, "--ir-version N", "Set the IR version.")
+    static_cache: int | None = option(
+        None, "--static-cache N", "Give a decoder a cache of fixed size, for N tokens in all, and one token a call."
+    )
 
     verify: bool = option(True, "--no-verify", "Whether to compare the results with the original's.")
     shapes: Mapping[str, Sequence[int]] | None = option(
@@ -115,6 +124,8 @@ class Options(_Subject):
     def __post_init__(self) -> None:
         if self.on_mismatch not in ("fail", "skip"):
             raise InputError(f"on_mismatch must be 'fail' or 'skip', not {self.on_mismatch!r}")
+        if self.static_cache is not None and not 2 <= self.static_cache <= _LARGEST_CACHE:
+            raise InputError(f"a static cache holds from 2 to {_LARGEST_CACHE:,} tokens, not {self.static_cache}")
         if self.strict and not self.verify:
             raise InputError("strict needs verification, which is turned off")
         if self.reproducer is not None and self.verify:
@@ -148,6 +159,9 @@ class OptimizeOptions(Options):
         "Write the weights beside the model, or in it. By default, as they came.",
     )
     in_place: bool = option(False, None, "Make the given model the result, which spares a copy.")
+    prefill: int | None = option(
+        None, "--prefill N", "With a static cache, also make a graph for N tokens a call: OUT's name with '.prefill'."
+    )
     native_ops: bool = option(False, "--native-ops", "Use the backend's own fused ops, where they are faster.")
     approximate: bool = option(False, "--approximate", "Allow inexact rewrites toward the backend.")
     max_error: float | None = option(
@@ -161,6 +175,9 @@ class OptimizeOptions(Options):
     )
     ranges: Mapping[str, Sequence[float]] | None = option(
         None, "--range NAME=LOW,HIGH", "The values that an input will take. It outranks the graph and the samples."
+    )
+    state: Mapping[str, str] | None = option(
+        None, "--state OUT=IN", "This output is fed back as this input, where the graph does not show that."
     )
     time_limit: float = option(
         600, "--time-limit SECONDS", "How long the search for a model within the budget may take."
@@ -177,6 +194,8 @@ class OptimizeOptions(Options):
         paths = (each for each in (self.model, self.output) if isinstance(each, str | os.PathLike))
         if self.save_recipe and any(Path(each).resolve() == Path(self.save_recipe).resolve() for each in paths):
             raise InputError(f"{self.save_recipe} is given for two different files")
+        if self.prefill is not None:
+            self._check_prefill(self.prefill)
         if self.approximate and self.backend is None:
             raise InputError("approximations are made only toward a backend; name one")
         if self.max_error is not None and not self.max_error > 0:
@@ -184,6 +203,19 @@ class OptimizeOptions(Options):
         metric_from(self.metric, self.max_error)
         if not self.time_limit > 0:
             raise InputError(f"the time limit must be a positive number of seconds, not {self.time_limit}")
+
+    def _check_prefill(self, tokens: int) -> None:
+        if self.static_cache is None:
+            raise InputError("a prefill graph needs a static cache; give --static-cache too")
+        if not 1 <= tokens < self.static_cache:
+            raise InputError(f"a prefill graph takes from 1 to {self.static_cache - 1} tokens here, not {tokens}")
+        if self.output is None:
+            return
+        check_writable(second := prefill_path(self.output))
+        if is_same_file(self.model, self.output) or is_same_file(self.model, second):
+            raise InputError(f"{self.model} would be overwritten, and two graphs can't be; choose another output")
+        if self.external_data is False or Path(self.output).suffix.lower() == ".onnxtxt":
+            raise InputError("the two graphs share a file of weights, so they can't be text or hold their own")
 
     @property
     def default_precision(self) -> str:
@@ -200,6 +232,8 @@ class CompileOptions(Demands, OptimizeOptions):
         super().__post_init__()
         if self.ir_version is not None and self.ir_version < 8:
             raise InputError("a fused model holds functions, which need IR version 8")
+        if self.precompiled and self.prefill and self.output is None:
+            raise InputError("two precompiled graphs share a file of compiled code, so they need an output")
 
     @property
     def default_precision(self) -> str:

@@ -1,14 +1,19 @@
 """`Runner`: run a model with each partition on its backend."""
 
+import functools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self
 
+from passwright.api.options import prefill_path
 from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath
 from passwright.base.wording import as_names
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
+from passwright.running import sequence as sequences
 from passwright.running.checking import Settings
 from passwright.running.engine import Engine, harness_for
 from passwright.running.faults import Fault
@@ -16,6 +21,7 @@ from passwright.running.streaming import Stream
 from passwright.stages.local import LocalStages
 from passwright.stages.manifest import manifest_path
 from passwright.stages.on_ray import RayStages
+from passwright.verification.sequences.state import State
 from passwright.verification.tolerance import Tolerance
 
 
@@ -59,6 +65,8 @@ class Runner:
         if tune and (pin or require_all):
             raise InputError("tuning moves nodes to the fallback, so it can't go with pinning or requiring them")
         settings = Settings(target, require_all, threads, check, recheck, tune, tolerance, reproducer)
+        self._settings, self._path = settings, Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+        self._states: dict[frozenset[tuple[str, str]], State | None] = {}
         self._engine: Engine | LocalStages | RayStages
         if (manifest := manifest_path(model)) is None:
             if ray:
@@ -88,6 +96,30 @@ class Runner:
         if isinstance(self._engine, Engine):
             return Stream(feeds, self._engine.submit, 1)
         return Stream(feeds, self._engine.submit, in_flight or 2 * len(self._engine.links))
+
+    def sequence(self, state: Mapping[str, str] | None = None) -> sequences.Sequence:
+        """A new sequence of calls, which feeds the model's cache or other state back.
+
+        `state` names pairs that the graph does not show, as `{output: input}`. The prefill graph of a model with a
+        static cache is used if it lies beside the model's file.
+        """
+        key = frozenset((state or {}).items())
+        if key not in self._states:
+            self._states[key] = self._engine.state(state or {})
+        if (found := self._states[key]) is None:
+            raise InputError("no output of the model is seen to continue an input; name them, as state={'OUT': 'IN'}")
+        if isinstance(self._engine, RayStages):
+            return sequences.Sequence(self._engine.stepper(found))
+        return sequences.Sequence(sequences.stepper_for(found, self._engine), self._prefill)
+
+    @functools.cached_property
+    def _prefill(self) -> sequences.Stepper | None:
+        if not isinstance(self._engine, Engine) or self._path is None or not prefill_path(self._path).is_file():
+            return None
+        harness, own = harness_for(prefill_path(self._path)), self._engine.state({})
+        if (state := harness.state({})) is None or own is None or own.pair is None or state.pair != own.pair:
+            return None  # it is left from another build
+        return sequences.stepper_for(state, Engine(harness, self._settings))
 
     def close(self) -> None:
         """End its threads, its actors and any private cluster."""

@@ -77,6 +77,11 @@ class Backend(Support):
         """Write an ONNX model that holds the compiled form of a whole model."""
         raise NotImplementedError
 
+    def precompile_together(self, pieces: Sequence[Piece], paths: Sequence[Path]) -> None:
+        """The same for models with the same weights. A file that they share goes into the folder of the paths."""
+        for piece, path in zip(pieces, paths):
+            self.precompile(piece, path)
+
     def tuned(self, general: Format) -> Format:
         """A number format with the settings that suit this runtime."""
         return general

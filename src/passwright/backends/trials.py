@@ -60,8 +60,11 @@ def times(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: floa
     return race([functools.partial(backend.compile(piece), feed) for piece in pieces], seconds=seconds)
 
 
-def precompile(backend: Backend, piece: Piece, path: Path) -> None:
-    backend.precompile(piece, path)
+def precompile(backend: Backend, pieces: Sequence[Piece], paths: Sequence[Path]) -> None:
+    if len(pieces) == 1:
+        backend.precompile(pieces[0], paths[0])
+    else:
+        backend.precompile_together(pieces, paths)
 
 
 def _named(results: Sequence[Any], piece: Piece) -> Values:

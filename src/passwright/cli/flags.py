@@ -109,6 +109,7 @@ _REPEATED = {
     "NAME=VALUE": _values,
     "NAMES": names_in,
     "OLD=NEW": _pairs,
+    "OUT=IN": _pairs,
     "PATTERN=B": _pins,
 }
 """By the placeholder in its usage, the parser of a flag that may be given several times."""

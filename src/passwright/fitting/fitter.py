@@ -31,7 +31,7 @@ from passwright.planning.planner import make_plan
 from passwright.planning.support import modules, names
 from passwright.running.judging import Measurement
 from passwright.running.testbed import Testbed
-from passwright.verification.observers import Statistics, Watch, joined
+from passwright.verification.observers import Statistics, Watch, joined, overlaid
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,8 @@ class Fitter:
     """The format that the user wants even where no device needs it."""
     wrong_rules: frozenset[str] = frozenset()
     """The names of the exact passes that verification found wrong for this model."""
+    lead: Recipe | None = None
+    """That of another graph of the same model. Its statistics count here too, so that the two get the same weights."""
 
     def applied(self, recipe: Recipe) -> Candidate:
         """All three steps."""
@@ -127,10 +129,13 @@ class Fitter:
         """The second step: observe the model on the samples, and scale its values in place."""
         model = candidate.prepared.model
         formats = [*candidate.recipe.formats, *self.wanted(candidate)]
-        recipe = dataclasses.replace(candidate.recipe, statistics=self.observed(model, formats))
+        statistics = overlaid(self.observed(model, formats), self.lead.statistics if self.lead else {})
+        recipe = dataclasses.replace(candidate.recipe, statistics=statistics)
         result = candidate.prepared.followed_by(self._run(recipe.scaling(), model, recipe))
         if (integers := integers_among(formats)) is not None:
             seen = self._statistics(model, watch_for_calibration(facts := facts_about(model)))
+            if self.lead is not None and self.lead.calibration is not None:
+                seen = overlaid(seen, self.lead.calibration.statistics)
             calibration = Calibration(facts, seen, integers, fits_samples=bool(self.testbed.cases.held_out))
             recipe = dataclasses.replace(recipe, calibration=calibration)
         return Candidate(recipe, result, result)

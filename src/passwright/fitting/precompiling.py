@@ -1,5 +1,10 @@
 """A model that holds the code which its backend compiled it to, and so loads without compiling."""
 
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
 import onnx_ir as ir
 
 import onnx
@@ -10,16 +15,40 @@ from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
 from passwright.onnx.io import reader
+from passwright.onnx.io.writer import SHARED_FILES
 
 
 def precompiled(model: ir.Model, runtime: Backend) -> ir.Model:
+    with _compiled([model], runtime, "compiled.onnx") as (compiled, _):
+        return compiled[0]
+
+
+def precompiled_together(models: Sequence[ir.Model], runtime: Backend, name: str) -> list[ir.Model]:
+    """If the runtime lets them share weights, their code is in a file beside them, which it names after `name`."""
+    with _compiled(models, runtime, name) as (compiled, others):
+        shared = {path.name: path.read_bytes() for path in others}
+    for model in compiled:
+        model.meta[SHARED_FILES] = shared
+    return compiled
+
+
+@contextlib.contextmanager
+def _compiled(models: Sequence[ir.Model], runtime: Backend, name: str) -> Iterator[tuple[list[ir.Model], set[Path]]]:
+    """The compiled models, and the other files that the runtime wrote."""
     report_progress(f"compiling for {runtime.name}")
-    with on_disk(model) as piece:
-        path = piece.path.with_name("compiled.onnx")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="passwright-")))
+        pieces = [stack.enter_context(on_disk(model)) for model in models]
+        paths = [folder / (f"{number}.{name}" if number else name) for number in range(len(models))]
         try:
-            runtime.call_in_child(trials.precompile, piece, path)
+            runtime.call_in_child(trials.precompile, pieces, paths)
         except Failure as failure:
             raise InputError(f"{runtime.name} can't precompile the model: {failure.detail}") from failure
-        if not path.exists():
+        if not all(path.exists() for path in paths):
             raise InputError(f"{runtime.name} can't precompile the model: it compiles no part of it")
-        return reader.from_proto(onnx.load(path))  # the folder goes, so nothing may stay on disk
+        compiled = [
+            reader.from_proto(onnx.load(path)) for path in paths
+        ]  # the folder goes, so nothing may stay on disk
+        for new, old in zip(compiled, models):
+            new.metadata_props.update(old.metadata_props)
+        yield compiled, set(folder.iterdir()).difference(paths)

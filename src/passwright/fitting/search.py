@@ -45,7 +45,7 @@ class Search:
     def __init__(self, fitter: Fitter, start: Recipe, seconds: float) -> None:
         self._fitter, self._testbed, self._start, self._deadline = fitter, fitter.testbed, start, Deadline(seconds)
         self._goal = Goal(
-            self._testbed.budget.max_error, bool(fitter.target.backends), self._testbed.cases.sample_count
+            self._testbed.budget.max_error, bool(fitter.target.backends), self._testbed.cases.independent_count
         )
         self._integers = integers_among(fitter.formats)
         self._allocation: Allocation | None = None
@@ -74,6 +74,18 @@ class Search:
         if self._cut_short and not self._causes:
             self._causes = ["nodes that were not found within the time limit; raise --time-limit"]
         return self._unless_slower(chosen())
+
+    def following(self, lead: Candidate) -> Candidate:
+        """What was chosen for another graph of the same model, if that does as well here. Else search on."""
+        chosen, fitter = lead.recipe, self._fitter
+        if not chosen.is_as_given:
+            same = {name: getattr(chosen, name) for name in ("repairs", "left_out", "forms", "widths")}
+            prepared = fitter.scaled(fitter.rewritten(dataclasses.replace(self._start, **same)))
+            candidate = fitter.measured(fitter.converted(prepared, lead.asked_wide))
+            if self._goal.is_met_by(candidate) and candidate.footprint[0] <= lead.footprint[0]:
+                return candidate
+        self._notes.append("the two graphs needed different recipes, so they share fewer weights")
+        return self.best()
 
     def accepted(self, best: Candidate) -> Accuracy:
         """Its accuracy, if it is within the budget. Else raise an error with the causes, and what would help."""

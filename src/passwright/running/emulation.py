@@ -90,16 +90,25 @@ class _OnEmulator(Testbed):
         return None
 
     def _measure_on_emulator(self, view: OnnxView, judge: Judge) -> Measurement:
-        """Run as many of the stand-in's worst cases as are affordable, and any that it finds over the budget."""
+        """Run as many of the stand-in's worst cases as are affordable, and any that it finds over the budget.
+
+        Where a whole run is too much, the emulator makes its worst step, from the state that the stand-in reached.
+        """
         model = view.model
-        affordable = min(max(int(_EMULATED_WORK / (sum(map(view.work, range(len(view.ops)))) + 1)), 1), _MOST_EMULATED)
+        within_reach = int(_EMULATED_WORK / (sum(map(view.work, range(len(view.ops)))) + 1))
+        affordable = min(max(within_reach, 1), _MOST_EMULATED)
         rounds = self._device.runtime.emulator_rounds
         estimates = [0.0] * len(self.cases)
-        if affordable < len(self.cases) or not rounds:
+        emulates_runs = rounds and sum(len(run.steps) for run in self.cases.runs) <= within_reach
+        along = worst_by_slack(judge.errors_along(self.cases), self.budget.metric) if emulates_runs else []
+        if affordable < len(self.cases) or not emulates_runs:
             with Judge(
                 self.original, self.budget, _rounded(self._device, model, judge.refusals or ()), self._load_on_reference
             ) as stand_in:
                 estimates = [stand_in.error(case).error for case in self.cases]
+                if not emulates_runs:
+                    along = worst_by_slack(stand_in.errors_along(self.cases), self.budget.metric)
+                    along += [judge.error(case) for _, case in along if not self.budget.metric.is_pooled]
         order = sorted(range(len(self.cases)), key=lambda number: -estimates[number])
         first = next(number for number in order if number < self.cases.sample_count)
         results: dict[int, CaseError] = {}
@@ -112,7 +121,7 @@ class _OnEmulator(Testbed):
                 break
             results[number] = judge.error(self.cases[number])
         estimated = (CaseError(estimates[at], self.cases[at]) for at in order if at not in results or not rounds)
-        errors = worst_by_slack(itertools.chain(results.values(), estimated), self.budget.metric)
+        errors = worst_by_slack(itertools.chain(results.values(), estimated, along), self.budget.metric)
         return Measurement(errors, judge.refusals, confirmed=results[first].case, estimate=max(estimates))
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from passwright.accuracy.ranges import check_in_range
@@ -19,6 +19,7 @@ from passwright.running.streaming import Pending
 from passwright.running.timing import tuned
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness
+from passwright.verification.sequences.state import State
 
 
 def harness_for(source: Any, *, trust: bool = False) -> Harness:
@@ -54,6 +55,9 @@ class Engine:
     def __call__(self, given: object) -> Values:
         compiled, arguments = self.prepared(given)
         return compiled.handover.harness.results(compiled(arguments))
+
+    def state(self, pairs: Mapping[str, str]) -> State | None:
+        return self.harness.state(pairs)
 
     def submit(self, given: object) -> Pending:
         """A whole model has no stages to overlap, so it runs once its result is asked for."""

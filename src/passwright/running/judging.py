@@ -6,20 +6,20 @@ import contextlib
 import functools
 import math
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from passwright.accuracy.budget import Budget
-from passwright.accuracy.cases import Case
+from passwright.accuracy.cases import Case, Cases, step_description
 from passwright.accuracy.metrics import Metric
 from passwright.backends.isolated import Loaded
 from passwright.base.child_process import Failure
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.frontend.ties import Ties
-from passwright.verification.executable import Executable
+from passwright.verification.executable import Executable, Values
 
 Loader = Callable[[Any], AbstractContextManager[Loaded]]
 
@@ -64,6 +64,18 @@ def worst_by_slack(errors: Iterable[CaseError], metric: Metric) -> list[CaseErro
     return [worst[slack] for slack in sorted(worst)]
 
 
+def steps_along(cases: Cases, model: Executable) -> Iterator[tuple[Case, Values]]:
+    """Each step of the runs as a case, with what the model makes of it once it has made all the steps before."""
+    for run in cases.runs:
+        assert cases.state is not None
+        past = run.start
+        for number, (new, expected) in enumerate(run.steps, run.first):
+            description = step_description(number if past.is_open is None else past.length)
+            actual = model(feed := cases.state.feed(past, new))
+            yield Case(feed, expected, description, is_edge=True), actual
+            past = cases.state.after(past, new, actual)
+
+
 class Judge(contextlib.ExitStack):
     """Gives a model's error on one case after another, and forgives the decisions that it turns at ties."""
 
@@ -75,7 +87,13 @@ class Judge(contextlib.ExitStack):
 
     def error(self, case: Case) -> CaseError:
         """The error, and the case with the outputs that it is the distance from."""
-        actual = self._run(case.feed)
+        return self._error(case, self._run(case.feed))
+
+    def errors_along(self, cases: Cases) -> Iterator[CaseError]:
+        """The same for each step of the runs, in which the model is fed its own state."""
+        return (self._error(case, actual) for case, actual in steps_along(cases, self._run))
+
+    def _error(self, case: Case, actual: Values) -> CaseError:
         error = self._budget.error(case, actual)
         if error > self._budget.max_error / 2 and self._showing_decisions is not None:
             ties, run = self._showing_decisions

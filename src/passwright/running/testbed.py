@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -25,7 +26,7 @@ from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.precision.integers.folding import with_weights_in_floats
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
-from passwright.running.judging import CaseError, Judge, Measurement, worst_by_slack
+from passwright.running.judging import CaseError, Judge, Measurement, steps_along, worst_by_slack
 from passwright.verification.executable import Chain, Executable, Values
 from passwright.verification.harness import Harness, Members
 from passwright.verification.tolerance import is_float
@@ -58,23 +59,24 @@ class Testbed:
         return self
 
     def scores(self, model: ir.Model) -> dict[str, Scores]:
-        """For each float output, on the held-out samples if there are any."""
-        cases = [self.cases[number] for number in (self.cases.held_out or range(self.cases.sample_count))[:_SCORED]]
+        """For each float output but the state: along the runs, or else on the held-out samples if there are any."""
+        numbers = (self.cases.held_out or range(self.cases.sample_count))[:_SCORED]
         with self.quick.load(model) as (run, _):
-            results = [run(case.feed) for case in cases]
-        floats = [
-            name for name, each in cases[0].expected.items() if isinstance(each, np.ndarray) and is_float(each.dtype)
-        ]
-        return {
-            name: scores_of((case.expected[name], got[name]) for case, got in zip(cases, results)) for name in floats
-        }
+            samples = ((case, run(case.feed)) for case in map(self.cases.__getitem__, numbers))
+            pairs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+            for case, got in steps_along(self.cases, run) if self.cases.runs else samples:
+                for name, want in case.expected.items():
+                    if isinstance(want, np.ndarray) and is_float(want.dtype):
+                        pairs.setdefault(name, []).append((want, got[name]))
+        return {name: scores_of(each) for name, each in pairs.items()}
 
     def measure(self, model: Any) -> Measurement:
         """The worst error of a model over the cases."""
         report_progress(f"measuring the error on {self.name}")
         try:
             with Judge(self.original, self.budget, model, self.load) as judge:
-                errors = worst_by_slack(map(judge.error, self.cases), self.budget.metric)
+                found = itertools.chain(map(judge.error, self.cases), judge.errors_along(self.cases))
+                errors = worst_by_slack(found, self.budget.metric)
                 return Measurement(errors, judge.refusals, confirmed=errors[0].case)
         except Failure as failure:
             return Measurement(failure=failure.detail)

@@ -16,10 +16,13 @@ from passwright.onnx.io.reader import DATA_FILES
 from passwright.running.checking import Settings
 from passwright.running.engine import harness_for
 from passwright.running.faults import Fault
+from passwright.running.sequence import Stepper
 from passwright.running.streaming import Pending
+from passwright.stages.held_sequences import HeldSequence, LostState
 from passwright.stages.ray_cluster import connection, ray_module
 from passwright.stages.split_model import Checked, Link, SplitModel, Stage
 from passwright.verification.executable import Chain, Values
+from passwright.verification.sequences.state import Past, State
 
 _CHUNK_BYTES = 64 * 2**20
 _MEMORY_PER_BYTE = 1.5
@@ -39,16 +42,31 @@ class _StageActor:
             # The model keeps its files open, so nothing is left on disk if the actor is killed.
             self._stage = Stage(link.stage, harness_for(Path(folder, link.stage.file)), settings)
         self._handed_on = link.handed_on
+        self._sequences: dict[int, tuple[int, Past]] = {}
+        """For each sequence, how many of its steps this actor has made, and what it holds after them."""
 
     def run(self, values: Values, check: bool) -> Values:
         return Chain([Checked(self._stage) if check else self._stage], self._handed_on)(values)
+
+    def step(self, values: Values, own: State, sequence: int, number: int) -> Values:
+        """Like `run`, with the stage's `own` state fed from here and kept here."""
+        done, past = self._sequences.get(sequence, (0, Past())) if number else (0, Past())
+        if done != number:
+            raise LostState
+        made = Chain([self._stage], None)(own.feed(past, values))
+        self._sequences[sequence] = number + 1, own.after(past, values, made)
+        staying = own.outputs.union(each.input.name for each in own.carried)
+        return {name: made[name] for name in self._handed_on - staying if name in made}
+
+    def forget(self, sequence: int) -> None:
+        self._sequences.pop(sequence, None)
 
     def faults(self) -> list[Fault]:
         return list(self._stage.faults)
 
 
 class RayStages(SplitModel):
-    """A stage holds no state between calls, so Ray may repeat the call that an actor died in."""
+    """Ray may repeat the call that an actor died in. If that was a step of a sequence, the actor says what it lost."""
 
     def __init__(self, path: Path, settings: Settings, address: str | None) -> None:
         super().__init__(path)
@@ -77,10 +95,30 @@ class RayStages(SplitModel):
         last = self._chained(given, check=False)
         return lambda: copy.deepcopy(self.results(self._result(last)))  # arrays in the object store are read-only
 
-    def _chained(self, given: object, *, check: bool) -> Any:
-        """Each actor is given a reference to the result of the one before, so values never pass through here."""
+    def stepper(self, state: State) -> Stepper:
+        """For one sequence, whose state stays in the stages as far as it can."""
+        owned = self.owned_by_stages(state)
+
+        def call(values: Values, sequence: int, number: int) -> Pending:
+            self._check_is_open()
+            for actor, own in zip(self.actors, owned):
+                values = actor.step.remote(values, own, sequence, number)
+            return lambda: copy.deepcopy(self._result(values))
+
+        def forget(sequence: int) -> None:
+            for actor in self.actors if self.close.alive else ():
+                actor.forget.remote(sequence)
+
+        held = {each.input.name for own in owned for each in own.carried}
+        return Stepper(state, HeldSequence(state, held, self.feed, call, forget))
+
+    def _check_is_open(self) -> None:
         if not self.close.alive:
             raise InputError("the runner is closed")
+
+    def _chained(self, given: object, *, check: bool) -> Any:
+        """Each actor is given a reference to the result of the one before, so values never pass through here."""
+        self._check_is_open()
         return functools.reduce(lambda values, actor: actor.run.remote(values, check), self.actors, self.feed(given))
 
     def _result(self, reference: Any) -> Any:
@@ -90,6 +128,8 @@ class RayStages(SplitModel):
             cause: BaseException = error
             while isinstance(cause, self._ray.exceptions.RayTaskError):
                 cause = cause.cause
+            if isinstance(cause, LostState):
+                raise LostState from error
             if isinstance(cause, InputError):
                 raise InputError(str(cause)) from error
             raise PasswrightError(f"a stage failed on Ray: {first_line(cause)}") from error

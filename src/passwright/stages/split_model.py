@@ -1,18 +1,22 @@
 """A split model as its runners see it: its inputs, and what each stage reads and hands on."""
 
 import gc
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from passwright.base.errors import InputError
+from passwright.onnx.decoders.metadata import state_of
 from passwright.planning.plan import Plan
 from passwright.running.checking import Settings
 from passwright.running.engine import Engine, harness_for
 from passwright.running.faults import Fault
+from passwright.stages.joining import joined
 from passwright.stages.manifest import StageFile, read_manifest
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Harness, InputSpec
 from passwright.verification.inputs.feeds import conformed
+from passwright.verification.sequences.state import Carried, State
 
 _WORTH_COLLECTING = 2**20
 
@@ -60,7 +64,7 @@ class Checked(Executable):
 
 class SplitModel:
     def __init__(self, path: Path) -> None:
-        self.manifest, self.folder = read_manifest(path), path.parent
+        self.manifest, self.folder, self._path = read_manifest(path), path.parent, path
         stages, outputs = self.manifest.stages, self.manifest.outputs
         self.harnesses = [harness_for(self.folder / stage.file) for stage in stages]
         self.links = [
@@ -77,8 +81,22 @@ class SplitModel:
     def plan(self) -> Plan:
         raise InputError("a split model has no one plan, but one for each stage")
 
-    def feed(self, given: object) -> Values:
-        return conformed(given, self._specs)
+    def state(self, pairs: Mapping[str, str]) -> State | None:
+        return state_of(joined(self._path)[0], pairs)
+
+    def owned_by_stages(self, state: State) -> list[State]:
+        """For each stage, the state that it continues and that no other stage reads."""
+
+        def is_own(carried: Carried, stage: StageFile) -> bool:
+            names = {carried.input.name, carried.output}
+            readers = [each for each in self.manifest.stages if not names.isdisjoint(each.inputs)]
+            is_continued = carried.output in stage.outputs or carried.output not in self.manifest.outputs
+            return readers == [stage] and is_continued
+
+        return [State(tuple(each for each in state.carried if is_own(each, stage))) for stage in self.manifest.stages]
+
+    def feed(self, given: object, without: Collection[str] = ()) -> Values:
+        return conformed(given, [spec for spec in self._specs if spec.name not in without])
 
     def results(self, values: Values) -> Values:
         return {name: values[name] for name in self.manifest.outputs}

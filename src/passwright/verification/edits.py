@@ -53,6 +53,7 @@ class EditTrial(contextlib.ExitStack):
     ) -> None:
         """`after` is the edited model. The other arguments are those of a `Verifier`."""
         super().__init__()
+        before.timeout = timeout
         self.before, self.after = before, before.rewritten(after)
         self._inputs, self._shapes, self._tolerance, self._timeout = inputs, shapes, tolerance, timeout
         self._runs: dict[Harness, Executable] = {}
@@ -64,6 +65,12 @@ class EditTrial(contextlib.ExitStack):
             if (fed := self._verifier_of(self.before, self._inputs, self._shapes)).samples:
                 return fed
         return self._verifier_of(self.before, None, None)
+
+    @functools.cached_property
+    def tolerance(self) -> Tolerance:
+        from passwright.verification.verifier import tolerance_for
+
+        return tolerance_for(self.before, self._tolerance)
 
     def samples(self, most: int | None = None) -> Iterator[Sample]:
         """Inputs that the model took before the edit, none of them empty, with the outputs that it gave."""
@@ -104,15 +111,16 @@ def check_edit(edit: Edit, trial: EditTrial) -> str | None:
     from passwright.verification.tolerance import differences
 
     with trial:
+        is_compared = False
         for expected, actual, doubt in edit.comparisons(trial):
             if expected is None:
                 return doubt
-            found = list(differences(expected, actual, trial.verifier.tolerance))
-            if not found or trial.verifier.within_noise(found, 0):
+            found, is_compared = list(differences(expected, actual, trial.tolerance)), True
+            if not found or (trial.verifier.samples and trial.verifier.within_noise(found, 0)):
                 continue
             if doubt:
                 return f"{doubt}: the output {found[0]}"
             raise MismatchError(Verification("different", f"after {edit.name}, the output {found[0]}"), [], [])
-        if "verifier" in vars(trial) and not any(trial.samples(1)):
+        if not is_compared and "verifier" in vars(trial) and not any(trial.samples(1)):
             return f"{edit.name} could not be compared with the original: {trial.verifier.baseline.doubt}"
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -17,6 +17,8 @@ from passwright.verification.executable import Executable, Values
 
 if TYPE_CHECKING:
     import numpy as np
+
+    from passwright.verification.sequences.state import State
 
 Members = Sequence[int]
 """A group of nodes, by their numbers in the view, in an order in which they can run."""
@@ -136,6 +138,12 @@ class Harness(ABC):
     def stated_ranges(self) -> dict[str, Interval]:
         """The ranges of inputs that an inexact model says it was made for."""
         return {}
+
+    def state(self, pairs: Mapping[str, str], sample: Values | None = None) -> State | None:
+        """What the model carries from one call to the next, with the `{output: input}` pairs that the user names."""
+        if pairs:
+            raise InputError("outputs are fed back in ONNX models only")
+        return None
 
     def quantised_outputs(self) -> dict[str, float]:
         """The zero point of each output whose integers stand for real numbers."""

@@ -99,3 +99,11 @@ def merged(first: Statistics, second: Statistics) -> Statistics:
         for name, statistic in found.items():
             known[name] = observer.merge(known[name], statistic) if name in known else statistic
     return both
+
+
+def overlaid(own: Statistics, other: Statistics) -> Statistics:
+    """The own statistics, but the other's for each value that both have seen."""
+    return {
+        observer: {name: other.get(observer, {}).get(name, statistic) for name, statistic in found.items()}
+        for observer, found in own.items()
+    }

@@ -37,6 +37,14 @@ _SLACK = 8
 """How many times further than the nudged original a model may land, and still owe it to rounding."""
 
 
+def tolerance_for(harness: Harness, given: Tolerance | None) -> Tolerance:
+    """Unless the user has set it, that of the narrowest float that the model computes in."""
+    given = given or Tolerance()
+    if given.rtol is None and (narrowest := harness.narrowest_float()):
+        return Tolerance(DEFAULT_RTOL[narrowest], given.atol)
+    return given
+
+
 class Verifier:
     """Runs the original once, then judges any number of candidates against it."""
 
@@ -54,9 +62,7 @@ class Verifier:
         if timeout is not None and not timeout > 0:
             raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
         harness.timeout = timeout
-        self.harness, self.tolerance = harness, tolerance or Tolerance()
-        if self.tolerance.rtol is None and (narrowest := harness.narrowest_float()):
-            self.tolerance = Tolerance(DEFAULT_RTOL[narrowest], self.tolerance.atol)
+        self.harness, self.tolerance = harness, tolerance_for(harness, tolerance)
         self.baseline = Baseline(harness, inputs, shapes or {}, thorough=thorough, vary=vary)
         self.samples = self.baseline.samples
         self._accepted = Spool[Values]()

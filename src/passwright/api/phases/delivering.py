@@ -6,7 +6,7 @@ from pathlib import Path
 from passwright.accuracy import ranges
 from passwright.api.build import Build
 from passwright.api.models import priced
-from passwright.api.options import CompileOptions, OptimizeOptions
+from passwright.api.options import CompileOptions, OptimizeOptions, prefill_path
 from passwright.backends.device import Device
 from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
@@ -46,7 +46,7 @@ def place(build: Build, options: CompileOptions) -> Build:
     """Plan which nodes run on which device. A plan that places none is a failure."""
     report_progress("partitioning")
     view = build.frontend.view(build.model)
-    target = priced(build.target, view, options.inputs)
+    target = priced(build.target, view, build.inputs)
     if build.measured is None:
         plan = make_plan(view, target, require_all=options.require_all)
     else:
@@ -63,9 +63,16 @@ def fuse(build: Build, options: CompileOptions) -> Build:
     assert build.plan is not None
     if not options.precompiled:
         return dataclasses.replace(build, model=build.frontend.fuse(build.model, build.plan), file=None)
-    from passwright.fitting.precompiling import precompiled
+    from passwright.fitting.precompiling import precompiled, precompiled_together
 
-    return dataclasses.replace(build, model=precompiled(build.model, build.target.backends[0].runtime), file=None)
+    runtime = build.target.backends[0].runtime
+    if build.is_prefill:  # it is compiled with the other graph
+        return build
+    if build.prefill is None:
+        return dataclasses.replace(build, model=precompiled(build.model, runtime), file=None)
+    assert options.output is not None
+    first, second = precompiled_together([build.prefill.model, build.model], runtime, Path(options.output).name)
+    return dataclasses.replace(build, model=second, file=None, prefill=dataclasses.replace(build.prefill, model=first))
 
 
 def state_ranges(build: Build, options: OptimizeOptions) -> Build:
@@ -79,13 +86,24 @@ def write(build: Build, options: OptimizeOptions) -> Build:
     """Write the model to a draft, check that file, and rename it to the output. With no output, check the model."""
     if build.is_written:
         return build
-    if options.output is not None:
-        report_progress(f"writing {options.output}")
+    builds = [build] if build.prefill is None else [build, build.prefill]
+    if options.output is None:
+        for each in builds if build.plan else ():  # without a plan, it is the very model that was verified or measured
+            _check(each, None)
+        return build
+    report_progress(f"writing {options.output}")
+    if build.prefill is None:
         with build.frontend.draft(build.model, options.output) as draft:
             _check(build, draft.path)
             draft.publish()
-    elif build.plan is not None:  # without one, the model is the very one that was verified or measured
-        _check(build, None)
+        return build
+    from passwright.onnx.io.sharing import drafted_together
+
+    targets = Path(options.output), prefill_path(options.output)
+    with drafted_together({target: each.model for target, each in zip(targets, builds)}) as drafts:
+        for target, each in zip(targets, builds):
+            _check(each, drafts.path_of(target))
+        drafts.publish()
     return build
 
 

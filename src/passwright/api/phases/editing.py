@@ -20,7 +20,7 @@ from passwright.verification.verdict import InconclusiveError, Verification
 
 def take_over_model(build: Build, options: OptimizeOptions) -> Build:
     """Let the passes change the user's own model, if that is to become the result anyway."""
-    return dataclasses.replace(build, owns_model=build.owns_model or options.in_place)
+    return dataclasses.replace(build, owns_model=build.owns_model or (options.in_place and not build.is_prefill))
 
 
 def aim_at_devices(build: Build, options: Options) -> Build:
@@ -66,12 +66,12 @@ def fix_sample_shapes(build: Build, options: Options) -> Build:
     """For a device that needs fixed shapes, give the inputs those of the samples."""
     devices = build.target.backends
     is_wanted = bool(devices) and devices[0].needs_static_shapes and build.frontend.name == "onnx"
-    if not is_wanted or options.inputs is None or options.dynamic_shapes:
+    if not is_wanted or build.inputs is None or options.dynamic_shapes:
         return build
     harness = build.frontend.harness(build.model)
     dynamic = [spec for spec in harness.inputs if spec.dims is None or not all(isinstance(d, int) for d in spec.dims)]
     seen: dict[str, set[tuple[int, ...]]] = {spec.name: set() for spec in dynamic if spec.dtype is not None}
-    for feed in given_feeds(options.inputs, harness) if seen else ():
+    for feed in given_feeds(build.inputs, harness) if seen else ():
         for name in seen.keys() & feed.keys():
             seen[name].add(feed[name].shape)
     for name in [name for name, shapes in seen.items() if len(shapes) > 1]:
@@ -93,7 +93,7 @@ def edited(build: Build, edit: Pass, options: Options) -> Build:
     may_change = build.owns_model and not is_checked
     result = build.runner.run([edit], before if may_change else build.frontend.clone(before))
     if options.verify and isinstance(edit, Edit) and result.changed:
-        settings = options.inputs, options.shapes, options.tolerance, options.timeout
+        settings = build.inputs, options.shapes, options.tolerance, options.timeout
         trial = EditTrial(build.frontend.harness(before), result.model, *settings)
         if (doubt := check_edit(edit, trial)) and not options.unchecked_edits:
             raise InconclusiveError(Verification("inconclusive", f"{doubt}; --unchecked-edits makes it anyway"))

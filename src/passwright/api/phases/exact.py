@@ -30,7 +30,7 @@ def verifier_of(build: Build, options: Options) -> Verifier:
     if build.verifier is not None:
         return build.verifier
     harness = build.frontend.harness(build.model, build.file)
-    return Verifier(harness, options.inputs, options.shapes, options.tolerance, options.timeout)
+    return Verifier(harness, build.inputs, options.shapes, options.tolerance, options.timeout)
 
 
 def run_passes(build: Build, options: Options) -> Build:
@@ -76,8 +76,8 @@ def add_native_ops(build: Build, options: OptimizeOptions) -> Build:
     if not (runtime := devices[0].runtime).native_fusions():
         return build.noting(f"{runtime.name} offers no fusions into ops of its own")
     assert plain is not None
-    if build.recipe is not None:
-        kinds, notes = build.recipe.fusions or [], list[str]()
+    if (settled := build.prefill or build.recipe) is not None:
+        kinds, notes = settled.fusions or [], list[str]()
     elif (verifier := verifier_of(build.after(plain), options)).samples:
         trials = dataclasses.replace(build.runner, site_check=None).for_trials()
         kinds, notes = faster_fusions(plain.model, runtime, verifier.samples[0].feed, trials, build.pipeline)
@@ -96,7 +96,8 @@ def verify(build: Build, options: Options) -> Build:
 
 def verify_as_written(build: Build, options: OptimizeOptions) -> Build:
     """Like `verify`. If no later phase can change the model, write it now and verify the file, which saves a run."""
-    return _verified(build, options, None if build.narrows or options.approximate else options.output)
+    is_final = not (build.narrows or options.approximate or options.prefill)
+    return _verified(build, options, options.output if is_final else None)
 
 
 def _verified(build: Build, options: Options, output: StrPath | None) -> Build:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from passwright.accuracy.budget import Budget
-from passwright.accuracy.cases import Cases, cases_for
+from passwright.accuracy.cases import Cases, Sequences, cases_for, script_count
 from passwright.accuracy.metrics import Metric, metric_from
 from passwright.api.build import Build
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions, Options
@@ -54,7 +54,6 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
     """Search for a recipe that gives the devices the number formats that they need, within the budget."""
     if not (build.narrows or build.must_measure):
         return build
-    from passwright.fitting.recipe_files import choices_of
     from passwright.fitting.search import Search, plain_recipe
 
     formats = _formats(build)
@@ -67,11 +66,17 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
     testbed = _testbed(build, verifier, options, build.target.backends, rounds=rounds, formats=formats)
     start = plain_recipe(fitter := _fitter(build, testbed, formats), approximate=options.approximate)
     search = Search(fitter, start, options.time_limit)
-    best = search.best() if build.recipe is None else fitter.measured(build.recipe.applied(fitter, start))
-    choices = choices_of(best.recipe, best.asked_wide)
-    build = build.after(
-        best.result, accuracy=search.accepted(best), testbed=testbed, measured=best.measured, choices=choices
-    )
+    lead = build.prefill or build
+    if lead.fitted is not None:
+        best = search.following(lead.fitted)
+    elif build.recipe is not None:
+        best = fitter.measured(build.recipe.applied(fitter, start))
+    else:
+        best = search.best()
+    accuracy = search.accepted(best)
+    if lead.accuracy is not None and not accuracy.layers:
+        accuracy = dataclasses.replace(accuracy, layers=lead.accuracy.layers, attempts=lead.accuracy.attempts)
+    build = build.after(best.result, accuracy=accuracy, testbed=testbed, measured=best.measured, fitted=best)
     return build.noting(*search.notes_on(best))
 
 
@@ -137,8 +142,18 @@ def _testbed(
     if quantises := integers_among(formats) is not None:
         check_samples(samples, original.inputs)
     is_lenient = bool(devices) or quantises
+    sequences = None
+    if (state := original.state(options.state or {}, samples[0].feed)) is not None:
+        is_demanded = bool(options.state or build.scripts)
+        sequences = Sequences(state, build.scripts, script_count(quantises=quantises), is_demanded)
     cases = cases_for(
-        original, samples, options.ranges or {}, rounds=rounds, is_lenient=is_lenient, quantises=quantises
+        original,
+        samples,
+        options.ranges or {},
+        rounds=rounds,
+        is_lenient=is_lenient,
+        quantises=quantises,
+        sequences=sequences,
     )
     has_grids = quantises or any("QuantizeLinear" in op or "QLinear" in op for op in build.frontend.count(build.model))
     metric = metric_from(options.metric, options.max_error)
@@ -151,4 +166,7 @@ def _fitter(build: Build, testbed: Testbed, formats: list[Format]) -> Fitter:
     from passwright.fitting.fitter import Fitter
 
     wrong = frozenset(culprit.step for culprit in build.left_out)
-    return Fitter(build.model, build.target, testbed, formats, build.runner, build.pipeline, build.everywhere, wrong)
+    lead = build.prefill.fitted.recipe if build.prefill and build.prefill.fitted else None
+    return Fitter(
+        build.model, build.target, testbed, formats, build.runner, build.pipeline, build.everywhere, wrong, lead
+    )

@@ -39,8 +39,8 @@ def following_recipe(options: _O) -> _O:
 
 
 def open_recipe(build: Build, options: OptimizeOptions) -> Build:
-    """Note which graph a recipe is for, and refuse one that was made for another."""
-    if options.recipe is None and options.save_recipe is None:
+    """Note which graph a recipe is for, and refuse one that was made for another. Of two graphs, the prefill has it."""
+    if (options.recipe is None and options.save_recipe is None) or build.prefill is not None:
         return build
     if build.frontend.name != "onnx":
         raise InputError("recipes are for ONNX models only")
@@ -56,13 +56,15 @@ def open_recipe(build: Build, options: OptimizeOptions) -> Build:
 
 def save_recipe(build: Build, options: OptimizeOptions) -> Build:
     """Write the recipe, once the model is known to be good."""
-    if options.save_recipe is None or build.subject is None:
+    lead = build.prefill or build
+    if options.save_recipe is None or lead.subject is None:
         return build
     from passwright.accuracy.metrics import metric_from
-    from passwright.fitting.recipe_files import NO_CHOICES, StoredRecipe
+    from passwright.fitting.recipe_files import NO_CHOICES, StoredRecipe, choices_of
 
     precision, metric = options.precision or options.default_precision, metric_from(options.metric, options.max_error)
     max_error = metric.max_error if metric.function is None else None
-    settings = getattr(precision, "name", precision), max_error, build.fusions, options.approximate
-    StoredRecipe(build.subject, *settings, build.choices or NO_CHOICES).write(options.save_recipe)  # type: ignore[arg-type]
+    settings = getattr(precision, "name", precision), max_error, lead.fusions, options.approximate
+    choices = NO_CHOICES if lead.fitted is None else choices_of(lead.fitted.recipe, lead.fitted.asked_wide)
+    StoredRecipe(lead.subject, *settings, choices).write(options.save_recipe)  # type: ignore[arg-type]
     return build

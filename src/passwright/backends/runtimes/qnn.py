@@ -3,6 +3,7 @@
 import dataclasses
 import platform
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from passwright.backends.piece import Piece, on_disk
@@ -103,6 +104,16 @@ class Qnn(OnnxRuntime):
             model = onnx.parser.parse_model(_IN_FLOATS).SerializeToString()
             _idle_sessions[self.cache_identity()] = self.session(model, self.settings(optimize=False))
         return super().refusals(piece)
+
+    def precompile_together(self, pieces: Sequence[Piece], paths: Sequence[Path]) -> None:
+        """The provider gathers the graphs in one context, and writes that with the last session."""
+        sessions = []
+        for piece, path in zip(pieces, paths):
+            settings = self.settings(optimize=self.optimize)
+            entries = {"context_enable": 1, "context_embed_mode": 0, "context_file_path": path, "share_ep_contexts": 1}
+            for key, value in (entries | {"stop_share_ep_contexts": int(piece is pieces[-1])}).items():
+                settings.add_session_config_entry(f"ep.{key}", str(value))
+            sessions.append(self.session(piece.path, settings))
 
     def _own_chip(self) -> Chip:
         """Ask the device that this program runs on which formats it has."""

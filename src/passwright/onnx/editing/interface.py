@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -22,6 +23,8 @@ from passwright.verification.executable import Values
 
 INPUT_RANGES = "passwright.input_ranges"
 """The key, in a model's metadata, of the ranges of inputs that it was made for."""
+STATE = "passwright.state"
+"""The key of the roles that the inputs and outputs of a model with a static cache have."""
 
 _MOST_SUGGESTED = 5000
 
@@ -104,6 +107,8 @@ class Rename(Edit):
             value.name = name
         if (stated := model.metadata_props.get(INPUT_RANGES)) is not None:
             model.metadata_props[INPUT_RANGES] = ranges.as_text(_renamed(ranges.from_text(stated), self.names))
+        if (state := model.metadata_props.get(STATE)) is not None:
+            model.metadata_props[STATE] = json.dumps(_with_texts_renamed(json.loads(state), self.names))
         return any(old != new for old, new in self.names.items())
 
     def comparisons(self, trial: EditTrial) -> Iterator[Comparison]:
@@ -162,6 +167,14 @@ def _drop_unused(model: ir.Model, once_needed: list[ir.Value]) -> None:
 
 def _renamed(values: Values, names: Mapping[str, str]) -> Values:
     return {names.get(name, name): value for name, value in values.items()}
+
+
+def _with_texts_renamed(document: object, names: Mapping[str, str]) -> object:
+    if isinstance(document, dict):
+        return {key: _with_texts_renamed(each, names) for key, each in document.items()}
+    if isinstance(document, list):
+        return [_with_texts_renamed(each, names) for each in document]
+    return names.get(document, document) if isinstance(document, str) else document
 
 
 def _channels_last(rank: int) -> list[int]:

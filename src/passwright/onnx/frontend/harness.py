@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,6 +52,7 @@ from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Place, Threshold
 from passwright.verification.inputs.feeds import conformed
 from passwright.verification.inputs.generated import is_mask
+from passwright.verification.sequences.state import State
 from passwright.verification.tolerance import is_float
 
 
@@ -99,6 +100,11 @@ class OnnxHarness(Harness):
 
     def stated_ranges(self) -> dict[str, Interval]:
         return ranges.from_text(self.model.metadata_props.get(INPUT_RANGES, "{}"))
+
+    def state(self, pairs: Mapping[str, str], sample: Values | None = None) -> State | None:
+        from passwright.onnx.decoders.metadata import state_of
+
+        return state_of(self.model, pairs, sample)
 
     def quantised_outputs(self) -> dict[str, float]:
         zero_points = {str(value.name): zero_point_of(value, self.view.facts) for value in self.model.graph.outputs}

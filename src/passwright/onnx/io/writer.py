@@ -6,7 +6,7 @@ import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,6 +28,8 @@ _EMBEDDED_LIMIT = 2**31 - 2**26
 ALIGNMENT = 4096
 EXTERNAL_DATA = "passwright.external_data"
 """The key, in `Model.meta`, of whether the user wants the weights in a file of their own."""
+SHARED_FILES = "passwright.shared_files"
+"""The key of the files, by name, in which a precompiled model shares its code with another."""
 
 
 def write(model: ir.Model, path: StrPath) -> None:
@@ -38,11 +40,13 @@ def write(model: ir.Model, path: StrPath) -> None:
 @contextlib.contextmanager
 def drafted(model: ir.Model, path: StrPath) -> Iterator[Draft]:
     """Write the model under a scratch name, from which it can be published as `path`."""
+    if model.meta.get(SHARED_FILES):
+        raise InputError("the model shares its compiled code with another, so copy the files that `compile` wrote")
     large, is_text = large_weights(model), Path(path).suffix.lower() == ".onnxtxt"
     is_pair = _wants_data_file(model, large) and not is_text
-    if (owner := _other_reader(model, Path(path), Path(path))) is not None:
+    if (owner := other_reader(model, Path(path), [Path(path)])) is not None:
         raise InputError(f"cannot write {path}: {owner} keeps its weights there")
-    with _PairDraft(path, model) if is_pair else Draft(path, _sources(model)) as draft:
+    with _PairDraft(path, model) if is_pair else Draft(path, sources(model)) as draft:
         try:
             with draft.opened() as file:
                 if isinstance(draft, _PairDraft):
@@ -83,7 +87,7 @@ def _may_hold_sizes(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype in (ir.DataType.INT32, ir.DataType.INT64) and len(tensor.shape) <= 1 and tensor.size <= 2**17
 
 
-def _write_data(large: Mapping[ir.Value, ir.TensorProtocol], file: BinaryIO) -> dict[ir.Value, int]:
+def write_data(large: Mapping[ir.Value, ir.TensorProtocol], file: BinaryIO) -> dict[ir.Value, int]:
     """Write the weights one after another, and return where each starts."""
     offsets = {}
     for value, tensor in large.items():
@@ -182,8 +186,8 @@ class _PairDraft(Draft):
     """
 
     def __init__(self, target: StrPath, model: ir.Model) -> None:
-        super().__init__(target, _sources(model))
-        self._model, self._data = model, _data_path(model, self.target)
+        super().__init__(target, sources(model))
+        self._model, self._data = model, data_path(model, [self.target])
         self._interim = self._data.with_name(f"{self._data.name}.{secrets.token_hex(4)}")
         self._offsets: dict[ir.Value, int] = {}
         self._is_interim_in_use = False
@@ -195,8 +199,8 @@ class _PairDraft(Draft):
 
     def with_data_written(self, large: Mapping[ir.Value, ir.TensorProtocol]) -> bytes:
         """Write the weights, and return the model that refers to them."""
-        with atomic_write(self._interim, [self.target, self._data, *_sources(self._model)]) as file:
-            self._offsets = _write_data(large, file)
+        with atomic_write(self._interim, [self.target, self._data, *sources(self._model)]) as file:
+            self._offsets = write_data(large, file)
         if self._data.exists():
             shutil.copymode(self._data, self._interim)
         return self._referring_to(self._interim)
@@ -219,32 +223,33 @@ class _PairDraft(Draft):
                 self._is_interim_in_use = True
 
     def _point_at_data(self) -> None:
-        with atomic_write(self.target, _sources(self._model)) as file:
+        with atomic_write(self.target, sources(self._model)) as file:
             file.write(self._referring_to(self._data))
 
     def _referring_to(self, data: Path) -> bytes:
         return bytes(skeleton(self._model, data.name, self._offsets).SerializeToString())
 
 
-def _sources(model: ir.Model) -> list[Path]:
+def sources(model: ir.Model) -> list[Path]:
     """The files that the model was read from."""
     own = [model.meta[OWN_FILE]] if OWN_FILE in model.meta else []
     return [*own, *(file.path for file in model.meta.get(DATA_FILES, ()))]
 
 
-def _data_path(model: ir.Model, target: Path) -> Path:
-    """`<name>.data`, unless another model than the target keeps its weights there."""
+def data_path(model: ir.Model, targets: Sequence[Path]) -> Path:
+    """`<first name>.data`, unless another model than the targets keeps its weights there."""
+    target = targets[0]
     names = (f"{target.name}.{number}.data" if number else f"{target.name}.data" for number in itertools.count())
-    return next(path for path in map(target.with_name, names) if _other_reader(model, path, target) is None)
+    return next(path for path in map(target.with_name, names) if other_reader(model, path, targets) is None)
 
 
-def _other_reader(model: ir.Model, data: Path, target: Path) -> Path | None:
-    """A model, other than the target, whose weights are in this file: the one that was loaded, or one beside it."""
+def other_reader(model: ir.Model, data: Path, targets: Sequence[Path]) -> Path | None:
+    """A model, other than the targets, whose weights are in this file: the one that was loaded, or one beside it."""
     if not data.exists():
         return None
     loaded = (file.model for file in model.meta.get(DATA_FILES, ()) if _entry(file.path) == _entry(data))
     readers = itertools.chain(loaded, (path for path in models_reading(data) if not is_scratch(path)))
-    return next((path for path in readers if _entry(path) != _entry(target)), None)
+    return next((path for path in readers if _entry(path) not in map(_entry, targets)), None)
 
 
 def _entry(path: Path) -> Path:

@@ -23,12 +23,20 @@ def standard_function_body(node: ir.Node, op: Builder) -> Replacement:
     found = schema(node.op_type, node.domain, op.opset)
     if found is None or node.op_type in RANDOM_OPS or node.op_type in _UNSTABLE or "Quantize" in node.op_type:
         return None
-    if not node.inputs or op.dtype(node.inputs[0]) not in NUMBERS or not (body := _body(found, node, op)):
+    if not node.inputs or op.dtype(node.inputs[0]) not in NUMBERS:
         return None
     if op.dtype(node.inputs[0]) == ir.DataType.FLOAT16 and node.op_type not in _SAFE_IN_FLOAT16:
         return None
     if op.dtype(node.inputs[0]).is_integer() and ir.AttributeType.FLOAT in attribute_kinds(found).values():
         return None  # the body would cast such an attribute to an integer
+    return function_body(node, op)
+
+
+def function_body(node: ir.Node, op: Builder) -> Replacement:
+    """A copy of the body that the standard gives the node's op, or None."""
+    found = schema(node.op_type, node.domain, op.opset)
+    if found is None or not (body := _body(found, node, op)):
+        return None
     proto = onnx.FunctionProto.FromString(body)
     # A body declares optional outputs that it does not make, unless the call asks for them.
     made = {name for inner in proto.node for name in inner.output}

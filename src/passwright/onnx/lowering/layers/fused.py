@@ -80,6 +80,37 @@ def embed_norm_as_gathers(node: ir.Node, op: Builder) -> Replacement:
     return [normal, counts, total][: len(node.outputs)]
 
 
+def rotated(x: ir.Value, cos: ir.Value, sin: ir.Value, op: Builder, *, is_interleaved: bool) -> Any:
+    """Pairs of channels, each turned by its angle. They are neighbours, or else one from each half of those turned."""
+    size, half = static([op.dims(x)[-1], op.dims(cos)[-1]])
+    pairs = np.arange(2 * half).reshape(half, 2).T if is_interleaved else np.arange(2 * half).reshape(2, half)
+    if is_interleaved:
+        first, second = (op.Gather(x, each, axis=-1) for each in pairs)
+    else:
+        first, second = (op.Slice(x, starts=[at], ends=[at + half], axes=[3]) for at in (0, half))
+    parts = [op.Sub(op.Mul(first, cos), op.Mul(second, sin)), op.Add(op.Mul(second, cos), op.Mul(first, sin))]
+    if size > 2 * half:
+        parts.append(op.Slice(x, starts=[2 * half], ends=[size], axes=[3]))
+    turned = op.Concat(*parts, axis=3)
+    return op.Gather(turned, np.argsort([*pairs.flat, *range(2 * half, size)]), axis=3) if is_interleaved else turned
+
+
+@lowering_rule(*_in_domain("RotaryEmbedding"), rounds=True)
+def fused_rotary_as_products(node: ir.Node, op: Builder) -> Replacement:
+    """RotaryEmbedding is (x₁ cos - x₂ sin, x₂ cos + x₁ sin) for each head, with the tables' rows at its positions."""
+    x, positions, *tables = operands(node, op, FLOAT32)
+    dims, heads = op.dims(x), attribute(node, "num_heads", 0)
+    turned = attribute(node, "rotary_embedding_dim", 0) or 2 * static(op.dims(tables[0])[1:])[0]
+    if len(op.dims(positions)) != 2 or attribute(node, "is_packed_batching", 0) or turned != 2 * op.dims(tables[0])[1]:
+        return None
+    if len(dims) == 3:
+        size = static(dims[2:])[0] // heads if heads else turned
+        x = reshape_to(x, [*dims[:2], static(dims[2:])[0] // size, size], node, op)
+    cos, sin = (op.Unsqueeze(op.Gather(table, positions), axes=[2 if len(dims) == 3 else 1]) for table in tables)
+    result = rotated(x, cos, sin, op, is_interleaved=bool(attribute(node, "interleaved", 0)))
+    return reshape_to(result, dims, node, op) if len(dims) == 3 else result
+
+
 @lowering_rule(*_in_domain("FusedMatMul"), rounds=True)
 def fused_matmul_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """FusedMatMul(a, b) = alpha * MatMul(a, b), after its Transposes."""

@@ -28,7 +28,7 @@ def _per_channel(value: ir.Value, rank: int, op: Builder) -> Any:
     return op.Reshape(value, [-1] + [1] * (rank - 2))
 
 
-@lowering_rule("LayerNormalization", "RMSNormalization", rounds=True)
+@lowering_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization", rounds=True)
 def layer_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     """LayerNormalization and RMSNormalization are their definitions, with the mean taken out before squaring."""
     x, scale, *_ = operands(node, op)

@@ -49,7 +49,7 @@ class Calibration:
         """If it `fits_samples`, weights are rounded to suit them, which needs some that are held out to judge by."""
         self._noise = _NOISE_OF_TRUNCATING if general.truncates else 1
         self.layers = {layer.name: layer for layer in layers_of(facts)}
-        self._facts, self._statistics, self._fits_samples = facts, statistics, fits_samples
+        self._facts, self.statistics, self._fits_samples = facts, statistics, fits_samples
         graph, self._stated = facts.model.graph, statistics[Ranges()]
         self._values = {value.name: value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
         self._bounds = Bounds(facts, {v: self._stated[str(v.name)] for v in graph.inputs if v.name in self._stated})
@@ -70,7 +70,7 @@ class Calibration:
     def shape_read_by(self, layer: Layer) -> tuple[int, ...]:
         """The shape of the layer's input on a sample."""
         assert layer.rows is not None
-        return tuple(self._statistics[layer.rows][str(inputs(layer.nodes[0])[0].name)].shape)
+        return tuple(self.statistics[layer.rows][str(inputs(layer.nodes[0])[0].name)].shape)
 
     def rounded(self, name: str, integers: Integers) -> Rounded:
         """The weight of the layer of this name."""
@@ -102,7 +102,7 @@ class Calibration:
 
     def _rows(self, layer: Layer) -> np.ndarray | None:
         """Of shape [groups, count, width]."""
-        seen = self._statistics.get(layer.rows, {}) if layer.rows else {}
+        seen = self.statistics.get(layer.rows, {}) if layer.rows else {}
         names = names_of(inputs(node)[0] for node in layer.nodes)
         if not (parts := [part for name in names if name in seen for part in seen[name].parts if len(part)]):
             return None
@@ -122,10 +122,10 @@ class Calibration:
         return Interval(max(possible.low, floor), possible.high)
 
     def _highest(self, value: ir.Value) -> float:
-        if value.name not in self._statistics[Spread()] or value.producer() is None:
+        if value.name not in self.statistics[Spread()] or value.producer() is None:
             return max(self._bounds[value].high, 0)
         return self._observed_grid(value, self._bounds[value], 16).interval.high
 
     def _observed_grid(self, value: ir.Value, possible: Interval, bits: int) -> Grid:
-        seen, peaks = (self._statistics[each][str(value.name)] for each in (Spread(), SamplePeaks()))
+        seen, peaks = (self.statistics[each][str(value.name)] for each in (Spread(), SamplePeaks()))
         return roomy_grid(seen, peaks, possible, self._noise) if bits == 16 else tight_grid(seen, peaks, possible)

@@ -1,0 +1,88 @@
+"""The phase that gives a decoder a cache of fixed size."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+
+from passwright.accuracy.cases import script_count
+from passwright.api.build import Build
+from passwright.api.options import OptimizeOptions, Options
+from passwright.api.phases.editing import edited
+from passwright.base.child_process import Failure
+from passwright.base.errors import InputError
+from passwright.verification.executable import Values
+from passwright.verification.harness import Harness
+from passwright.verification.inputs.feeds import given_feeds
+from passwright.verification.sequences.comparing import stops_for
+from passwright.verification.sequences.scripts import pasts_at, scripts_from
+from passwright.verification.sequences.state import Past, State
+from passwright.verification.tolerance import is_float
+
+_MOST_PROMPTS = 16
+
+
+def make_cache_static(build: Build, options: Options) -> Build:
+    """Make the edit, and replace the samples, which are prompts for the original, by steps of the new model."""
+    if options.static_cache is None:
+        return build
+    if build.frontend.name != "onnx":
+        raise InputError("a static cache is for ONNX models only; export the decoder with its cache first")
+    from passwright.onnx.decoders.static_cache import StaticCache, decoder_roles
+
+    original = build.frontend.harness(build.model, build.file)
+    prompts = [] if build.inputs is None else list(itertools.islice(given_feeds(build.inputs, original), _MOST_PROMPTS))
+    pairs = options.state or {} if isinstance(options, OptimizeOptions) else {}
+    state = decoder_roles(build.frontend.clone(build.model), next(iter(prompts), None), pairs).state
+    prompts = prompts or [_made_up_prompt(original, state)]
+    if not (scripts := build.prefill.scripts if build.prefill else ()):
+        count = max(len(prompts), script_count(quantises=_may_quantise(build)))
+        try:
+            with original.load() as run:
+                scripts = scripts_from(prompts, state, run, count, options.static_cache)
+        except Failure as failure:
+            raise InputError(f"the original can't make {options.static_cache} steps: {failure.detail}") from failure
+    prefill = options.prefill if isinstance(options, OptimizeOptions) else None
+    pair = f"{options.static_cache} {prefill} {original.digest()}" if prefill else None
+    width = prefill if prefill and build.is_prefill else 1
+    edit = StaticCache(options.static_cache, width, prompts[0], scripts[0], pairs, build.is_prefill, pair)
+    is_guessed = build.inputs is None and any(is_float(array.dtype) for array in scripts[0].step(0).values())
+    build = edited(dataclasses.replace(build, inputs=prompts[0]), edit, options)
+    if is_guessed:  # made-up numbers say nothing about the range of an input
+        return dataclasses.replace(build, inputs=None)
+
+    static = build.frontend.harness(build.model)
+    layout = static.state({})
+    assert layout is not None
+    with original.load() as run:
+        pasts = list(pasts_at(stops_for(layout), scripts[0], state, run))
+    # Edge cases are derived from the first sample, so that is one with a cache.
+    steps = [layout.feed(past, scripts[0].step(past.length, edit.width)) for past in pasts[::-1][:3]]
+    return dataclasses.replace(build, inputs=steps, scripts=scripts)
+
+
+def _may_quantise(build: Build) -> bool:
+    from passwright.onnx.precision.choosing import integers_among
+
+    offered = (each for device in build.target.backends for each in device.formats)
+    return build.narrows and integers_among([build.everywhere, *offered]) is not None
+
+
+def _made_up_prompt(original: Harness, state: State) -> Values:
+    """A few tokens, in a batch of one unless the model has another."""
+    decoder = state.decoder
+    assert decoder is not None
+    own = {port.name for port in (*decoder.positions, decoder.mask, decoder.switch) if port} | state.caches
+    rng, tokens, prompt = np.random.default_rng(0), {port.name for port in decoder.tokens}, {}
+    for spec in (spec for spec in original.inputs if spec.name not in own and spec.default is None):
+        guesses = (decoder.tokens[0].dims[0] or 1, 4)[: 1 + (spec.name in tokens)]
+        dims = [guesses[at] if isinstance(d, str) and at < len(guesses) else d for at, d in enumerate(spec.dims or ())]
+        if spec.dtype is None or spec.dims is None or not all(isinstance(dim, int) for dim in dims):
+            raise InputError(
+                f"nothing tells the shape of '{spec.name}'; pass a prompt with --inputs, or fix it with --dim"
+            )
+        if is_float(spec.dtype):
+            prompt[spec.name] = rng.standard_normal(dims).astype(spec.dtype)  # type: ignore[arg-type]
+        else:
+            prompt[spec.name] = rng.integers(0 if spec.bound else 1, spec.bound or 2, dims).astype(spec.dtype)  # type: ignore[arg-type]
+    return state.feed(Past(), prompt)

@@ -1,0 +1,1 @@
+"""Finding the state of a model, and giving a decoder a cache of fixed size."""

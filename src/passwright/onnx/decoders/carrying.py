@@ -1,0 +1,91 @@
+"""Finding the outputs that continue inputs, by what the graph does with them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from passwright.onnx.analysis.facts import Facts
+from passwright.onnx.analysis.inputs import KEEP_VALUES
+from passwright.onnx.decoders.flows import inputs_behind
+from passwright.onnx.graph.operators import attribute
+from passwright.onnx.graph.walk import is_standard, op_name, subgraphs
+from passwright.onnx.rewriting.conditions import inputs
+
+_MOVES = (KEEP_VALUES | {"Gather", "QuantizeLinear", "DequantizeLinear"}) - {"Concat", "Expand", "Tile"}
+_FINAL_STATES = {5: 1, 6: 2}
+"""By the position of a recurrent op's initial state, that of the output which continues it."""
+
+
+class Continued(NamedTuple):
+    """An input, and the output that is its next value."""
+
+    input: ir.Value
+    output: ir.Value
+    join: ir.Node
+    """The Concat that appends to it, or the recurrent op that it starts."""
+    axis: int | None
+    """The dynamic axis of the input along which it grows, if it does."""
+
+
+def continued_inputs(facts: Facts) -> Iterator[Continued]:
+    """Caches, the histories of filters, and the states of recurrent ops."""
+    graph, taken = facts.model.graph, set[ir.Value]()
+    owners = {body: node for node in graph.all_nodes() if is_standard(node, "If") for body in subgraphs(node)}
+    for start in (value for value in graph.inputs if not value.is_initializer() and facts[value].dims):
+        for join, joined in _joins(start, owners, facts):
+            axis = _growing_axis(start, join, facts)
+            ends = (value for value in _moved(joined, owners, into_concat=True) if value in graph.outputs)
+            if end := next((each for each in ends if each not in taken and _fits(each, start, axis, facts)), None):
+                taken.add(end)
+                yield Continued(start, end, join, axis)
+                break
+
+
+def _moved(start: ir.Value, owners: dict[ir.Graph, ir.Node], *, into_concat: bool) -> list[ir.Value]:
+    """The value, and those that only hold some of its elements."""
+    found = {start: None}
+    pending = [start]
+    while pending:
+        value, onward = pending.pop(), list[ir.Value]()
+        for node, position in value.uses():
+            if (op_name(node) in _MOVES and position == 0) or (into_concat and is_standard(node, "Concat")):
+                onward += node.outputs
+        if value.is_graph_output() and value.graph in owners:
+            onward += [
+                outer for inner, outer in zip(value.graph.outputs, owners[value.graph].outputs) if inner is value
+            ]
+        pending += [each for each in onward if each not in found]
+        found |= dict.fromkeys(onward)
+    return list(found)
+
+
+def _joins(start: ir.Value, owners: dict[ir.Graph, ir.Node], facts: Facts) -> Iterator[tuple[ir.Node, ir.Value]]:
+    copies = _moved(start, owners, into_concat=False)
+    for node, position in (use for value in copies for use in value.uses()):
+        if is_standard(node, "GRU", "LSTM", "RNN") and _FINAL_STATES.get(position, 3) < len(node.outputs):
+            yield node, node.outputs[_FINAL_STATES[position]]
+        elif is_standard(node, "Concat") and position == 0:
+            if any(facts.tensor(value) is None and value not in copies for value in inputs(node)[1:]):
+                yield node, node.outputs[0]
+
+
+def _growing_axis(start: ir.Value, join: ir.Node, facts: Facts) -> int | None:
+    if not is_standard(join, "Concat") or not (dims := facts[inputs(join)[0]].dims):
+        return None
+    length, own = dims[attribute(join, "axis")], facts.dims(start)
+    return own.index(length) if not isinstance(length, int) and length in own else None
+
+
+def _fits(output: ir.Value, start: ir.Value, axis: int | None, facts: Facts) -> bool:
+    """Whether the output could be fed as that input."""
+    dims = facts[output].dims or output.shape
+    if (facts[output].dtype or output.dtype) != start.dtype or (dims and len(dims) != len(facts.dims(start))):
+        return False
+    pairs = (pair for at, pair in enumerate(zip(dims or (), facts.dims(start))) if at != axis)
+    return all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+
+
+def feeding(cache: Continued, graph: ir.Graph) -> list[ir.Value]:
+    """The inputs from which its new entries are computed."""
+    return inputs_behind(inputs(cache.join)[1:], graph)

@@ -1,0 +1,29 @@
+"""Where the contents of values flow. A Shape or a Size passes none on."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from passwright.onnx.graph.walk import is_standard, reads
+
+
+def reads_only_sizes(node: ir.Node) -> bool:
+    return is_standard(node, "Shape", "Size")
+
+
+def downstream(starts: Iterable[ir.Value], graph: ir.Graph) -> set[ir.Value]:
+    """These values, and all that are computed from their contents."""
+    found = set(starts)
+    for node in graph:
+        if not reads_only_sizes(node) and not found.isdisjoint(reads(node)):
+            found.update(node.outputs)
+    return found
+
+
+def inputs_behind(ends: Iterable[ir.Value], graph: ir.Graph) -> list[ir.Value]:
+    """The inputs from whose contents these values are computed."""
+    found = set(ends)
+    for node in reversed(graph):
+        if not reads_only_sizes(node) and not found.isdisjoint(node.outputs):
+            found.update(reads(node))
+    return [value for value in graph.inputs if value in found and not value.is_initializer()]

@@ -1,0 +1,1 @@
+"""Models that run step by step, and are fed some of their own outputs."""
