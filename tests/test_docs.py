@@ -64,6 +64,21 @@ def test_the_guide_takes_a_published_model_to_the_npu(tmp_path):
     assert (tmp_path / "minilm.int.onnx").stat().st_size < 0.3 * (tmp_path / "minilm.onnx").stat().st_size
 
 
+def test_a_published_decoder_generates_text(tmp_path):
+    text = (ROOT / "docs/decoders.md").read_text()
+    (name,) = re.findall(r"^python examples/export_decoder.py (.*)", text, re.MULTILINE)
+    exporting = [sys.executable, ROOT / "examples/export_decoder.py", name]
+    exported = subprocess.run(exporting, cwd=tmp_path, capture_output=True, text=True)
+    if "huggingface_hub.errors" in exported.stderr:
+        pytest.skip("the model can't be downloaded")
+    assert exported.returncode == 0, exported.stderr
+    (optimising,) = re.findall(r"^passwright .*", text, re.MULTILINE)
+    subprocess.run([sys.executable, "-m", *shlex.split(optimising)], cwd=tmp_path, check=True)
+    (generating,) = re.findall(r"^```python3\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    printed = subprocess.check_output([sys.executable, "-c", generating], cwd=tmp_path, text=True)
+    assert printed.startswith("The capital of France is the capital of")
+
+
 @pytest.mark.parametrize("file", generated_docs.PAGES)
 def test_generated_pages_are_up_to_date(file):
     assert (generated_docs.DOCS / file).read_text() == generated_docs.PAGES[file]()

@@ -9,6 +9,7 @@ from typing import Any
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
+from passwright.base.child_process import release_memory
 from passwright.base.stopwatch import race, timed_rounds
 from passwright.verification.executable import Values
 from passwright.verification.harness import Compiled
@@ -45,6 +46,7 @@ def run(backend: Backend, piece: Piece, feed: Values) -> Values:
 
 def unload(backend: Backend, piece: Piece) -> None:
     _loaded.pop(piece, None)
+    release_memory()
 
 
 def time_ratio(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float) -> float:

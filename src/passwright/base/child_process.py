@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import math
 import os
 import pickle
@@ -170,6 +171,12 @@ def serve(descriptor: int, parent: int) -> None:
             answer(None, job(*arguments))
         except Exception as error:
             answer(first_line(error))
+
+
+def release_memory() -> None:
+    """Hand freed memory back to the system, where the C library can. An idle child would otherwise keep a model's."""
+    if os.name == "posix" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 CHILD = ChildProcess()

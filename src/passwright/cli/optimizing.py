@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import passwright
-from passwright.api.options import CompileOptions, OptimizeOptions
+from passwright.api.options import CompileOptions, OptimizeOptions, prefill_path
 from passwright.base.wording import printable
 from passwright.cli import options, terminal
 from passwright.cli.flags import flags_of, keywords, names_in, together
@@ -114,3 +114,7 @@ def _fill_in(summary: Summary, job: Callable[..., Any], given: dict[str, Any]) -
     summary.passes, summary.why = pass_rows(timing.records, result.trace), {why.rule: why.reasons for why in whys}
     summary.verification, summary.culprits, summary.notes = result.verification, result.skipped, result.notes
     summary.accuracy = result.accuracy
+    if result.prefill is not None:
+        summary.prefill = Summary(given["model"], output=str(prefill_path(given["output"])))
+        summary.prefill.plan, summary.prefill.accuracy = getattr(result.prefill, "plan", None), result.prefill.accuracy
+        summary.notes += [f"prefill: {note}" for note in result.prefill.notes if note not in result.notes]

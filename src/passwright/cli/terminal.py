@@ -118,5 +118,8 @@ def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: boo
             say(f"{name}: {scores}")
         if ranges := [f"{name} from {low:g} to {high:g}" for name, (low, high) in summary.accuracy.ranges.items()]:
             say(f"it holds for {listed(ranges, _LISTED)}")
-    for path in filter(None, (summary.output, report, summary.reproducer)):
+    if (prefill := summary.prefill) is not None:
+        parts = [prefill.plan and prefill.plan.explain(0).splitlines()[0], prefill.accuracy]
+        say(f"the prefill graph: {'; '.join(map(str, filter(None, parts))) or 'verified in the same way'}")
+    for path in filter(None, (summary.output, prefill and prefill.output, report, summary.reproducer)):
         say(f"wrote {path}")

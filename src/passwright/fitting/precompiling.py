@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnx
 from passwright.backends import trials
 from passwright.backends.base import Backend
+from passwright.backends.isolated import in_child
 from passwright.backends.piece import on_disk
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
@@ -23,18 +24,29 @@ def precompiled(model: ir.Model, runtime: Backend) -> ir.Model:
         return compiled[0]
 
 
-def precompiled_together(models: Sequence[ir.Model], runtime: Backend, name: str) -> list[ir.Model]:
-    """If the runtime lets them share weights, their code is in a file beside them, which it names after `name`."""
-    with _compiled(models, runtime, name) as (compiled, others):
-        shared = {path.name: path.read_bytes() for path in others}
+def precompiled_together(
+    models: Sequence[ir.Model], runtime: Backend, name: str, *, must_load: bool
+) -> list[ir.Model] | None:
+    """If the runtime lets them share weights, their code is in a file beside them, which it names after `name`.
+
+    None if they `must_load` on this machine, and don't.
+    """
+    with _compiled(models, runtime, name) as (compiled, folder):
+        try:
+            with (
+                in_child(runtime, compiled[0], folder / name, is_whole=True) if must_load else contextlib.nullcontext()
+            ):
+                shared = {path.name: path.read_bytes() for path in folder.iterdir() if not path.name.endswith(name)}
+        except Failure:
+            return None
     for model in compiled:
         model.meta[SHARED_FILES] = shared
     return compiled
 
 
 @contextlib.contextmanager
-def _compiled(models: Sequence[ir.Model], runtime: Backend, name: str) -> Iterator[tuple[list[ir.Model], set[Path]]]:
-    """The compiled models, and the other files that the runtime wrote."""
+def _compiled(models: Sequence[ir.Model], runtime: Backend, name: str) -> Iterator[tuple[list[ir.Model], Path]]:
+    """The compiled models, and the folder that the runtime wrote into."""
     report_progress(f"compiling for {runtime.name}")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="passwright-")))
@@ -51,4 +63,4 @@ def _compiled(models: Sequence[ir.Model], runtime: Backend, name: str) -> Iterat
         ]  # the folder goes, so nothing may stay on disk
         for new, old in zip(compiled, models):
             new.metadata_props.update(old.metadata_props)
-        yield compiled, set(folder.iterdir()).difference(paths)
+        yield compiled, folder

@@ -30,12 +30,14 @@ def plain_recipe(fitter: Fitter, *, approximate: bool) -> Recipe:
     testbed = fitter.testbed
     is_placed = testbed.places_nodes and not testbed.devices[0].runtime.on_host
     quantised = integers_among(fitter.formats) is not None
+    rounding = testbed.devices[0].rounds_to if is_placed else None
     return Recipe(
         fitter.formats,
         lowers=bool(fitter.target.backends) and (Recipe(fitter.formats).rounds or approximate or is_placed),
         approximate=approximate,
         is_placed_by_runtime=testbed.places_nodes,
         corrections=testbed.devices[0].runtime.corrections(quantised=quantised) if testbed.places_nodes else (),
+        stored_in=rounding if rounding in fitter.formats and not quantised else None,
     )
 
 

@@ -16,7 +16,7 @@ from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.integers.calibration import Calibration
 from passwright.onnx.precision.integers.conversion import Quantise
 from passwright.onnx.precision.integers.formats import Integers
-from passwright.onnx.precision.narrowing import HideShapes
+from passwright.onnx.precision.narrowing import HideShapes, StoreNarrow
 from passwright.onnx.rules.cleanup import DeadCode
 from passwright.onnx.rules.control import inline_functions
 from passwright.passes.base import Pass
@@ -81,6 +81,8 @@ class Recipe:
     """The names of the nodes that are converted to each format."""
     off_device: frozenset[str] = frozenset()
     """The names of the nodes to keep from a runtime that would take them by itself."""
+    stored_in: Format | None = None
+    """The format that such a runtime rounds weights to by itself."""
 
     @property
     def rounds(self) -> bool:
@@ -123,6 +125,8 @@ class Recipe:
         passes = [each.conversion(nodes) for each, nodes in self.groups.items() if not isinstance(each, Integers)]
         if self.calibration is not None:  # neighbours share their grids, so all integer formats are one pass
             passes.append(Quantise(self._integer_formats(self.calibration), self.calibration))
+        if self.stored_in is not None:
+            passes.append(StoreNarrow(self.off_device | self.wide, self.stored_in.wide, self.stored_in.narrow))
         if self.off_device:
             passes.append(HideShapes(self.off_device))
         return passes

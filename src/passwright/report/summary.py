@@ -42,6 +42,8 @@ class Summary:
     reproducer: str | None = None
     accuracy: Accuracy | None = None
     plan: Plan | None = None
+    prefill: Summary | None = None
+    """That of a decoder's second graph."""
     why: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each rule that was asked about, the reason that it left each node alone."""
     notes: list[str] = field(default_factory=list)
@@ -62,6 +64,8 @@ class Summary:
             document["accuracy"] = self.accuracy.as_json()
         if self.plan is not None:
             document |= plan_json(self.plan)
+        if self.prefill is not None:
+            document["prefill"] = self.prefill.as_json()
         return document | ({"why": self.why} if self.why else {}) | {"notes": self.notes}
 
 

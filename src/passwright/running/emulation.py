@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -43,6 +43,23 @@ def testbed_for(devices: Sequence[Device], original: Harness, cases: Cases, budg
     return plain
 
 
+class _Estimates(NamedTuple):
+    """The stand-in's errors."""
+
+    by_case: list[float]
+    along_runs: list[CaseError] | None
+    """The worst step, or None if the runs are left to the emulator."""
+
+
+def _within_reach(view: OnnxView) -> int:
+    """How many runs of the model take the work that an emulator may be given."""
+    return int(_EMULATED_WORK / (sum(map(view.work, range(len(view.ops)))) + 1))
+
+
+def _affordable(view: OnnxView) -> int:
+    return min(max(_within_reach(view), 1), _MOST_EMULATED)
+
+
 class _OnEmulator(Testbed):
     is_emulated = True
 
@@ -63,7 +80,8 @@ class _OnEmulator(Testbed):
             self._fuses = False  # only loose nodes show which ones the device leaves, or fails on
         try:
             with Judge(self.original, self.budget, model, self.load) as judge:
-                return self._measure_on_emulator(view, judge)._replace(ran_as=fingerprint(model).structure)
+                measured = self._measure_on_emulator(view, judge, self._estimates(view, judge.refusals or ()))
+                return measured._replace(ran_as=fingerprint(model).structure)
         except Failure as failure:
             return Measurement(failure=failure.detail)
 
@@ -84,31 +102,35 @@ class _OnEmulator(Testbed):
         inside = predicate(lambda node: not is_edge_quantiser(node)).named(self._device.name)
         fused = fuse(view.model, make_plan(view, Target([inside])))
         outside = {node.outputs[0].name for node in view.model.graph if is_edge_quantiser(node)}
-        with contextlib.suppress(Failure), Judge(self.original, self.budget, view.model, self.load, fused) as judge:
-            if (judge.refusals or {}).keys() == outside:
-                return self._measure_on_emulator(view, judge)._replace(ran_as=fingerprint(fused).structure)
+        with contextlib.suppress(Failure):
+            estimates = self._estimates(view, outside)  # first, so that the two are never in memory together
+            with Judge(self.original, self.budget, view.model, self.load, fused) as judge:
+                if (judge.refusals or {}).keys() == outside:
+                    measured = self._measure_on_emulator(view, judge, estimates)
+                    return measured._replace(ran_as=fingerprint(fused).structure)
         return None
 
-    def _measure_on_emulator(self, view: OnnxView, judge: Judge) -> Measurement:
+    def _estimates(self, view: OnnxView, refused: Collection[str]) -> _Estimates:
+        """The stand-in is spared where the emulator can run everything."""
+        steps = sum(len(run.steps) for run in self.cases.runs)
+        emulates_runs = self._device.runtime.emulator_rounds and steps <= _within_reach(view)
+        if emulates_runs and len(self.cases) <= _affordable(view):
+            return _Estimates([0.0] * len(self.cases), None)
+        rounded = _rounded(self._device, view.model, refused)
+        with Judge(self.original, self.budget, rounded, self._load_on_reference) as stand_in:
+            along = None if emulates_runs else worst_by_slack(stand_in.errors_along(self.cases), self.budget.metric)
+            return _Estimates([stand_in.error(case).error for case in self.cases], along)
+
+    def _measure_on_emulator(self, view: OnnxView, judge: Judge, estimated: _Estimates) -> Measurement:
         """Run as many of the stand-in's worst cases as are affordable, and any that it finds over the budget.
 
         Where a whole run is too much, the emulator makes its worst step, from the state that the stand-in reached.
         """
-        model = view.model
-        within_reach = int(_EMULATED_WORK / (sum(map(view.work, range(len(view.ops)))) + 1))
-        affordable = min(max(within_reach, 1), _MOST_EMULATED)
-        rounds = self._device.runtime.emulator_rounds
-        estimates = [0.0] * len(self.cases)
-        emulates_runs = rounds and sum(len(run.steps) for run in self.cases.runs) <= within_reach
-        along = worst_by_slack(judge.errors_along(self.cases), self.budget.metric) if emulates_runs else []
-        if affordable < len(self.cases) or not emulates_runs:
-            with Judge(
-                self.original, self.budget, _rounded(self._device, model, judge.refusals or ()), self._load_on_reference
-            ) as stand_in:
-                estimates = [stand_in.error(case).error for case in self.cases]
-                if not emulates_runs:
-                    along = worst_by_slack(stand_in.errors_along(self.cases), self.budget.metric)
-                    along += [judge.error(case) for _, case in along if not self.budget.metric.is_pooled]
+        (estimates, along), affordable, rounds = estimated, _affordable(view), self._device.runtime.emulator_rounds
+        if along is None:
+            along = worst_by_slack(judge.errors_along(self.cases), self.budget.metric)
+        elif not self.budget.metric.is_pooled:
+            along = [*along, *(judge.error(case) for _, case in along)]
         order = sorted(range(len(self.cases)), key=lambda number: -estimates[number])
         first = next(number for number in order if number < self.cases.sample_count)
         results: dict[int, CaseError] = {}
@@ -120,8 +142,8 @@ class _OnEmulator(Testbed):
             if len(results) >= affordable and (is_settled or estimates[number] <= self.budget.max_error):
                 break
             results[number] = judge.error(self.cases[number])
-        estimated = (CaseError(estimates[at], self.cases[at]) for at in order if at not in results or not rounds)
-        errors = worst_by_slack(itertools.chain(results.values(), estimated, along), self.budget.metric)
+        others = (CaseError(estimates[at], self.cases[at]) for at in order if at not in results or not rounds)
+        errors = worst_by_slack(itertools.chain(results.values(), others, along), self.budget.metric)
         return Measurement(errors, judge.refusals, confirmed=results[first].case, estimate=max(estimates))
 
 

@@ -1,7 +1,9 @@
 """The phase that gives a decoder a cache of fixed size."""
 
+import contextlib
 import dataclasses
 import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,11 +14,11 @@ from passwright.api.phases.editing import edited
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.verification.executable import Values
-from passwright.verification.harness import Harness
-from passwright.verification.inputs.feeds import given_feeds
+from passwright.verification.harness import Harness, InputSpec
+from passwright.verification.inputs.feeds import given_feeds, partial_feeds
 from passwright.verification.sequences.comparing import stops_for
 from passwright.verification.sequences.scripts import pasts_at, scripts_from
-from passwright.verification.sequences.state import Past, State
+from passwright.verification.sequences.state import Decoder, Past, State
 from passwright.verification.tolerance import is_float
 
 _MOST_PROMPTS = 16
@@ -31,10 +33,13 @@ def make_cache_static(build: Build, options: Options) -> Build:
     from passwright.onnx.decoders.static_cache import StaticCache, decoder_roles
 
     original = build.frontend.harness(build.model, build.file)
-    prompts = [] if build.inputs is None else list(itertools.islice(given_feeds(build.inputs, original), _MOST_PROMPTS))
-    pairs = options.state or {} if isinstance(options, OptimizeOptions) else {}
-    state = decoder_roles(build.frontend.clone(build.model), next(iter(prompts), None), pairs).state
-    prompts = prompts or [_made_up_prompt(original, state)]
+    pairs = (options.state or {}) if isinstance(options, OptimizeOptions) else {}
+
+    def state_given(sample: Values | None) -> State:
+        return decoder_roles(build.frontend.clone(build.model), sample, pairs).state
+
+    prompts = _prompts(build.inputs, original, state_given)
+    state = state_given(prompts[0])
     if not (scripts := build.prefill.scripts if build.prefill else ()):
         count = max(len(prompts), script_count(quantises=_may_quantise(build)))
         try:
@@ -68,13 +73,30 @@ def _may_quantise(build: Build) -> bool:
     return build.narrows and integers_among([build.everywhere, *offered]) is not None
 
 
-def _made_up_prompt(original: Harness, state: State) -> Values:
+def _prompts(given: object, original: Harness, state_given: Callable[[Values | None], State]) -> list[Values]:
+    """Whole feeds. A sample may leave out all that a sequence fills by itself, as a tokenizer's output does."""
+    if given is not None:
+        with contextlib.suppress(InputError):
+            return list(itertools.islice(given_feeds(given, original), _MOST_PROMPTS))
+    state = state_given(None)
+    assert state.decoder is not None
+    filled = {port.name for port in state.decoder.own_ports} | {each.input.name for each in state.carried}
+    if given is None:
+        return [
+            state.feed(Past(), _made_up([spec for spec in original.inputs if spec.name not in filled], state.decoder))
+        ]
+    specs = [
+        dataclasses.replace(spec, default=lambda: np.empty(0)) if spec.name in filled else spec
+        for spec in original.inputs
+    ]
+    prompts = itertools.islice(partial_feeds(given, specs), _MOST_PROMPTS)
+    return [state.feed(Past(), each) | each for each in prompts]
+
+
+def _made_up(specs: Sequence[InputSpec], decoder: Decoder) -> Values:
     """A few tokens, in a batch of one unless the model has another."""
-    decoder = state.decoder
-    assert decoder is not None
-    own = {port.name for port in (*decoder.positions, decoder.mask, decoder.switch) if port} | state.caches
     rng, tokens, prompt = np.random.default_rng(0), {port.name for port in decoder.tokens}, {}
-    for spec in (spec for spec in original.inputs if spec.name not in own and spec.default is None):
+    for spec in (spec for spec in specs if spec.default is None):
         guesses = (decoder.tokens[0].dims[0] or 1, 4)[: 1 + (spec.name in tokens)]
         dims = [guesses[at] if isinstance(d, str) and at < len(guesses) else d for at, d in enumerate(spec.dims or ())]
         if spec.dtype is None or spec.dims is None or not all(isinstance(dim, int) for dim in dims):
@@ -85,4 +107,4 @@ def _made_up_prompt(original: Harness, state: State) -> Values:
             prompt[spec.name] = rng.standard_normal(dims).astype(spec.dtype)  # type: ignore[arg-type]
         else:
             prompt[spec.name] = rng.integers(0 if spec.bound else 1, spec.bound or 2, dims).astype(spec.dtype)  # type: ignore[arg-type]
-    return state.feed(Past(), prompt)
+    return prompt

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from passwright.accuracy import ranges
 from passwright.api.build import Build
@@ -71,8 +72,19 @@ def fuse(build: Build, options: CompileOptions) -> Build:
     if build.prefill is None:
         return dataclasses.replace(build, model=precompiled(build.model, runtime), file=None)
     assert options.output is not None
-    first, second = precompiled_together([build.prefill.model, build.model], runtime, Path(options.output).name)
-    return dataclasses.replace(build, model=second, file=None, prefill=dataclasses.replace(build.prefill, model=first))
+    builds = build.prefill, build
+    sharing = precompiled_together(
+        [b.model for b in builds], runtime, Path(options.output).name, must_load=options.verify
+    )
+    if sharing is None:
+        build = build.noting(
+            f"each graph holds its own weights, as {runtime.name} can't load shared code on this machine to check it; "
+            "--no-verify shares them"
+        )
+    first, second = sharing or [precompiled(each.model, runtime) for each in builds]
+    unchecked: dict[str, Any] = {} if options.verify else {"measured": None, "verifier": None}
+    prefill = dataclasses.replace(builds[0], model=first, **unchecked)
+    return dataclasses.replace(build, model=second, file=None, prefill=prefill, **unchecked)
 
 
 def state_ranges(build: Build, options: OptimizeOptions) -> Build:

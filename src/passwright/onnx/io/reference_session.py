@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from passwright.base.child_process import release_memory
 from passwright.verification.observers import Statistics, Watch, statistics_of, watched_names
 
 _M_PERTURB = -6
@@ -75,8 +76,9 @@ def keep_weights(key: int, weights: Mapping[str, Any]) -> None:
 
 
 def close_sessions(keys: Iterable[int]) -> None:
-    for key in keys:
-        _sessions.pop(key, None)
+    had_weights = [bool(_sessions.pop(key)[1]) for key in keys if key in _sessions]
+    if any(had_weights):
+        release_memory()
 
 
 def run_session(

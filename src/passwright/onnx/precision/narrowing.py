@@ -12,7 +12,9 @@ from passwright.onnx.graph.walk import inner_nodes, nested_graphs, reads, subgra
 from passwright.onnx.precision.signatures import Narrower, Signature, narrow_array, narrow_attributes, narrow_signature
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
+from passwright.verification.observers import finite_peak
 
+_WORTH_A_CAST = 2**14
 _Casts = dict[tuple[ir.Value, ir.DataType], ir.Value]
 """The values that stand for others in another dtype, as far as a graph can read them."""
 
@@ -89,6 +91,33 @@ class _Narrowing:
 
     def _retype(self, value: ir.Value, dtype: ir.DataType) -> None:
         self._now[value], value.type = dtype, ir.TensorType(dtype)
+
+
+@dataclass(frozen=True)
+class StoreNarrow(Pass):
+    """Store large weights in the dtype that a device rounds them to anyway. A runtime folds the Cast when it loads."""
+
+    off_device: Collection[str] = field(repr=False)
+    """The names of the nodes whose weights stay as they are."""
+    wide: ir.DataType
+    narrow: ir.DataType
+
+    def run(self, model: ir.Model) -> bool:
+        editor, changed = Editor(model), False
+        for weight in list(editor.graph.initializers.values()):
+            tensor, uses = editor.facts.tensor(weight), weight.uses()
+            if tensor is None or tensor.dtype != self.wide or tensor.size < _WORTH_A_CAST or weight.is_graph_output():
+                continue
+            if not uses or any(user.graph is not editor.graph or user.name in self.off_device for user, _ in uses):
+                continue
+            if finite_peak(tensor.numpy()) <= self.narrow.max:
+                stored = editor.derived(weight, functools.partial(narrow_array, self.narrow), self.narrow)
+                widened = editor.insert(editor.graph[0], "Cast", stored, to=self.wide)
+                for user, position in uses:
+                    editor.set_input(user, position, widened)
+                changed = True
+        editor.finish()
+        return changed
 
 
 @dataclass(frozen=True)

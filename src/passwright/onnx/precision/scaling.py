@@ -17,8 +17,9 @@ from passwright.base.interval import Interval
 from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.analysis.inputs import with_copies
 from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
-from passwright.onnx.graph.walk import inner_nodes, is_standard, op_name, reads
+from passwright.onnx.graph.walk import inner_nodes, is_standard, op_name, reads, use_count
 from passwright.onnx.precision.masks import FILL, Masks
+from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.planning.scheduling.groups import DisjointSets
@@ -201,6 +202,8 @@ class _Scaler:
                 self._exponent(node.inputs[at]) for at in positions if self._facts.tensor(node.inputs[at]) is None
             }
             window = self._windows[result]
+            if kind == "Gather" and not present and use_count(inputs(node)[0]) > 1:
+                present = {0}  # a table that is tied to the output layer would be stored twice
             exponent = present.pop() if len(present) == 1 and window.holds(min(present)) else window.best
             wanted = dict.fromkeys(positions, exponent)
         elif (power := self._power(node)) is not None:

@@ -1,7 +1,7 @@
 """The inputs that users bring, as files, arrays and tensors, checked against what the model takes."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,21 @@ def given_feeds(given: object, harness: Harness) -> Iterator[Values]:
 
     A feed is a file, a mapping by name, or a tuple by position.
     """
+    return _read(given, harness.inputs, harness.feed)
+
+
+def partial_feeds(given: object, specs: Sequence[InputSpec]) -> Iterator[Values]:
+    """The same for only some of a model's inputs."""
+    return _read(given, specs, lambda each: conformed(each, specs))
+
+
+def _read(given: object, specs: Sequence[InputSpec], as_feed: Callable[[Any], Values]) -> Iterator[Values]:
     several = isinstance(given, list) and not all(hasattr(each, "shape") for each in given)
     for each in given if isinstance(given, list) and several else [given]:
         if isinstance(each, str | os.PathLike):
-            yield from map(harness.feed, sample_paths(each, _required(harness.inputs)))
+            yield from map(as_feed, sample_paths(each, _required(specs)))
         else:
-            yield harness.feed(each)
+            yield as_feed(each)
 
 
 def conformed(given: Any, specs: Sequence[InputSpec]) -> Values:

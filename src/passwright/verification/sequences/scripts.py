@@ -70,7 +70,7 @@ def _continued(sample: Values, state: State, run: Run, length: int, seed: int) -
     decoder = state.decoder
     assert decoder is not None
     prompt = _without_padding(sample, decoder)
-    own = {port.name for port in (*decoder.tokens, *decoder.positions, decoder.mask, decoder.switch) if port}
+    own = {port.name for port in (*decoder.tokens, *decoder.own_ports)}
     grown = {each.input.name for each in state.carried if each.axis is not None}
     fixed = {name: array for name, array in sample.items() if name not in own | grown}
     rng, past, steps, outputs = np.random.default_rng(seed), Past(), list[Values](), Values()

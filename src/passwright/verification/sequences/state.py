@@ -80,6 +80,11 @@ class Decoder:
         """How many tokens a sequence may have in all, if the cache is static."""
         return None if self.mask is None else self.mask.dims[1]
 
+    @property
+    def own_ports(self) -> list[Port]:
+        """Those that `bookkeeping` fills."""
+        return [port for port in (self.mask, *self.positions, self.switch) if port is not None]
+
     def bookkeeping(self, is_open: np.ndarray, count: int) -> Values:
         """The mask, the positions and the switch, for the last `count` of the tokens that `is_open` describes."""
         total, feed = is_open.shape[1], {}
