@@ -202,8 +202,8 @@ class _Scaler:
                 self._exponent(node.inputs[at]) for at in positions if self._facts.tensor(node.inputs[at]) is None
             }
             window = self._windows[result]
-            if kind == "Gather" and not present and use_count(inputs(node)[0]) > 1:
-                present = {0}  # a table that is tied to the output layer would be stored twice
+            if kind == "Gather" and not present and use_count(table := inputs(node)[0]) > 1:
+                present, window = {0}, self._own_window(table)  # or a tied table would be stored twice
             exponent = present.pop() if len(present) == 1 and window.holds(min(present)) else window.best
             wanted = dict.fromkeys(positions, exponent)
         elif (power := self._power(node)) is not None:
