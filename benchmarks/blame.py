@@ -1,6 +1,6 @@
 """Plant one wrong rewrite among the default pipeline's right ones in a real ONNX model, and see what is blamed.
 
-usage: blame.py FAULTS MODEL.onnx [MODEL.onnx ...]
+usage: blame.py FAULTS SEED MODEL.onnx [MODEL.onnx ...]
 Every fault that is planted counts. None is planted where it provably changes nothing, as a dropped bias of zeros.
 Verification gets no inputs, and generates its own.
 """
@@ -108,8 +108,8 @@ def timed(work):
         return error, time.perf_counter() - start
 
 
-def main(wanted, paths):
-    rng, clean, models = random.Random(0), {}, {path: pw.load(path) for path in paths}
+def main(wanted, seed, paths):
+    rng, clean, models = random.Random(seed), {}, {path: pw.load(path) for path in paths}
     for path, model in models.items():
         result, clean[path] = min((timed(lambda m=model: pw.optimize(m)) for _ in range(2)), key=lambda run: run[1])
         print(f"{path.stem}: {len(result.trace)} steps, {result.verification}", flush=True)
@@ -155,4 +155,4 @@ def main(wanted, paths):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), [Path(path) for path in sys.argv[2:]])
+    main(int(sys.argv[1]), int(sys.argv[2]), [Path(path) for path in sys.argv[3:]])

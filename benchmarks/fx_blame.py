@@ -1,6 +1,6 @@
 """Plant one wrong rewrite among the correct ones in an exported model, and see what is blamed.
 
-usage: python benchmarks/fx_blame.py [--faults 100] [--layers 4]
+usage: python benchmarks/fx_blame.py [--faults 100] [--layers 4] [--seed 0]
 
 Every fault that is planted counts. None is planted where it provably changes nothing, as in joining a value to itself.
 Verification gets no inputs beyond the program's own example.
@@ -109,8 +109,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Plant faults in exported models and trace them.")
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--layers", type=int, default=4)
-    options, rng = parser.parse_args(), random.Random(0)
-    torch.manual_seed(0)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rng = random.Random(options.seed)
+    torch.manual_seed(options.seed)
     torch.set_grad_enabled(False)
     models, clean = {name: exported(name, options.layers) for name in ("llama", "t5", "resnet")}, {}
     for name, model in models.items():

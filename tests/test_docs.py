@@ -72,7 +72,7 @@ def test_a_published_decoder_generates_text(tmp_path):
     if "huggingface_hub.errors" in exported.stderr:
         pytest.skip("the model can't be downloaded")
     assert exported.returncode == 0, exported.stderr
-    (optimising,) = re.findall(r"^passwright .*", text, re.MULTILINE)
+    (optimising,) = re.findall(r"^passwright optimize .*", text, re.MULTILINE)
     subprocess.run([sys.executable, "-m", *shlex.split(optimising)], cwd=tmp_path, check=True)
     (generating,) = re.findall(r"^```python3\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     printed = subprocess.check_output([sys.executable, "-c", generating], cwd=tmp_path, text=True)

@@ -151,3 +151,45 @@ def test_a_buffer_that_the_program_writes_is_not_delegated_as_a_constant():
     program = export(module_of(forward, state=torch.zeros(2, 4)), torch.ones(2, 4))
     lowered = to_edge_transform_and_lower(program, partitioner=[mine]).exported_program()
     assert (len(mine.plan.partitions), lowered.graph_signature.buffers) == (1, ("state",))
+
+
+def test_a_dynamic_length_stays_dynamic_in_one_delegate():
+    def forward(self, x):
+        heads = self.first(x).view(1, -1, 2, 4).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads)
+        return self.last(mixed.transpose(1, 2).reshape(1, x.shape[1], 8))
+
+    model = module_of(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+    program = torch.export.export(model, (X[0, :1],), dynamic_shapes=({1: torch.export.Dim("n", min=2, max=16)},))
+    result, unseen = pw.optimize(program, backend="xnnpack"), X.view(1, 8, 8)[:, :7].contiguous()
+    assert result.verification and list(map(str, result.model.range_constraints.values())) == ["VR[2, 16]"]
+    names, actual = delegates_and_result(result.model, XnnpackPartitioner(), unseen)
+    assert names.count("executorch_call_delegate") == 1
+    torch.testing.assert_close(actual, model(unseen), rtol=1e-4, atol=1e-5)
+
+
+def test_a_cond_with_linear_layers_lowers():
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: self.first(x).relu(), lambda x: self.last(x).neg(), (x,))
+
+    model = module_of(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+    result = pw.optimize(export(model, X), backend="xnnpack")
+    for x in (X, -X):
+        torch.testing.assert_close(delegates_and_result(result.model, XnnpackPartitioner(), x)[1], model(x))
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
+def test_a_quantised_program_gives_the_same_results_in_no_more_delegates(is_dynamic):
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as quantizing
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    mask, config = torch.ones(4, 4, dtype=torch.bool).tril(), {"is_per_channel": True, "is_dynamic": is_dynamic}
+    quantizer = quantizing.XNNPACKQuantizer().set_global(quantizing.get_symmetric_quantization_config(**config))
+    observed = prepare_pt2e(export(attending(), X, mask).module(), quantizer)
+    observed(X, mask)
+    program = torch.export.export(convert_pt2e(observed), (X, mask))
+    result = pw.optimize(program, backend="xnnpack")
+    before, expected = delegates_and_result(program, XnnpackPartitioner(), X, mask)
+    after, actual = delegates_and_result(result.model, XnnpackPartitioner(), X, mask)
+    assert result.verification and after.count("executorch_call_delegate") < before.count("executorch_call_delegate")
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

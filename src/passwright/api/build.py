@@ -73,8 +73,6 @@ class Build:
 
     doubt: str | None = None
     """Why the check of an edit was inconclusive. Verification is then inconclusive too."""
-    partitions_before: float | None = None
-    """The partitions that a vendor's own partitioner makes of the original: inf if it fails, None if there is none."""
     verifier: Verifier | None = None
     checks: RewriteChecks | None = None
     """The single rewrites that were cut out while the passes ran."""

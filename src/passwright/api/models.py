@@ -13,9 +13,9 @@ from passwright.base.files import StrPath
 from passwright.base.wording import printable
 from passwright.frontend.interface import frontend_of
 from passwright.planning.assign import Target
-from passwright.planning.plan import Plan
+from passwright.planning.plan import Plan, plan_from
 from passwright.planning.plan_files import read_plan
-from passwright.planning.planner import make_plan
+from passwright.planning.planner import make_plan, with_inner_plans
 from passwright.planning.view import GraphView
 
 
@@ -43,7 +43,8 @@ def partition(options: PartitionOptions) -> Plan:
     """
     target, frontend = options.target(devices_from(options.backend)), frontend_of(options.model)
     view = frontend.view(frontend.open(options.model, private=False, trust=options.trust))
-    return make_plan(view, priced(target, view, options.inputs), require_all=options.require_all)
+    plan = make_plan(view, priced(target, view, options.inputs), require_all=options.require_all)
+    return with_inner_plans(plan, target)
 
 
 def priced(target: Target[Device], view: GraphView, inputs: object) -> Target[Device]:
@@ -66,4 +67,4 @@ def fuse(model: Any, plan: Plan) -> Any:
 def load_plan(path: StrPath, model: Any) -> Plan:
     """Read a plan that `Plan.save` wrote for this model."""
     frontend = frontend_of(model)
-    return Plan(read_plan(path, frontend.view(frontend.open(model, private=False))))
+    return plan_from(read_plan(path, frontend.view(frontend.open(model, private=False))))

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from passwright.backends.guards import Guards
 from passwright.backends.piece import on_disk
 from passwright.backends.runtimes.onnxruntime import OnnxRuntime
 from passwright.onnx.frontend.seeding import seeded
+from passwright.onnx.io import writer
 from passwright.verification.executable import Values
 from passwright.verification.harness import Compiled, Harness, Members
 from passwright.verification.tolerance import Difference, Tolerance
@@ -33,6 +35,10 @@ class Handover:
     def piece(self, members: Members, values: Values) -> Any:
         """The group as an ONNX model, with the same names at its edges. Raise a `Failure` if ONNX can't say it."""
         return cast(Any, self.harness).piece(members, values)
+
+    def write_piece(self, members: Members, runtime: Backend, feed: Values, folder: Path) -> None:
+        """Write the group into a reproducer's folder, as `model.onnx`."""
+        writer.write(self.piece(members, feed), folder / "model.onnx")
 
     def arrays(self, values: Values) -> Values:
         """The values as a piece takes and gives them."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 
+from passwright.backends.base import Backend
 from passwright.backends.device import Device
 from passwright.backends.names import runtime_named, runtime_names
 from passwright.base.errors import InputError, missing_extra
@@ -26,6 +27,17 @@ def devices_from(given: object) -> list[Device]:
         if names.count(name) > 1:
             backends[at] = backends[at].named(f"{name}{at}")
     return [each if isinstance(each, Device) else Device(each) for each in backends]
+
+
+def runtime_of(device: Device) -> Backend | None:
+    """What really runs the nodes that a device takes. For an ExecuTorch partitioner, that is ExecuTorch's runtime."""
+    if device.has_runtime:
+        return device.runtime
+    if (partitioner := getattr(device.parts[0], "partitioner", None)) is None:
+        return None
+    from passwright.backends.runtimes.executorch_runtime import ExecuTorchRuntime
+
+    return ExecuTorchRuntime(partitioner, device.name)
 
 
 def _xnnpack() -> Support:

@@ -1,7 +1,9 @@
 """Handing groups of PyTorch nodes to a backend: as they are, or as exported ONNX with arrays for tensors."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from passwright.base.errors import first_line, root_cause
 from passwright.fx.frontend.harness import FxHarness
 from passwright.fx.graph.nodes import value_of
 from passwright.fx.graph.subgraph import bind_inputs
+from passwright.fx.io import archives
 from passwright.fx.io.arrays import laid_out_like, to_numpy
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import copy_model
@@ -60,9 +63,7 @@ class TorchHandover(Handover):
         if not isinstance(runtime, TorchBackend):
             return self._on_tensors(members, super().compile(members, runtime, feed, threads))
         if (key := (runtime.cache_identity(), tuple(members))) not in self._modules:
-            module, inputs, _ = self.harness.subgraph(members)
-            bind_inputs(module, [self.harness.weights.get(node) for node in inputs])
-            names = [node.name for node in inputs if node not in self.harness.weights]
+            module, names = self._module(members)
             forward = runtime.compile_module(module, [feed[name] for name in names])
 
             def call(feed: Values) -> Sequence[Any]:
@@ -85,9 +86,31 @@ class TorchHandover(Handover):
         try:
             compiled = self.compile(members, runtime, feeds[0], threads)
             results = [dict(zip(want, compiled(feed), strict=True)) for feed, want in zip(feeds, expected)]
+        except Failure:
+            raise
         except Exception as error:
             raise Failure("refused", first_line(root_cause(error))) from error
         return [list(differences(self.arrays(a), self.arrays(b), tolerance)) for a, b in zip(expected, results)]
+
+    def write_piece(self, members: Members, runtime: Backend, feed: Values, folder: Path) -> None:
+        """A backend that takes PyTorch's own nodes also gets them, as `model.pt2`."""
+        if isinstance(runtime, TorchBackend):
+            module, names = self._module(members)
+            with contextlib.suppress(Exception):  # not every traced module can be exported
+                program = torch.export.export(module, tuple(feed[name] for name in names))
+                with archives.drafted(program, folder / "model.pt2") as draft:
+                    draft.publish()
+        try:
+            super().write_piece(members, runtime, feed, folder)
+        except Failure:
+            if not (folder / "model.pt2").exists():
+                raise
+
+    def _module(self, members: Members) -> tuple[GraphModule, list[str]]:
+        """The group with its weights inside, and the names of its inputs."""
+        module, inputs, _ = self.harness.subgraph(members)
+        bind_inputs(module, [self.harness.weights.get(node) for node in inputs])
+        return module, [node.name for node in inputs if node not in self.harness.weights]
 
     def _on_tensors(self, members: Members, compiled: Compiled) -> Compiled:
         inputs, outputs = self.harness.edge_nodes(members)

@@ -41,7 +41,8 @@ class ConstrainedPasses:
             return
         for (first, a), (then, b) in itertools.combinations(enumerate(self.passes), 2):
             if not all(allows(a, b) for allows in self.constraints):
-                raise RuntimeError(f"'{name_of(b)}' (at {then}) must run before '{name_of(a)}' (at {first})")
+                order = f"'{name_of(b)}' (at {then}) must run before '{name_of(a)}' (at {first})"
+                raise RuntimeError(f"pass schedule constraint violated: {order}")
         self._validated = True
 
 

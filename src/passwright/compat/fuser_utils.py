@@ -140,4 +140,4 @@ def _ordered(names: Sequence[str], edges: Iterable[tuple[int, int]]) -> list[int
     try:
         return stable_order(names, edges)
     except OrderError as error:
-        raise AssertionError(f"the nodes can't run in any order: {error}") from None
+        raise AssertionError(f"Invalid partition, found dependency cycles: {error}") from None

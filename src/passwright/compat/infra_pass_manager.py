@@ -141,7 +141,8 @@ class PassManager(ConstrainedPasses):
             try:
                 result = each(module)
                 if not hasattr(result, "graph_module"):
-                    raise TypeError(f"it returned a {type(result).__name__}; wrap it in pass_result_wrapper")
+                    kind = type(result).__name__
+                    raise TypeError(f"its result should be type PassResult, not {kind}; wrap it in pass_result_wrapper")
                 module, modified = result.graph_module, modified or bool(result.modified)
                 if isinstance(module, GraphModule):
                     module.recompile()

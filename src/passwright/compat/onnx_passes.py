@@ -87,26 +87,28 @@ class PassBase(abc.ABC):
 
     def __call__(self, model_or_result: Any, /) -> PassResult:
         model = model_or_result.model if _is_result(model_or_result) else model_or_result
-        with self._failing_as(PreconditionError, "requires"):
+        with self._failing_as(PreconditionError, "Pre-condition"):
             self.requires(model)
         result = self.call(model)
         if not _is_result(result):
-            raise TypeError(f"'{name_of(self)}' returned a {type(result).__name__}, not a PassResult")
-        with self._failing_as(PostconditionError, "ensures"):
+            raise TypeError(f"'{name_of(self)}' returned a {type(result).__name__}, which should be type PassResult")
+        with self._failing_as(PostconditionError, "Post-condition"):
             self.ensures(result.model)
         if self.in_place != (result.model is model):
             returned = "another model" if self.in_place else "the model that it was given"
-            raise PassError(f"'{name_of(self)}' declares in_place={self.in_place}, but returned {returned}")
+            raise PassError(
+                f"'{name_of(self)}' is declared {'' if self.in_place else 'not '}in-place, but returned {returned}"
+            )
         return result if isinstance(result, PassResult) else PassResult(result.model, result.modified)
 
     @contextlib.contextmanager
-    def _failing_as(self, kind: type[InvariantError], verb: str) -> Iterator[None]:
+    def _failing_as(self, kind: type[InvariantError], condition: str) -> Iterator[None]:
         try:
             yield
         except kind:
             raise
         except Exception as error:
-            raise kind(f"the model is not what '{name_of(self)}' {verb}: {first_line(error)}") from error
+            raise kind(f"{condition} for pass '{name_of(self)}' failed: {first_line(error)}") from error
 
 
 class InPlacePass(PassBase):
@@ -142,7 +144,7 @@ class Sequential(PassBase):
 
     def __init__(self, *passes: Any) -> None:
         if not passes:
-            raise ValueError(f"a {name_of(self)} needs one pass or more")
+            raise ValueError(f"a {name_of(self)} must take at least one pass")
         self.passes = passes
 
     @property

@@ -1,16 +1,17 @@
 """A plan: which nodes run where, in what order, and why."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from passwright.base.display import Displayable
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath
-from passwright.base.wording import counted
+from passwright.base.wording import counted, printable
 from passwright.planning import explain
 from passwright.planning.placement import Placement
-from passwright.planning.plan_files import save_plan
+from passwright.planning.plan_files import Placements, save_plan
 from passwright.planning.ranking import Gain
 
 
@@ -41,17 +42,20 @@ class Plan(Displayable):
 
     placement: Placement
     """The same by the numbers of the nodes, for fusing, running and reporting."""
+    inner: Mapping[str, "Plan"] = field(default_factory=dict)
+    """By the name of each body that has partitions, the plan for it. Its node is on the fallback."""
 
     @functools.cached_property
     def partitions(self) -> list[Partition]:
-        """In running order."""
-        return [
+        """In running order, and then those inside bodies."""
+        own = [
             Partition(
                 segment.backend, tuple(node for member in segment.members for node in self.placement.view.nodes(member))
             )
             for segment in self.placement.segments
             if segment.backend
         ]
+        return own + [partition for plan in self.inner.values() for partition in plan.partitions]
 
     @functools.cached_property
     def fallback(self) -> list[Refusal]:
@@ -85,18 +89,26 @@ class Plan(Displayable):
 
     def path_between(self, first: int, second: int) -> list[str]:
         """Names along a path that leaves one partition and enters the other, and so keeps them apart."""
-        count = len(self.partitions)
+        count = len(self.placement.partition_segments)
         if not (0 <= first < count and 0 <= second < count):
             raise InputError(f"the plan has {counted(count, 'partition')}, numbered from 0")
         return [self.placement.view.ops[node].name for node in self.placement.path_between(*sorted((first, second)))]
 
     def explain(self, limit: int | None = None) -> str:
         """The plan in words. `limit` caps each list in it."""
-        return explain.describe(self.placement, limit)
+        inner = (f"Inside {printable(name)}: {plan.explain(limit)}" for name, plan in self.inner.items())
+        return "\n\n".join([explain.describe(self.placement, limit), *inner])
 
     def save(self, path: StrPath) -> None:
         """Write the plan as JSON, for `load_plan`."""
-        save_plan(self.placement, path)
+        save_plan(self._placements(), path)
+
+    def _placements(self) -> Placements:
+        return Placements(self.placement, {name: plan._placements() for name, plan in self.inner.items()})  # noqa: SLF001
 
     def __repr__(self) -> str:
         return f"<Plan: {explain.headline(self.placement)}>"
+
+
+def plan_from(placements: Placements) -> Plan:
+    return Plan(placements.own, {name: plan_from(each) for name, each in placements.inner.items()})

@@ -1,6 +1,7 @@
 """Plans as versioned JSON."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from passwright.base.errors import InputError
 from passwright.base.file_formats import FileFormat
@@ -16,7 +17,20 @@ from passwright.planning.view import GraphView
 FORMAT = FileFormat("passwright-plan", 1, "plan")
 
 
-def save_plan(plan: Placement, path: StrPath) -> None:
+class Placements(NamedTuple):
+    """That of a graph, and by name those of its bodies."""
+
+    own: Placement
+    inner: Mapping[str, "Placements"]
+
+
+def save_plan(placements: Placements, path: StrPath) -> None:
+    FORMAT.write(path, _document(placements))
+
+
+def _document(placements: Placements) -> dict[str, Any]:
+    plan = placements.own
+
     def entry(node: int) -> dict[str, Any]:
         found = plan.objections.get(node)
         why = {"reason": found.reason, "missing": sorted(found.missing)} if found else {}
@@ -26,11 +40,13 @@ def save_plan(plan: Placement, path: StrPath) -> None:
     document: dict[str, Any] = {"graph": plan.view.signature, "stages": segments}
     if len(set(plan.backends)) > 1 or plan.assignment.minimize:  # only the backends could tell these again
         document |= {"ranking": plan.ranking, "much_fewer": plan.much_fewer}
-    FORMAT.write(path, document)
+    if placements.inner:
+        document["bodies"] = {name: _document(each) for name, each in placements.inner.items()}
+    return document
 
 
-def read_plan(path: StrPath, view: GraphView) -> Placement:
-    with FORMAT.reading(path) as document:
+def read_plan(path: StrPath, view: GraphView) -> Placements:
+    def read(document: dict[str, Any], view: GraphView) -> Placements:
         if document["graph"] != view.signature:
             raise InputError(f"the plan {path} was made for another graph; partition this model to get one that fits")
         plan = _rebuilt(document["stages"], view)
@@ -39,7 +55,11 @@ def read_plan(path: StrPath, view: GraphView) -> Placement:
                 Gain(tuple(map(str, ops)), int(count), int(moved)) for ops, count, moved in document["ranking"]
             ]
             plan.much_fewer = (fewer := document["much_fewer"]) and (int(fewer[0]), int(fewer[1]))
-        return plan
+        bodies = {name: body for node in plan.objections for name, body in view.bodies(node).items()}
+        return Placements(plan, {name: read(each, bodies[name]) for name, each in document.get("bodies", {}).items()})
+
+    with FORMAT.reading(path) as document:
+        return read(document, view)
 
 
 def _rebuilt(segments: list[dict[str, Any]], view: GraphView) -> Placement:

@@ -55,3 +55,12 @@ def make_plan(view: GraphView, target: Target[Support], *, require_all: bool = F
     if require_all and objections:
         raise CoverageError(plan)
     return plan
+
+
+def with_inner_plans(plan: Plan, target: Target[Support]) -> Plan:
+    """The plan, with partitions inside the bodies of the nodes that no backend takes whole."""
+    inner_target = Target(target.backends, exclude=target.exclude, min_size=target.min_size)
+    refused = (node for node, objection in plan.placement.objections.items() if objection.missing)
+    views = {name: view for node in refused for name, view in plan.placement.view.bodies(node).items()}
+    plans = {name: with_inner_plans(make_plan(view, inner_target), target) for name, view in views.items()}
+    return Plan(plan.placement, {name: inner for name, inner in plans.items() if inner.partitions})

@@ -76,6 +76,10 @@ class Support:
         """How many partitions the backend's own partitioner makes, if it has one. Infinite if that fails."""
         return None
 
+    def fails_on(self, op: Op) -> bool:
+        """Whether its compiler gives up on a model with this node in a body, so that it must be lowered regardless."""
+        return False
+
     def lists_op(self, op: Op) -> bool:
         """Whether the rule names this op's type, and so vouches for a function of that name."""
         return False
@@ -100,6 +104,9 @@ class Combination(Support):
         bound = copy.copy(self)
         bound.parts = tuple(part.for_model(view) for part in self.parts)
         return bound
+
+    def fails_on(self, op: Op) -> bool:
+        return any(part.fails_on(op) for part in self.parts)
 
     def queue(self, op: Op) -> None:
         for part in self.parts:

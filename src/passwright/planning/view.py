@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 NOMINAL_SIZE = 16
@@ -126,6 +126,10 @@ class GraphView(ABC):
     def nodes(self, index: int) -> Sequence[Any]:
         """The IR's nodes behind one number: the op, and any that only unpack its result."""
         return (self.ops[index].node,)
+
+    def bodies(self, index: int) -> Mapping[str, GraphView]:
+        """By name, the graphs inside a node in which partitions can be made."""
+        return {}
 
     def cautions(self) -> list[str]:
         """What about the model makes passes and plans worse than the user may expect."""

@@ -86,12 +86,8 @@ def pass_rows(timings: Sequence[tuple[Step, float]], trace: Sequence[Step]) -> l
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:
-    ops = plan.placement.view.ops
-    segments = [segment for segment in plan.placement.segments if segment.backend]
     return {
-        "partitions": [
-            {"backend": segment.backend, "nodes": [ops[at].name for at in segment.members]} for segment in segments
-        ],
+        "partitions": _partitions_json(plan),
         "lower_bound": plan.lower_bound,
         "coverage": plan.coverage,
         "predicted_seconds": plan.predicted_seconds,
@@ -100,3 +96,9 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "fallback": [{"node": each.name, "op": each.op, "reason": each.reason} for each in plan.fallback],
         "ranking": [gain._asdict() for gain in plan.ranking()],
     }
+
+
+def _partitions_json(plan: Plan) -> list[dict[str, Any]]:
+    ops, segments = plan.placement.view.ops, plan.placement.segments
+    own = [{"backend": backend, "nodes": [ops[at].name for at in members]} for backend, members in segments if backend]
+    return own + [each for inner in plan.inner.values() for each in _partitions_json(inner)]

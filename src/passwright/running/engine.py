@@ -27,6 +27,14 @@ def harness_for(source: Any, *, trust: bool = False) -> Harness:
     return frontend.harness(frontend.open(source, private=True, trust=trust))
 
 
+def handover_for(harness: Harness) -> Handover:
+    if harness.view.ir == "onnx":
+        return Handover(harness)
+    from passwright.backends.torch_handover import TorchHandover
+
+    return TorchHandover(harness)
+
+
 class Engine:
     """An input with a default is a constant until a feed overrides it, so there is a plan for each such set."""
 
@@ -87,7 +95,7 @@ class Engine:
 
     def checker(self, feed: Values) -> Checker:
         if (overridden := self._defaults.intersection(feed)) not in self._checkers:
-            self._checkers[overridden] = Checker(self._handover(self.harness.in_groups(overridden)), self._settings)
+            self._checkers[overridden] = Checker(handover_for(self.harness.in_groups(overridden)), self._settings)
         return self._checkers[overridden]
 
     def _kind(self, feed: Values) -> Hashable:
@@ -96,13 +104,6 @@ class Engine:
         if not self._rounds:
             return overridden
         return overridden, magnitudes(self.checker(feed).handover.arrays(feed))
-
-    def _handover(self, harness: Harness) -> Handover:
-        if harness.view.ir == "onnx":
-            return Handover(harness)
-        from passwright.backends.torch_handover import TorchHandover
-
-        return TorchHandover(harness)
 
     def _settle(self, feeds: Sequence[Values]) -> None:
         checker = self.checker(feeds[0])

@@ -17,7 +17,6 @@ from passwright.base.child_process import Failure, Kind
 from passwright.base.errors import InputError
 from passwright.base.file_formats import FileFormat
 from passwright.base.files import StrPath
-from passwright.onnx.io import writer
 from passwright.running.bisect_faults import FailingNodes
 from passwright.verification.executable import Values
 from passwright.verification.harness import Members
@@ -99,7 +98,7 @@ class Record:
             folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
             with reproducer_folder(folder, FORMAT, manifest, inputs) as scratch:
-                writer.write(handover.piece(failing.window, feeds[0]), scratch / "model.onnx")
+                handover.write_piece(failing.window, self.runtime, feeds[0], scratch)
             return str(folder)
         return None
 

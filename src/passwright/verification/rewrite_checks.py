@@ -97,7 +97,7 @@ class _OneRewrite(Instrument):
         self._node = step.node
 
     def forbids_call(self, rule: str, node: str) -> bool:
-        return node != self._node
+        return node not in (self._node, str(self._node).rpartition(".")[2])  # an excerpt of a body lacks its path
 
     def after(self, step: Step, model: Any) -> None:
         raise StopRun

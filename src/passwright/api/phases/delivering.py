@@ -12,7 +12,7 @@ from passwright.backends.device import Device
 from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
 from passwright.base.wording import counted
-from passwright.planning.planner import CoverageError, make_plan
+from passwright.planning.planner import CoverageError, make_plan, with_inner_plans
 from passwright.verification.verdict import MismatchError
 
 
@@ -49,7 +49,7 @@ def place(build: Build, options: CompileOptions) -> Build:
     view = build.frontend.view(build.model)
     target = priced(build.target, view, build.inputs)
     if build.measured is None:
-        plan = make_plan(view, target, require_all=options.require_all)
+        plan = with_inner_plans(make_plan(view, target, require_all=options.require_all), target)
     else:
         from passwright.fitting.placing import plan_as_measured
 

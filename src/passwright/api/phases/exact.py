@@ -9,15 +9,18 @@ from passwright.base.errors import InputError
 from passwright.base.files import StrPath
 from passwright.base.wording import counted
 from passwright.passes.pipeline import Pipeline, with_passes
+from passwright.planning.assign import Target
+from passwright.planning.planner import make_plan
 from passwright.verification.rewrite_checks import RewriteChecks
 from passwright.verification.verified_run import VerifiedRun
 from passwright.verification.verifier import Verifier
 
+_QUICK_TO_COUNT, _CLEARLY_FEWER = 300, 2
+"""Counting takes a whole lowering. A larger original is spared that if its plan has twice the result's partitions."""
+
 
 def run_original(build: Build, options: Options) -> Build:
-    """Record what the result is compared with: the edited model's outputs, and a vendor's count of its partitions."""
-    if len(devices := build.target.backends) == 1 and build.runner.target is not None:
-        build = dataclasses.replace(build, partitions_before=devices[0].count_partitions(build.model))
+    """Record what the result is compared with: the edited model's outputs."""
     if not options.verify:
         return build
     verifier = verifier_of(build, options)
@@ -36,7 +39,7 @@ def verifier_of(build: Build, options: Options) -> Verifier:
 def run_passes(build: Build, options: Options) -> Build:
     """Run the pipeline. With verification on, each rewrite is also cut out, to be checked by itself."""
     if build.verifier is None:
-        may_run_again = build.partitions_before is not None
+        may_run_again = _lowers_for_one_device(build)
         model = build.model if build.owns_model and not may_run_again else build.frontend.clone(build.model)
         return dataclasses.replace(build, unverified=build.runner.run(build.pipeline, model))
 
@@ -48,20 +51,34 @@ def run_passes(build: Build, options: Options) -> Build:
 
 def never_cut_more(build: Build, options: Options) -> Build:
     """If the device has a partitioner of its own, and that cuts the result more than the original, run fewer passes."""
-    if (before := build.partitions_before) is None:
+    assert build.unverified is not None
+    if not _lowers_for_one_device(build):
         return build
-    device, pipeline = build.target.backends[0], build.pipeline
-    name = device.name
-    if math.isinf(before):
+    device, pipeline, name = build.target.backends[0], build.pipeline, build.target.backends[0].name
+    if (after := device.count_partitions(build.unverified.model)) is None:
+        return build
+    if len((view := build.frontend.view(build.model)).ops) > _QUICK_TO_COUNT:
+        planned = len(make_plan(view, Target([device])).partitions)
+        if _CLEARLY_FEWER * after <= planned:
+            return build.noting(f"{name} makes {counted(int(after), 'partition')}, where it made about {planned}")
+    before = device.count_partitions(build.model)
+    assert before is not None
+    if math.isinf(before) and math.isinf(after):
         return build.noting(f"{name} fails on the original, so its partitions were not counted")
+    if math.isinf(before):
+        return build.noting(f"{name} fails on the original, and now makes {counted(int(after), 'partition')}")
     unlowered = with_passes(pipeline, [each for each in pipeline.passes if each.name != "lower"])
     for fewer, how in ((unlowered, ""), (Pipeline(), ", with no lowerings, which would make it worse")):
         assert build.unverified is not None
-        after = device.count_partitions(build.unverified.model)
+        after = device.count_partitions(build.unverified.model) if how else after
         if after is not None and after <= before:
             return build.noting(f"{name} makes {counted(int(after), 'partition')}, where it made {before}{how}")
         build = run_passes(dataclasses.replace(build, pipeline=fewer), options)
     return build.noting(f"no pass was run, as {name} would then fail, or make more than {before} partitions")
+
+
+def _lowers_for_one_device(build: Build) -> bool:
+    return len(build.target.backends) == 1 and build.runner.target is not None
 
 
 def add_native_ops(build: Build, options: OptimizeOptions) -> Build:

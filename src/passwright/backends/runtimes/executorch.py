@@ -2,137 +2,114 @@
 
 import copy
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx.node import map_arg
 
-from passwright.backends.torch_export import exported_like
+from passwright.backends.asking.torch_questions import (
+    Question,
+    can_be_asked,
+    question_about,
+    side_by_side,
+    signature_in_place,
+    signature_of,
+)
 from passwright.base.errors import InputError, first_line, root_cause
 from passwright.base.progress import report_progress
 from passwright.base.wording import counted
 from passwright.fx.analysis.view import FxOp
-from passwright.fx.graph.nodes import call_key, layout, op_of, value_of
+from passwright.fx.graph.bodies import all_bodies, is_region
+from passwright.fx.graph.nodes import SYMBOLS, op_of, unpacks, value_of
+from passwright.fx.graph.program import program_of
 from passwright.planning.support import Support, Verdict
 from passwright.planning.view import GraphView, Op
 
-_NUMBER = "passwright_question"
-
-
-class _Question(NamedTuple):
-    """A call out of its graph. Its arguments refer to nodes, for each of which it holds a weight or a fake value."""
-
-    target: Any
-    arguments: Any
-    weights: dict[Node, torch.Tensor]
-    values: dict[Node, Any]
-
 
 class ExecuTorchSupport(Support):
-    """The model's own nodes are asked about where they stand. New ones are asked about by themselves, many at once."""
+    """It is asked once about each kind of call, many at once: the model's own with their neighbours, new ones alone."""
 
     answers_in_bulk = True
 
     def __init__(self, partitioner: Any) -> None:
-        self._partitioner = partitioner
+        self.partitioner = partitioner
         self.name = type(partitioner).__name__.strip("_").removesuffix("Partitioner").lower() or "executorch"
-        self._by_graph: dict[Hashable, dict[str, str]] = {}
-        self._by_call: dict[Hashable, str | None] = {}
-        self._queued: dict[Hashable, _Question] = {}
-        self._in_place: dict[Node, str | None] = {}
+        self._refusals: dict[Hashable, str | None] = {}
+        self._queued: dict[Hashable, Question] = {}
+        self._in_place: dict[Node, Hashable] = {}
+        self._program: Any = None
 
     def for_model(self, view: GraphView) -> Support:
-        from passwright.backends.runtimes.executorch_lowering import refusals
-
         if not isinstance(view.model, ExportedProgram):
             raise InputError(
                 f"'{self.name}' is an ExecuTorch partitioner, which needs an ExportedProgram or a .pt2 file"
             )
-        if (key := _graph_key(view.model)) not in self._by_graph:
-            report_progress(f"asking {self.name} about the program")
-            try:
-                self._by_graph[key] = refusals(view.model, self._partitioner)
-            except Exception as error:
-                raise InputError(f"ExecuTorch can't lower the program: {first_line(root_cause(error))}") from error
-        bound = copy.copy(self)
-        bound._in_place = {op.node: self._by_graph[key].get(op.name) for op in view.ops}  # noqa: SLF001
+        bound, top = copy.copy(self), program_of(view.model)
+        bound._program, bound._in_place = view.model, {}  # noqa: SLF001
+        for program in (each for each in (top, *all_bodies(top)) if not each.in_control_flow):
+            calls = (node for node in program.graph.nodes if can_be_asked(node) and not unpacks(node))
+            keys = {node: signature_in_place(node, program) for node in calls}
+            bound._in_place |= keys  # noqa: SLF001
+            first = {key: node for node, key in reversed(keys.items()) if not self._is_known(key)}
+            if first:
+                question = question_about(
+                    {node: key for key, node in first.items()}, program.state_behind, in_place=True
+                )
+                self._queued.update(dict.fromkeys(first, question))
         return bound
 
     def count_partitions(self, model: Any) -> float:
         from passwright.backends.runtimes.executorch_lowering import count_delegates
 
-        return count_delegates(model, self._partitioner)
+        return count_delegates(model, self.partitioner)
+
+    def fails_on(self, op: Op) -> bool:
+        """An op that the partitioner keeps whole must be delegated, and few partitioners look into control flow."""
+        assert isinstance(op, FxOp)
+        return op.program.in_control_flow and op_of(op.node) in self.partitioner.ops_to_not_decompose(self._program)[0]
 
     def queue(self, op: Op) -> None:
         self._queue(op)
 
     def check(self, op: Op) -> Verdict:
-        if op.node in self._in_place:
-            reason = self._in_place[op.node]
-        else:
-            if (key := self._queue(op)) not in self._by_call:
-                report_progress(f"asking {self.name} about {counted(len(self._queued), 'other op')}")
-                self._ask(list(self._queued))
-            reason = self._by_call[key]
+        assert isinstance(op, FxOp)
+        if op.program.in_control_flow or not can_be_asked(op.node):
+            is_inlined = is_region(op.node) and not op.program.in_control_flow
+            return Verdict(is_inlined, "its ops decide" if is_inlined else "control flow is left to ExecuTorch")
+        if isinstance(value_of(op.node), SYMBOLS):
+            return Verdict(False, "sizes are computed outside the delegates")
+        if (key := self._in_place.get(op.node) or self._queue(op)) not in self._refusals:
+            report_progress(f"asking {self.name} about {counted(len(self._queued), 'kind')} of op")
+            self._ask(list({id(each): each for each in self._queued.values()}.values()))
+            self._queued.clear()
+        reason = self._refusals[key]
         return Verdict(reason is None, reason or f"{op.type} is delegated")
+
+    def _is_known(self, key: Hashable) -> bool:
+        return key in self._refusals or key in self._queued
 
     def _queue(self, op: Op) -> Hashable:
         assert isinstance(op, FxOp)
-        node, sources = op.node, op.node.all_input_nodes
-        weights = {each: held for each in sources if isinstance(held := op.state_behind(each), torch.Tensor)}
-        values = {each: value_of(each) for each in sources if each not in weights}
-        described = map_arg(
-            (node.args, node.kwargs), lambda n: repr((n in weights, layout(value_of(n), strides=False)))
-        )
-        if (key := (node.target, repr(described))) not in self._by_call:
-            self._queued[key] = _Question(op_of(node) or node.target, (node.args, node.kwargs), weights, values)
+        key = signature_of(op.node, op.program)
+        if not self._is_known(key) and can_be_asked(op.node) and not op.program.in_control_flow:
+            self._queued[key] = question_about({op.node: key}, op.program.state_behind, in_place=False)
         return key
 
-    def _ask(self, keys: Sequence[Hashable]) -> None:
+    def _ask(self, questions: Sequence[Question]) -> None:
         """In one program, which is halved until the calls that make ExecuTorch fail are alone."""
         from passwright.backends.runtimes.executorch_lowering import refusals
 
-        questions = [self._queued[key] for key in keys]
         try:
-            with torch.fx.traceback.preserve_node_meta():
-                program = exported_like(
-                    _SideBySide(questions), [[v for each in questions for v in each.values.values()]]
-                )
-            numbers = {node.name: node.meta.get("custom", {}).get(_NUMBER) for node in program.graph.nodes}
-            refused = {numbers[name]: reason for name, reason in refusals(program, self._partitioner).items()}
+            program, keys = side_by_side(questions, self._program.range_constraints)
+            refused = refusals(program, self.partitioner)
         except Exception as error:
-            if len(keys) > 1:
-                self._ask(keys[: len(keys) // 2])
-                self._ask(keys[len(keys) // 2 :])
-                return
-            refused = {0: f"ExecuTorch fails on it: {first_line(root_cause(error))}"}
-        for number, key in enumerate(keys):
-            self._by_call[key] = refused.get(number)
-            del self._queued[key]
-
-
-def _graph_key(program: ExportedProgram) -> Hashable:
-    return tuple((node.name, call_key(node), layout(value_of(node))) for node in program.graph.nodes)
-
-
-class _SideBySide(torch.nn.Module):
-    """The calls of some questions, each with inputs of its own, and marked with its number."""
-
-    def __init__(self, questions: Sequence[_Question]) -> None:
-        super().__init__()
-        self._questions = questions
-        for number, question in enumerate(questions):
-            for position, weight in enumerate(question.weights.values()):
-                self.register_buffer(f"weight_{number}_{position}", weight.detach())
-
-    def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        results, remaining = [], iter(inputs)
-        for number, question in enumerate(self._questions):
-            given = {node: next(remaining) for node in question.values}
-            given |= {node: getattr(self, f"weight_{number}_{at}") for at, node in enumerate(question.weights)}
-            args, kwargs = map_arg(question.arguments, given.__getitem__)
-            with torch.fx.traceback.annotate({_NUMBER: number}):
-                results.append(question.target(*args, **kwargs))
-        return results
+            if len(questions) == 1 and len(questions[0].asked) > 1:
+                questions = questions[0].one_by_one()
+            if len(questions) > 1:
+                self._ask(questions[: len(questions) // 2])
+                self._ask(questions[len(questions) // 2 :])
+            else:
+                reason = f"ExecuTorch fails on it: {first_line(root_cause(error))}"
+                self._refusals.update(dict.fromkeys(questions[0].asked.values(), reason))
+        else:
+            self._refusals.update({key: refused.get(name) for name, key in keys.items()})

@@ -25,12 +25,12 @@ _ORIGIN = "passwright_origin"
 
 
 def refusals(program: ExportedProgram, partitioner: Any) -> dict[str, str]:
-    """By the name of each node of which some part is left out of every delegate, the reason."""
-    marked, watcher = Exported(program).clone(), _Watcher(partitioner)
-    for node in marked.graph.nodes:
+    """By the name of each node of which some part is left out of every delegate, the reason. It changes the program."""
+    watcher = _Watcher(partitioner)
+    for node in program.graph.nodes:
         node.meta["custom"] = {**node.meta.get("custom", {}), _ORIGIN: node.name}
     with contextlib.suppress(_Seen):
-        _lower(marked, watcher)
+        _lower(program, watcher)
     return watcher.refusals
 
 
@@ -41,6 +41,12 @@ def count_delegates(program: ExportedProgram, partitioner: Any) -> float:
     except Exception:
         return math.inf
     return sum(getattr(node.target, "__name__", "") == "executorch_call_delegate" for node in lowered.graph.nodes)
+
+
+def serialised(program: ExportedProgram, partitioner: Any) -> bytes:
+    """What a `.pte` file of the program would hold. It may change the program."""
+    with _quietly():
+        return bytes(to_edge_transform_and_lower(program, partitioner=[partitioner]).to_executorch().buffer)
 
 
 class _Seen(Exception):
@@ -66,14 +72,23 @@ class _Watcher(Partitioner):  # type: ignore[misc]
             mock.patch.object(WhyNoPartitionReporter, "report_reject", hear),
         ):
             tagged = self._partitioner(exported_program).tagged_exported_program
-        for node in tagged.graph.nodes:
-            origin = node.meta.get("custom", {}).get(_ORIGIN)
-            if node.op == "call_function" and node.target is not operator.getitem and origin:
-                if "delegation_tag" not in node.meta and (origin not in self.refusals or node in said):
-                    self.refusals[origin] = f"{names_of(node)[0]} is refused" + (
-                        f": {said[node]}" if node in said else ""
-                    )
+        calls = [n for n in tagged.graph.nodes if n.op == "call_function" and n.target is not operator.getitem]
+        origins = {node: origin for node in calls if (origin := node.meta.get("custom", {}).get(_ORIGIN))}
+        delegated = {origin for node, origin in origins.items() if "delegation_tag" in node.meta}
+        varying = _following_inputs(tagged)
+        for node, origin in origins.items():
+            is_ahead = origin in delegated and node not in varying  # such as the cast of a scalar, which cuts nothing
+            if "delegation_tag" not in node.meta and not is_ahead and (origin not in self.refusals or node in said):
+                self.refusals[origin] = f"{names_of(node)[0]} is refused" + (f": {said[node]}" if node in said else "")
         raise _Seen
+
+
+def _following_inputs(program: ExportedProgram) -> set[Node]:
+    found = set(Exported(program).inputs())
+    for node in program.graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _lower(program: ExportedProgram, partitioner: Any) -> Any:

@@ -43,7 +43,6 @@ class Inference:
         self.key, self.mode = found
         self.traces: dict[Hashable, Graph | None] = {}
         """Decompositions that were traced in this mode, by call and argument layout."""
-        self._graph = graph
         self._results: dict[Hashable, Any] = {}
 
     @contextlib.contextmanager
@@ -105,6 +104,8 @@ class Inference:
         assumed, waiting = {old: after}, set(old.users)
         while waiting and len(assumed) < _STRIDES_FOLLOWED:
             waiting.remove(node := min(waiting))
+            if node.op == "output" and effects.program.prefix:  # branches and rounds must agree in their strides
+                return False
             if node.op not in CALLS or (arguments := self.arguments(node, assumed)) is None:
                 continue
             if "stride" in str(node.target) or (node in effects.position and not self._can_run(node, effects)):
@@ -115,15 +116,6 @@ class Inference:
                 return False
             waiting.update(node.users if layout(assumed[node]) != layout(value_of(node)) else ())
         return not waiting
-
-    def node_for_size(self, size: torch.SymInt, before: Node) -> Node | None:
-        """An earlier node that holds this size and reads only inputs, so that using it cuts no partition."""
-        readers = self._graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int)
-        early = (each for each in readers if each.all_input_nodes[0].op == "placeholder" and each < before)
-        held = (*self._graph.find_nodes(op="placeholder"), *early)
-        return next(
-            (n for n in held if isinstance(value_of(n), torch.SymInt) and layout(value_of(n)) == layout(size)), None
-        )
 
     def record(self, node: Node, value: Any) -> bool:
         if self.key in node.meta and layout(node.meta[self.key]) == layout(value):

@@ -13,6 +13,7 @@ from passwright.base.errors import InputError
 from passwright.base.wording import counted, listed, suggestion
 from passwright.fx.analysis.call_effects import checks_inputs
 from passwright.fx.analysis.effects import Effects
+from passwright.fx.graph.bodies import bodies_at
 from passwright.fx.graph.nodes import (
     CALLS,
     argument,
@@ -26,7 +27,7 @@ from passwright.fx.graph.nodes import (
     source_of,
     unpacks,
 )
-from passwright.fx.graph.program import Exported, Program, program_of
+from passwright.fx.graph.program import Program, program_of
 from passwright.fx.graph.torch_internals import all_op_names
 from passwright.planning.support import op_key
 from passwright.planning.view import NOMINAL_SIZE, OUTSIDE, Flow, GraphView, Op, Operand
@@ -39,7 +40,7 @@ class Scope:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.exported = isinstance(program, Exported)
+        self.exported = program.is_exported
 
     @functools.cached_property
     def submodules(self) -> dict[str, torch.nn.Module]:
@@ -54,7 +55,7 @@ class FxOp(Op):
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return str(self.node.name)
+        return self._scope.program.prefix + str(self.node.name)
 
     @property
     def type(self) -> str:  # type: ignore[override]
@@ -96,13 +97,13 @@ class FxOp(Op):
 
     def nested_ops(self) -> Iterable[Op]:
         node = self.node
-        inner = [] if node.op == "call_module" or op_of(node) else list(_ops_inside(node))
+        inner = [] if node.op == "call_module" or op_of(node) else list(_ops_inside(node, self._scope))
         if self._scope.exported:
             inner += [FxOp(each, self._scope) for each in scalars_behind(node)]
         return inner
 
     def called_ops(self) -> Iterable[Op]:
-        return _ops_inside(self.node) if self.node.op == "call_module" else ()
+        return _ops_inside(self.node, self._scope) if self.node.op == "call_module" else ()
 
     def barred(self) -> str | None:
         if self._scope.exported:
@@ -114,6 +115,11 @@ class FxOp(Op):
         elif checks_inputs(self.node):
             return "it checks the inputs of the whole program"
         return None
+
+    @property
+    def program(self) -> Program:
+        """The program or the body that it is in."""
+        return self._scope.program
 
     def state_behind(self, node: Node) -> Any:
         """The weight that one of its arguments stands for, if any."""
@@ -134,8 +140,8 @@ class FxView(GraphView):
     ir = "fx"
 
     def __init__(self, model: Any) -> None:
-        self.model = model
         self.program = program_of(model)
+        self.model = self.program.model
         self.effects = Effects(self.program)
         self.scope = Scope(self.program)
         self.ops, self.predecessors = [], []
@@ -157,6 +163,9 @@ class FxView(GraphView):
 
     def nodes(self, index: int) -> Sequence[Node]:
         return (self.ops[index].node, *self._unpackers.get(index, ()))
+
+    def bodies(self, index: int) -> dict[str, GraphView]:
+        return {body.prefix[:-1]: FxView(body) for body in bodies_at(self.ops[index].node, self.program)}
 
     def flows(self) -> list[Flow]:
         flows, index = [], self.index
@@ -207,13 +216,13 @@ def _aten_names() -> frozenset[str]:
     return frozenset(name.removeprefix("aten::").lower() for name in all_op_names() if name.startswith("aten::"))
 
 
-def _ops_inside(node: Node) -> Iterator[Op]:
-    for body in bodies_of(node):
-        scope = Scope(program_of(body))
+def _ops_inside(node: Node, outer: Scope) -> Iterator[Op]:
+    for body in bodies_at(node, outer.program) or map(program_of, bodies_of(node)):
+        scope = Scope(body)
         for inner in body.graph.nodes:
             if inner.op in CALLS and not unpacks(inner):
                 yield FxOp(inner, scope)
-                yield from _ops_inside(inner)
+                yield from _ops_inside(inner, scope)
 
 
 def _tensors_in(described: Any) -> Iterator[Any]:

@@ -10,9 +10,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from passwright.fx.analysis.view import FxView
-from passwright.fx.graph.copying import copy_node
+from passwright.fx.graph.bodies import bodies_in
+from passwright.fx.graph.copying import copy_graph, copy_node
 from passwright.fx.graph.nodes import VALUE_KEYS
-from passwright.fx.graph.program import Exported, Program, program_of
+from passwright.fx.graph.program import Program, program_of
 from passwright.fx.graph.subgraph import Subgraph, is_body, is_repeatable, subgraph
 from passwright.fx.graph.torch_internals import empty_like
 from passwright.planning.plan import Plan
@@ -26,21 +27,30 @@ class NodeGroup(NamedTuple):
 
 
 def fuse(model: Any, plan: Plan) -> Any:
-    view = FxView(model)
+    source = program_of(model)
+    twin = program_of(source.clone(graph=Graph()))
+    if plan.inner:  # the copy needs its calls before its bodies can be found
+        twin.module.graph = copy_graph(source.graph)
+    _apply(plan, twin if plan.inner else source, twin)
+    return twin.model
+
+
+def _apply(plan: Plan, source: Program, target: Program) -> None:
+    """Give the target the fused form of the source's graph. Bodies are fused in place."""
+    view = FxView(source)
     plan.placement.check_fits(view)
-    names = {
-        backend: unused_names(view.program, f"fused_{backend}_") for backend in dict.fromkeys(plan.placement.backends)
-    }
+    for body in bodies_in(source) if plan.inner else ():
+        if (inner := plan.inner.get(body.prefix[:-1])) is not None:
+            _apply(inner, body, body)
+    names = {backend: unused_names(source, f"fused_{backend}_") for backend in dict.fromkeys(plan.placement.backends)}
     groups = [
         NodeGroup(backend and next(names[backend]), [node for member in members for node in view.nodes(member)])
         for backend, members in plan.placement.segments
     ]
-    twin = program_of(view.program.clone(graph=Graph()))
-    pieces = fuse_groups(view.program.graph, groups, twin)
+    pieces = fuse_groups(source.graph, groups, target)
     for (name, _), (backend, _) in zip(groups, plan.placement.segments):
         if name in pieces:
             pieces[name].meta["backend"] = backend
-    return twin.model
 
 
 def unused_names(program: Program, prefix: str) -> Iterator[str]:
@@ -53,7 +63,7 @@ def fuse_groups(
     old: Graph, groups: Iterable[NodeGroup], program: Program, *, always_tuple: bool = False
 ) -> dict[str, GraphModule]:
     """Give the program a new graph that runs the groups in order. Between them they must hold every old call."""
-    graph, exported = empty_like(old), isinstance(program, Exported)
+    graph, exported = empty_like(old), program.is_exported
     copies: dict[Node, Node] = {}
     pieces: dict[str, GraphModule] = {}
 

@@ -21,6 +21,7 @@ from passwright.fx.analysis.effects import Effects
 from passwright.fx.analysis.inputs import Inputs
 from passwright.fx.analysis.thresholds import thresholds_in
 from passwright.fx.analysis.view import FxView
+from passwright.fx.frontend.branches import Choices, branches_of, taking, unforced_branches
 from passwright.fx.frontend.interpreter import (
     Interceptor,
     interpret,
@@ -86,7 +87,17 @@ class FxHarness(Harness):
         return [self.signature.nearest_sizes(wanted)]
 
     def thresholds(self) -> list[Threshold]:
-        return list(thresholds_in(self.program))
+        conditions = (body.call for body in unforced_branches(self.program, self.branches) if not body.outer.prefix)
+        on_inputs = [call for call in dict.fromkeys(conditions) if isinstance(call.args[0], Node)]
+        branches = [Threshold(str(call.args[0]), 0.5, f"a branch of the cond '{call.name}'") for call in on_inputs]
+        return [*thresholds_in(self.program), *branches]
+
+    @functools.cached_property
+    def branches(self) -> dict[str, Choices]:
+        """Those of the original that each run also takes by force."""
+        found = branches_of(self.original.program)
+        effects = Effects(self.original.program) if found else None
+        return {} if effects is None or effects.has_writes or effects.program.written_back() else found
 
     def sizes_follow_values(self) -> bool:
         sizes = (value_of(node) for node in self.program.graph.nodes)
@@ -280,7 +291,36 @@ class _Eager(Executable):
                 outputs |= {f"{k}, in call {number}": v for k, v in self._call(private, feed, intercept).items()}
             except Exception:  # as when its cache is full. The other program must then fail at the same call
                 return outputs | {"the call that fails": np.asarray(number)}, statistics
+        for name, (original, own) in self._forced.items():
+            outputs |= self._in_branch(name, original, own, feed)
         return outputs | {"the call that fails": np.asarray(0)}, statistics
+
+    @functools.cached_property
+    def _forced(self) -> dict[str, tuple[Program | None, Program | None]]:
+        """For each branch, the original and this program as they take it."""
+        programs = self._harness.original.program, self._program
+        return {
+            name: (taking(each, programs[0]), taking(each, programs[1]))
+            for name, each in self._harness.branches.items()
+        }
+
+    def _in_branch(self, name: str, original: Program | None, own: Program | None, feed: Values) -> Values:
+        """The branch may not be meant for these inputs, so it counts only if the original can take it."""
+
+        def results(program: Program | None) -> Values | None:
+            try:
+                made = program and interpret(program, self._harness.signature.arguments(feed), lambda _, value: value)
+            except Exception:
+                return None
+            leaves = (to_numpy(torch.nan_to_num(each)) for each in pytree.tree_leaves(made) if torch.is_tensor(each))
+            return (
+                None if made is None else {f"output {at}, if {name} is taken": each for at, each in enumerate(leaves)}
+            )
+
+        expected = results(original)
+        if expected is None or own is None or self._program is self._harness.original.program:
+            return expected or {}
+        return results(own) or dict.fromkeys(expected, np.asarray("an error"))
 
     def _call(self, private: Program, feed: Values, intercept: Interceptor) -> Values:
         signature = self._harness.signature

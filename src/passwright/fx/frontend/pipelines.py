@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from passwright.fx.lowering import approximations, contractions, decompositions, equivalents, search
+from passwright.fx.lowering import approximations, contractions, decompositions, equivalents, search, shapes
 from passwright.fx.rules import cleanup, constant_folding, no_ops
 from passwright.passes.catalog import members
 from passwright.passes.pipeline import Pipeline
@@ -29,6 +29,7 @@ def builtins() -> Iterator[tuple[str, object]]:
         no_ops,
         constant_folding,
         search,
+        shapes,
         equivalents,
         contractions,
         decompositions,

@@ -38,12 +38,18 @@ _OF_TRAINING = (OutputKind.LOSS_OUTPUT, OutputKind.GRADIENT_TO_PARAMETER, Output
 _ARGUMENTS = {torch.SymInt: SymIntArgument, torch.SymFloat: SymFloatArgument, torch.SymBool: SymBoolArgument}
 
 
-def program_of(model: Model) -> Program:
+def program_of(model: Model | Program) -> Program:
+    if isinstance(model, Program):
+        return model
     return Exported(model) if isinstance(model, ExportedProgram) else Program(model, model)
 
 
 class Program:
     """A GraphModule, which holds its weights."""
+
+    is_exported = in_control_flow = in_autocast = False
+    prefix = ""
+    """What the names of its nodes start with in messages. For a body, that is its path."""
 
     def __init__(self, model: Any, module: GraphModule) -> None:
         self.model, self.module = model, module
@@ -56,12 +62,20 @@ class Program:
     def trains(self) -> bool:
         """Whether its parameters are still to change. The module of an export is always flagged as training."""
         if hasattr(self.module, "range_constraints"):
-            return _has_training_call(self.graph)
+            return _has_training_call(self.module)
         return self.module.training
 
     def clone(self, graph: Graph | None = None) -> Any:
         """A copy with its own weights, around a copy of the graph or the one given."""
         return copy_module(self.module, {}, graph)
+
+    def sharing_weights(self) -> Program:
+        """A copy of its graphs, for running."""
+        module = copy_module(self.module, {id(each): each for each in self.tensors().values()})
+        return program_of(self.with_module(module))
+
+    def with_module(self, module: GraphModule) -> Any:
+        return module
 
     def inputs(self) -> list[Node]:
         """The placeholders that the caller fills."""
@@ -101,6 +115,23 @@ class Program:
         names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(1)))
         return next(name for name in names if not self._has(name))
 
+    def hold(self, state: torch.Tensor | torch.nn.Module, wanted: str) -> str:
+        """Put a new weight or submodule on the module, and return its name."""
+        name = self.free_name(wanted)
+        if isinstance(state, torch.nn.Parameter):
+            self.module.register_parameter(name, state)
+        elif isinstance(state, torch.Tensor):
+            self.module.register_buffer(name, state)
+        else:
+            self.module.add_module(name, state)
+        return name
+
+    def release(self, weight: Node) -> None:
+        """Remove a weight that no node reads."""
+        self.graph.erase_node(weight)
+        if weight.op == "get_attr":
+            self.forget({str(weight.target)})
+
     def forget(self, paths: set[str]) -> None:
         """Delete those of these attributes that the graph no longer reaches."""
         if not paths:
@@ -125,6 +156,8 @@ class Program:
 class Exported(Program):
     """An ExportedProgram, which takes its weights as inputs."""
 
+    is_exported = True
+
     def __init__(self, model: ExportedProgram) -> None:
         super().__init__(model, model.graph_module)
         self._read_signature()
@@ -132,7 +165,7 @@ class Exported(Program):
     @functools.cached_property
     def trains(self) -> bool:
         gradients = (spec.kind in _OF_TRAINING for spec in self.model.graph_signature.output_specs)
-        return any(gradients) or _has_training_call(self.graph)
+        return any(gradients) or _has_training_call(self.module)
 
     def clone(self, graph: Graph | None = None) -> Any:
         memo: Memo = {}
@@ -252,9 +285,10 @@ class Exported(Program):
         self.forget(set(lifted))
 
 
-def _has_training_call(graph: Graph) -> bool:
+def _has_training_call(module: GraphModule) -> bool:
     """Whether it was exported in training mode, as far as a dropout or a batch norm tells."""
-    calls = (node for node in graph.nodes if node.op == "call_function" and op_of(node))
+    inner = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    calls = (node for each in inner for node in each.nodes if node.op == "call_function" and op_of(node))
     return any(argument(node, "train", "training") is True for node in calls if "instance" not in str(node.target))
 
 

@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from passwright.fx.graph.nodes import attribute_of, fetch, is_arithmetic, is_scalar, scalars_behind
-from passwright.fx.graph.program import Exported, Program
+from passwright.fx.graph.program import Program
 from passwright.fx.graph.torch_internals import share_buffer
 
 
@@ -24,7 +24,7 @@ class Subgraph(NamedTuple):
 
 def subgraph(program: Program, nodes: Collection[Node], name: str, *, always_tuple: bool = False) -> Subgraph:
     """Copy nodes, given in running order, into a new module that shares the program's weights."""
-    inside, exported = dict.fromkeys(nodes), isinstance(program, Exported)
+    inside, exported = dict.fromkeys(nodes), program.is_exported
     own: dict[Node, None] = {}
     for node in inside:
         scalars = filter(is_repeatable, scalars_behind(node)) if exported else ()

@@ -1,7 +1,7 @@
 """Attention and matrix products, in the plainer ops that most backends have."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -11,6 +11,8 @@ from passwright.fx.graph.nodes import argument, layout, op_of, value_of
 from passwright.fx.lowering.shapes import reshaped
 from passwright.fx.rewriting.builder import Builder
 from passwright.fx.rewriting.patterns import lowering_rule
+from passwright.fx.rewriting.sizes import size_from_inputs
+from passwright.passes.errors import Unknown
 
 
 @lowering_rule("aten.matmul.default")
@@ -27,17 +29,8 @@ def matmul_as_bmm(node: Node, op: Builder) -> Any:
 def attention_as_products(node: Node, op: Builder) -> Any:
     """attention(q, k, v) = softmax(scale * q @ k.T + mask) @ v, and zeros for a query that may see no key."""
     operands: Any = node.args[:3]
-    query, key, value = map(value_of, operands)
-    if query is None or query.dtype != torch.float32 or not behaviour_of(node).pure:
-        return None
-    size, lengths = query.shape[-1], (query.shape[-2], key.shape[-2])
-    if not isinstance(size, int) or not query.dim() == key.dim() == value.dim() >= 3:
-        return None
-    mask, scale = argument(node, "attn_mask"), argument(node, "scale")
-    if argument(node, "is_causal"):
-        if not all(isinstance(each, int) for each in lengths):
-            return None
-        mask = op.constant(torch.ones(lengths, dtype=torch.bool, device=query.device).tril())
+    query, key, value = _attention_operands(node)
+    size, lengths, mask = query.shape[-1], (query.shape[-2], key.shape[-2]), _mask_of(node, op)
 
     def for_each_key_head(x: Node, columns: Any) -> Node:
         """The query heads that share a key become further rows of one head."""
@@ -48,7 +41,7 @@ def attention_as_products(node: Node, op: Builder) -> Any:
     def for_each_query_head(x: Node, columns: Any) -> Node:
         return reshaped(x, [*query.shape[:-1], columns], op) if argument(node, "enable_gqa") else x
 
-    scaled = op.mul.Tensor(operands[0], size**-0.5 if scale is None else scale)
+    scaled = _scaled_query(node, op)
     scores = op.matmul(for_each_key_head(scaled, size), op.permute(operands[1], [*range(key.dim() - 2), -1, -2]))
     scores, sees_any = for_each_query_head(scores, lengths[1]), None
     if mask is not None:
@@ -57,6 +50,63 @@ def attention_as_products(node: Node, op: Builder) -> Any:
     shares = for_each_key_head(op.softmax.int(scores, -1), lengths[1])
     result = for_each_query_head(op.matmul(shares, operands[2]), value.shape[-1])
     return _laid_out_like(result if sees_any is None else op.mul.Tensor(result, sees_any), value_of(node), op)
+
+
+@lowering_rule("aten.scaled_dot_product_attention.default")
+def attention_as_bmm(node: Node, op: Builder) -> Any:
+    """The same with the batch and the heads on one axis, so that scores with two dynamic sizes need no reshape."""
+    query, key, _ = _attention_operands(node)
+    if (
+        query.dim() != 4
+        or layout(query.shape[0]) != layout(key.shape[0])
+        or not isinstance(heads := query.shape[1], int)
+    ):
+        return None
+    batch = query.shape[0]
+
+    def stacked(x: Any) -> Node:
+        _, groups, rows, size = value_of(x).shape
+        if groups != heads:
+            x = op.expand(reshaped(x, [batch * groups, 1, rows * size], op), [-1, heads // groups, -1])
+        return reshaped(x, [batch * heads, rows, size], op)
+
+    def for_each_head(x: Node) -> Node:
+        shape = value_of(x).shape
+        if all(isinstance(size, int) and size == 1 for size in shape[:-2]):
+            return op.squeeze.dims(x, list(range(len(shape) - 2))) if len(shape) > 2 else x
+        return reshaped(op.expand(x, [size_from_inputs(batch, op), heads, -1, -1]), [batch * heads, *shape[-2:]], op)
+
+    scores = op.bmm(stacked(_scaled_query(node, op)), op.permute(stacked(node.args[1]), [0, 2, 1]))
+    bias, sees_any = (None, None) if (mask := _mask_of(node, op)) is None else _bias(mask, op)
+    scores = scores if bias is None else op.add.Tensor(scores, for_each_head(bias))
+    result = op.bmm(op.softmax.int(scores, -1), stacked(node.args[2]))
+    result = result if sees_any is None else op.mul.Tensor(result, for_each_head(sees_any))
+    return _laid_out_like(reshaped(result, value_of(node).shape, op), value_of(node), op)
+
+
+def _attention_operands(node: Node) -> list[torch.Tensor]:
+    query, key, value = operands = [value_of(each) for each in cast(list[Node], node.args[:3])]
+    if query is None or query.dtype != torch.float32 or not behaviour_of(node).pure:
+        raise Unknown("it is not in float32, or has dropout")
+    if not isinstance(query.shape[-1], int) or not query.dim() == key.dim() == value.dim() >= 3:
+        raise Unknown("its heads have a dynamic size, or its operands other ranks")
+    return operands
+
+
+def _scaled_query(node: Node, op: Builder) -> Any:
+    scale, size = argument(node, "scale"), value_of(node.all_input_nodes[0]).shape[-1]
+    return op.mul.Tensor(node.args[0], size**-0.5 if scale is None else scale)
+
+
+def _mask_of(node: Node, op: Builder) -> Any:
+    if not argument(node, "is_causal"):
+        return argument(node, "attn_mask")
+    query, key, _ = _attention_operands(node)
+    lengths = [size_from_inputs(each.shape[-2], op) for each in (query, key)]
+    if all(isinstance(each, int) for each in lengths):
+        return op.constant(torch.ones(lengths, dtype=torch.bool, device=query.device).tril())
+    rows, columns = (op.arange.default(each, device=query.device) for each in lengths)
+    return op.ge.Tensor(op.unsqueeze(rows, 1), columns)
 
 
 def _bias(mask: Node, op: Builder) -> tuple[Node, Node | None]:

@@ -1,23 +1,19 @@
 """Rules that open an op by one level, using torch's own definitions of it."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from passwright.fx.analysis.call_effects import behaviour_of
 from passwright.fx.analysis.inference import Inference, run_call
-from passwright.fx.graph.nodes import CALLS, bodies_of, is_specialised, layout, names_of, op_of, value_of
+from passwright.fx.graph.nodes import CALLS, bodies_of, is_specialised, layout, op_of, value_of
 from passwright.fx.graph.torch_internals import decompose_composite, decomposition_table, is_composite
 from passwright.fx.rewriting.builder import Builder
 from passwright.fx.rewriting.patterns import lowering_rule
-
-_PLUMBING = frozenset({"aten.alias", "aten.detach", "aten.to", "aten.expand", "aten.view", "aten.reshape"})
+from passwright.fx.rewriting.tracing import copied_in, traced
 
 
 @lowering_rule()
@@ -51,28 +47,8 @@ def _inline(node: Node, op: Builder, cache_key: str, function: Callable[..., Any
     key = cache_key, node.target, repr(described)
     if key not in inference.traces:
         inference.traces[key] = _trace(node, function, inference)
-    if (graph := inference.traces[key]) is None:
-        return None
-    copies = dict(zip(graph.find_nodes(op="placeholder"), sources))
-    for step in graph.nodes:
-        if step.op == "get_attr":
-            copies[step] = op.constant(getattr(graph.owning_module, step.target))
-        elif step.op in CALLS:
-            copies[step] = _copy(step, copies, op)
-    return map_arg(graph.output_node().args[0], copies.__getitem__)
-
-
-def _copy(step: Node, copies: dict[Node, Node], op: Builder) -> Node:
-    value = step.meta.get("val")
-    args: Any = map_arg(step.args, copies.__getitem__)
-    if not _PLUMBING.isdisjoint(names_of(step)[1]) and layout(value) == layout(value_of(args[0])):
-        source: Node = args[0]
-        return source
-    if isinstance(value, torch.SymInt) and (known := op.workspace.inference.node_for_size(value, op.draft.node)):
-        return known
-    twin = op.draft.add(step.op, step.target, args, map_arg(step.kwargs, copies.__getitem__))
-    op.workspace.inference.record(twin, value)
-    return twin
+    graph = inference.traces[key]
+    return None if graph is None else copied_in(graph, sources, op)
 
 
 def _trace(node: Node, function: Callable[..., Any], inference: Inference) -> Graph | None:
@@ -84,15 +60,9 @@ def _trace(node: Node, function: Callable[..., Any], inference: Inference) -> Gr
         return function(*map_arg(node.args, given.__getitem__), **map_arg(node.kwargs, given.__getitem__))
 
     try:
-        with inference.faking(general=True), warnings.catch_warnings(action="ignore"):
-            fakes = [value.detach() if isinstance(value := value_of(each), torch.Tensor) else value for each in sources]
-            # Tracing before dispatch keeps whole the ops that the function calls.
-            graph: Graph = make_fx(call, pre_dispatch=True)(*fakes).graph
+        graph = traced(call, sources, inference)
     except Exception:
         return None  # torch's definitions refuse some arguments, and some branch on sizes
-    for step in reversed(graph.nodes):
-        if step.op in CALLS and not step.users and (behaviour_of(step).pure or "_assert_tensor" in str(step.target)):
-            graph.erase_node(step)
     steps = [step for step in graph.nodes if step.op in CALLS]
     if not all(behaviour_of(step).pure and getattr(step.target, "namespace", "aten") == "aten" for step in steps):
         return None

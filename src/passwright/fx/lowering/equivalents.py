@@ -189,7 +189,7 @@ def view_as_reshape(node: Node, op: Builder) -> Any:
 
 @lowering_rule("aten.unsqueeze.default", "aten.squeeze.dim", "aten.squeeze.dims", "aten.flatten.using_ints")
 def squeeze_as_reshape(node: Node, op: Builder) -> Any:
-    """Adding, dropping or merging axes is a reshape, where the graph holds all dynamic sizes but one."""
+    """Adding, dropping or merging axes is a reshape."""
     return reshaped(node.args[0], value.shape, op) if isinstance(value := value_of(node), torch.Tensor) else None
 
 

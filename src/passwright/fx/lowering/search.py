@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,9 @@ from passwright.base.errors import InputError
 from passwright.fx.analysis.view import FxOp, FxView
 from passwright.fx.graph.nodes import CALLS, layout, value_of
 from passwright.fx.graph.torch_internals import is_erased
-from passwright.fx.lowering import approximations, contractions, decompositions, equivalents
+from passwright.fx.lowering import approximations, contractions, decompositions, equivalents, shapes
 from passwright.fx.rewriting.driver import RuleIndex
-from passwright.fx.rewriting.replace import Rewriter
+from passwright.fx.rewriting.replace import Rewriter, in_each_graph
 from passwright.fx.rewriting.workspace import Draft
 from passwright.fx.rules import constant_folding, no_ops
 from passwright.passes.base import Pass, is_built_in
@@ -40,22 +41,32 @@ class Lower(Pass):
     def run_with(self, model: Any, context: Context) -> bool:
         if context.target is None:
             raise InputError("lowering needs a backend to rewrite toward; name one")
-        built_in = rules_in([no_ops, equivalents, contractions, decompositions, *[approximations] * self.approximate])
-        with Rewriter(model, context) as rewriter:
-            search = _Search(rewriter, RuleIndex([constant_folding.FoldConstants(), *context.lowerings, *built_in]))
-            if rewriter.inference.mode is None and any(
-                rewriter.lane_for([op.node]) == FALLBACK for op in search.view.ops
-            ):
-                context.notes.append("most lowerings need dtypes and shapes, which this graph lacks; export it first")
-            search.ask_ahead()
-            changed = search.lower_needed()
+        topics = [no_ops, shapes, equivalents, contractions, decompositions, *[approximations] * self.approximate]
+        index = RuleIndex([constant_folding.FoldConstants(), *context.lowerings, *rules_in(topics)])
+        changed = in_each_graph(model, context, functools.partial(_lower, index))
         for tidying in (each for each in context.passes if changed and is_built_in(each) and each.name in _TIDYING):
             tidying.run_with(model, context)
         return changed
 
 
-def _is_mask(node: Node) -> bool:
-    return getattr(value_of(node), "dtype", None) == torch.bool
+def _lower(index: RuleIndex, rewriter: Rewriter) -> None:
+    search = _Search(rewriter, index)
+    if rewriter.inference.mode is None and any(rewriter.lane_for([op.node]) == FALLBACK for op in search.view.ops):
+        note = "most lowerings need dtypes and shapes, which this graph lacks; export it first"
+        if note not in rewriter.context.notes:
+            rewriter.context.notes.append(note)
+    search.ask_ahead()
+    if not rewriter.program.prefix:
+        search.lower_needed()
+        return
+    search.lower_all()  # one refused node keeps the whole call off the backend
+    _Opening(rewriter, index).open_all()
+
+
+def _is_no_float(node: Node) -> bool:
+    """Whether it is a mask, an index or a size."""
+    value = value_of(node)
+    return isinstance(value, torch.SymInt) or (isinstance(value, torch.Tensor) and not value.is_floating_point())
 
 
 class _Trial:
@@ -81,7 +92,7 @@ class _Search(LoweringSearch[_Trial]):
 
     def __init__(self, rewriter: Rewriter, index: RuleIndex) -> None:
         assert rewriter.target is not None
-        super().__init__(FxView(rewriter.program.model), rewriter.target, rewriter.context)
+        super().__init__(FxView(rewriter.program), rewriter.target, rewriter.context)
         self._rewriter, self._index = rewriter, index
 
     def ask_ahead(self) -> None:
@@ -116,16 +127,18 @@ class _Search(LoweringSearch[_Trial]):
         return self._rewriter.lane_for([node]) == lane
 
     def may_stay(self, node: Node) -> bool:
-        """A step on the way to the result that only prepares a mask, which is on the fallback already."""
+        """A step on the way to the result that only prepares a mask or a size, which is on the fallback already."""
 
         def is_ahead(source: Node) -> bool:
             if source.op not in CALLS:
                 return True
-            return self._rewriter.lane_for([source]) == FALLBACK and (_is_mask(source) or self.may_stay(source))
+            if isinstance(value_of(source), torch.SymInt):
+                return all(map(is_ahead, source.all_input_nodes))
+            return self._rewriter.lane_for([source]) == FALLBACK and (_is_no_float(source) or self.may_stay(source))
 
-        is_new = node not in self._rewriter.effects.position
-        on_mask = _is_mask(node) or any(map(_is_mask, node.all_input_nodes))
-        return is_new and on_mask and bool(node.users) and all(map(is_ahead, node.all_input_nodes))
+        is_new, sources = node not in self._rewriter.effects.position, node.all_input_nodes
+        prepares = any(map(_is_no_float, (node, *sources))) or any(each.op in CALLS for each in sources)
+        return is_new and prepares and bool(node.users) and all(map(is_ahead, sources))
 
     def signature(self, node: Node) -> tuple[Hashable, Hashable]:
         return node.target, node
@@ -142,3 +155,19 @@ class _Search(LoweringSearch[_Trial]):
             if made and inner:
                 self.commit(inner, call, lane)
         return made
+
+
+class _Opening(_Search):
+    """Lowers the nodes that a vendor's compiler fails on even where it leaves them to the fallback."""
+
+    def open_all(self) -> None:
+        for node in (op.node for op in self.view.ops if not self.takes(op.node, 0)):
+            if (trial := self.chain(node, 0)) is not None:
+                trial.discard()
+                self.commit(trial, node, 0)
+
+    def takes(self, node: Node, lane: int) -> bool:
+        return not any(backend.fails_on(FxOp(node, self._rewriter.scope)) for backend in self.target.backends)
+
+    def may_stay(self, node: Node) -> bool:
+        return False

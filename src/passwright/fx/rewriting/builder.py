@@ -57,8 +57,7 @@ class Builder:
         if held.requires_grad and self.workspace.program.trains:
             return None
         self._has_read_trainable |= held.requires_grad
-        effects = self.workspace.effects
-        return None if effects.memory_of_state(held).written() else held.detach()
+        return None if self.workspace.is_written(held) else held.detach()
 
 
 class _Packet:

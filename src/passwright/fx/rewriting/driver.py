@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from passwright.fx.graph.bodies import all_bodies
 from passwright.fx.graph.nodes import CALLS, names_of, unpacks
+from passwright.fx.graph.program import program_of
 from passwright.fx.graph.torch_internals import is_erased
-from passwright.fx.rewriting.replace import Rewriter
+from passwright.fx.rewriting.replace import Rewriter, in_each_graph
 from passwright.passes.context import Context
 from passwright.passes.errors import UnstableError
 from passwright.passes.rules import Rule
@@ -41,12 +43,20 @@ class RuleIndex:
 
 
 def apply_rules(model: Any, rules: Sequence[Rule], context: Context) -> bool:
-    with Rewriter(model, context) as rewriter:
-        worklist = _Worklist(rewriter, RuleIndex(rules))
+    index, changed = RuleIndex(rules), False
+
+    def settle(rewriter: Rewriter) -> None:
+        worklist = _Worklist(rewriter, index)
         # A rule may look further than the neighbours of a rewrite, so only a quiet sweep proves the end.
         while worklist.sweep() and not context.stopped:
             pass
-        return rewriter.changed
+
+    # What is folded in a graph may be an operand of a body, where more can then be folded.
+    for _ in range(1 + len(list(all_bodies(program_of(model))))):
+        if not in_each_graph(model, context, settle):
+            break
+        changed = True
+    return changed
 
 
 class _Worklist:
@@ -71,7 +81,9 @@ class _Worklist:
             return False
         draft, pairs = found
         if not self._rewriter.keeps_support(draft):
-            self._rewriter.context.decline(rule.name, node.name, "no backend takes all that it makes")
+            self._rewriter.context.decline(
+                rule.name, self._rewriter.name_of(node), "no backend takes all that it makes"
+            )
             draft.discard()
             return False
         made = draft.nodes()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from passwright.fx.analysis.effects import behaviour_with_bodies
+from passwright.fx.analysis.effects import Effects, behaviour_with_bodies
 from passwright.fx.analysis.view import FxOp, FxView
+from passwright.fx.graph.bodies import Body, bodies_in
 from passwright.fx.graph.nodes import CALLS, VALUE_KEYS, layout, source_of, unpacks, value_of, with_unpackers
+from passwright.fx.graph.program import Program, program_of
 from passwright.fx.graph.torch_internals import is_erased, rename
 from passwright.fx.rewriting.builder import Builder
 from passwright.fx.rewriting.site import FxSite
@@ -31,12 +33,32 @@ _PATTERN_DEPTH = 4
 """How far back from its node a rule is taken to have looked, where its replacement doesn't tell."""
 
 
+def in_each_graph(model: Any, context: Context, work: Callable[[Rewriter], object]) -> bool:
+    """Do some work on the bodies of a model, inner ones first, and then on its own graph. Return whether it changed."""
+
+    def within(program: Program, around: Sequence[Effects]) -> bool:
+        changed = False
+        if bodies := bodies_in(program):
+            effects = Effects(program)
+            effects.memory(bodies[0].call)  # the aliases are settled before the graph changes
+            for body in (each for each in bodies if effects.in_plain_mode(each.call)):
+                with body.mode():
+                    if within(body, [*around, effects]):
+                        body.hand_out_weights()
+                        changed = True
+        with Rewriter(program, context, around) as rewriter:
+            work(rewriter)
+        return changed or rewriter.changed
+
+    return within(program_of(model), ())
+
+
 class Rewriter(Workspace):
     """Use it as a context manager: on exit it deletes the weights that nothing reads any more."""
 
-    def __init__(self, model: Any, context: Context) -> None:
+    def __init__(self, model: Any, context: Context, around: Sequence[Effects] = ()) -> None:
         self.context = context
-        super().__init__(model)
+        super().__init__(model, around)
         self.changed = False
         self.touched: list[Node] = []
         """The nodes that the last rewrite made, and then those whose inputs or users it changed."""
@@ -51,7 +73,7 @@ class Rewriter(Workspace):
     @functools.cached_property
     def target(self) -> Target[Support] | None:
         target: Target[Support] | None = self.context.target
-        return target and target.bind(FxView(self.program.model))
+        return target and target.bind(FxView(self.program))
 
     def lane_for(self, nodes: Iterable[Node]) -> int:
         assert self.target is not None
@@ -59,7 +81,7 @@ class Rewriter(Workspace):
 
     def draft(self, rule: Rule, node: Node, *, local: bool = False) -> tuple[Draft, Pairs] | None:
         """Ask a rule. A `local` one looks at nothing but the node's own call."""
-        if self.context.stopped or self.context.forbids_call(rule.name, node.name):
+        if self.context.stopped or self.context.forbids_call(rule.name, self.name_of(node)):
             return None
         draft, replacement = Draft(self, node), None
         try:
@@ -69,7 +91,7 @@ class Rewriter(Workspace):
             pairs = None
         except Exception as error:
             draft.discard()
-            raise self.context.failure(rule.name, f"failed on node '{node.name}'", error) from error
+            raise self.context.failure(rule.name, f"failed on node '{self.name_of(node)}'", error) from error
         if pairs is not None:
             results = {new for _, new in pairs}
             draft.prune(lambda each: each in results or (each.op in CALLS and not behaviour_with_bodies(each).pure))
@@ -77,7 +99,9 @@ class Rewriter(Workspace):
                 return draft, pairs
         unsafe = "a write, an alias, a mode, a later view or another user could show the difference"
         self.context.decline(
-            rule.name, node.name, unsafe if replacement is not None else lambda: rule.why_not(node, Builder(draft))
+            rule.name,
+            self.name_of(node),
+            unsafe if replacement is not None else lambda: rule.why_not(node, Builder(draft)),
         )
         draft.discard()
         return None
@@ -92,6 +116,10 @@ class Rewriter(Workspace):
             return False
         for old, new in pairs:
             same = layout(value_of(old)) == layout(value_of(new))
+            if self.program.in_autocast and getattr(value_of(old), "dtype", None) != getattr(
+                value_of(new), "dtype", None
+            ):
+                return False  # autocast treats the new ops otherwise
             if not same and not (node is anchor and self.inference.tolerates(old, new, self.effects)):
                 return False
         behaviour = behaviour_with_bodies(node)
@@ -107,7 +135,7 @@ class Rewriter(Workspace):
         node, apply = draft.node, functools.partial(self._replace, draft, pairs)
         if not self.context.rewrite(
             rule,
-            node.name,
+            self.name_of(node),
             source_of(node),
             self.program.model,
             apply,
@@ -129,6 +157,8 @@ class Rewriter(Workspace):
             return False
         if node.op in CALLS:
             return self.effects.behaviours[node].pure
+        if node.op == "placeholder" and isinstance(self.program, Body):
+            return False
         held = self.program.state_behind(node)
         return held is not None and not (isinstance(held, torch.nn.Parameter) and self.program.trains)
 

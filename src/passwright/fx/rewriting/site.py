@@ -38,7 +38,12 @@ class FxSite(NamedTuple):
             region |= {each for node in region for each in node.all_input_nodes if each.op in CALLS}
         region |= {each.args[0] for node in region for each in node.all_input_nodes if unpacks(each)}  # type: ignore[misc]
         nodes = sorted({each for node in region for each in with_unpackers(node) if each in effects.position})
-        if not effects.impure.keys().isdisjoint(nodes) or not nodes or value_of(self.node) is None:
+        if (
+            program.in_autocast
+            or not effects.impure.keys().isdisjoint(nodes)
+            or not nodes
+            or value_of(self.node) is None
+        ):
             return None
         module, inputs, outputs = subgraph(program_of(program.module), nodes, "excerpt", always_tuple=True)
         own = [at for at, node in enumerate(outputs) if node in with_unpackers(self.node)]

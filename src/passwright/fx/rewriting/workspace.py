@@ -1,6 +1,6 @@
 """A program that is being rewritten, with its analyses, and the drafts of new nodes in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,26 +18,31 @@ _PROVENANCE = ("custom", "nn_module_stack", "source_fn_stack", "stack_trace", "t
 
 
 class Workspace:
-    def __init__(self, model: Any) -> None:
-        self.program = program_of(model)
+    def __init__(self, model: Any, around: Sequence[Effects] = ()) -> None:
+        """For a body, `around` holds the effects of the graphs that it is in."""
+        self.program, self._around = program_of(model), around
         self.effects, self.inference = Effects(self.program), Inference(self.program.graph)
-        self.scope, self.is_edge = Scope(self.program), is_edge(self.program.graph)
+        self.scope, self.is_edge = (
+            Scope(self.program),
+            is_edge(program_of(self.program.model).graph) or is_edge(self.program.graph),
+        )
         self.orphans: set[str] = set()
         """The paths of weights and submodules that lost a reader."""
         self._held: set[str] = set()
 
     def hold(self, state: torch.Tensor | torch.nn.Module, name: str) -> str:
         """Put a new weight or submodule on the module, and return its name."""
-        name = self.program.free_name(f"{name}_{type(state).__name__.lower()}")
-        if isinstance(state, torch.nn.Parameter):
-            self.program.module.register_parameter(name, state)
-        elif isinstance(state, torch.Tensor):
-            self.program.module.register_buffer(name, state)
-        else:
-            self.program.module.add_module(name, state)
+        name = self.program.hold(state, f"{name}_{type(state).__name__.lower()}")
+        if isinstance(state, torch.nn.Module):
             self.scope.submodules[name] = state
         self._held.add(name)
         return name
+
+    def is_written(self, weight: torch.Tensor) -> bool:
+        return any(effects.memory_of_state(weight).written() for effects in (self.effects, *self._around))
+
+    def name_of(self, node: Node) -> str:
+        return self.program.prefix + node.name
 
     def erase(self, node: Node) -> None:
         node.graph.erase_node(node)

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from passwright.fx.graph.nodes import CALLS, call_key, names_of
 from passwright.fx.graph.torch_internals import is_erased
-from passwright.fx.rewriting.replace import Rewriter
+from passwright.fx.rewriting.replace import Rewriter, in_each_graph
 from passwright.fx.rewriting.workspace import Draft
 from passwright.passes.base import Pass
 from passwright.passes.context import Context
@@ -24,11 +24,12 @@ class DeadCode(Pass):
     is_atomic = False
 
     def run_with(self, model: Any, context: Context) -> Any:
-        with Rewriter(model, context) as rewriter:
-            for node in reversed(list(rewriter.program.graph.nodes)):
-                if rewriter.is_dead(node):
-                    rewriter.commit(self, Draft(rewriter, node), [])
-            return rewriter.changed
+        return in_each_graph(model, context, self._remove)
+
+    def _remove(self, rewriter: Rewriter) -> None:
+        for node in reversed(list(rewriter.program.graph.nodes)):
+            if rewriter.is_dead(node):
+                rewriter.commit(self, Draft(rewriter, node), [])
 
 
 @dataclass(frozen=True)
@@ -38,25 +39,26 @@ class ShareSubexpression(Pass):
     is_atomic = False
 
     def run_with(self, model: Any, context: Context) -> Any:
-        with Rewriter(model, context) as rewriter:
-            effects = rewriter.effects
-            seen: dict[Hashable, Node] = {}
-            for node in [node for node in rewriter.program.graph.nodes if node.op in CALLS]:
-                if effects.behaviours[node].barrier or effects.behaviours[node].writes_state:
-                    seen.clear()
-                # What a module reads is not among its arguments, so any write may have changed it.
-                if node in effects.impure or (node.op == "call_module" and effects.has_writes):
-                    continue
-                if _QUANTISING.search(names_of(node)[0]):  # a backend takes each op with quantisers of its own
-                    continue
-                twin, draft = seen.setdefault(call_key(node), node), Draft(rewriter, node)
-                if twin is node:
-                    continue
-                span = effects.position[twin], effects.position[node]
-                read = (twin, *node.all_input_nodes) if effects.has_writes else ()
-                stale = is_erased(twin) or any(effects.memory(each).written(*span) for each in read)
-                if stale or not rewriter.is_safe(draft, [(node, twin)], local=True):
-                    seen[call_key(node)] = node
-                else:
-                    rewriter.commit(self, draft, [(node, twin)])
-            return rewriter.changed
+        return in_each_graph(model, context, self._share)
+
+    def _share(self, rewriter: Rewriter) -> None:
+        effects = rewriter.effects
+        seen: dict[Hashable, Node] = {}
+        for node in [node for node in rewriter.program.graph.nodes if node.op in CALLS]:
+            if effects.behaviours[node].barrier or effects.behaviours[node].writes_state:
+                seen.clear()
+            # What a module reads is not among its arguments, so any write may have changed it.
+            if node in effects.impure or (node.op == "call_module" and effects.has_writes):
+                continue
+            if _QUANTISING.search(names_of(node)[0]):  # a backend takes each op with quantisers of its own
+                continue
+            twin, draft = seen.setdefault(call_key(node), node), Draft(rewriter, node)
+            if twin is node:
+                continue
+            span = effects.position[twin], effects.position[node]
+            read = (twin, *node.all_input_nodes) if effects.has_writes else ()
+            stale = is_erased(twin) or any(effects.memory(each).written(*span) for each in read)
+            if stale or not rewriter.is_safe(draft, [(node, twin)], local=True):
+                seen[call_key(node)] = node
+            else:
+                rewriter.commit(self, draft, [(node, twin)])

@@ -1,4 +1,4 @@
-"""Rules that remove calls which return what they were given."""
+"""Rules that remove calls which return what they were given, or what is known already."""
 
 import math
 
@@ -9,6 +9,7 @@ from passwright.fx.analysis.call_effects import behaviour_of
 from passwright.fx.graph.nodes import argument, is_specialised, layout, names_of, value_of
 from passwright.fx.rewriting.builder import Builder
 from passwright.fx.rewriting.patterns import rule
+from passwright.fx.rewriting.sizes import size_from_inputs
 
 _RESHAPES: tuple[str, ...] = (
     "_unsafe_view",
@@ -95,3 +96,12 @@ def proven_assertion(node: Node, op: Builder) -> tuple[()] | None:
         return None
     holds = all(argument(node, name) in (None, getattr(value, name)) for name in ("dtype", "device", "layout"))
     return () if holds else None
+
+
+@rule("aten.sym_size.int")
+def size_of_an_input(node: Node, op: Builder) -> Node | None:
+    """The size of a computed tensor is computed from the sizes of the inputs, so that no partition must end for it."""
+    if node.all_input_nodes[0].op == "placeholder" or not isinstance(size := value_of(node), torch.SymInt):
+        return None
+    found = size_from_inputs(size, op)
+    return found if isinstance(found, Node) else None

@@ -1,0 +1,1 @@
+"""The small models on which a backend is tried, for each IR."""
