@@ -9,9 +9,10 @@ from passwright.base.display import Displayable
 from passwright.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from passwright.accuracy.budget import Accuracy
-    from passwright.api.jobs import Compilation, Optimized, compile, diagnose, optimize
+    from passwright.accuracy.budget import Accuracy, BudgetError
+    from passwright.api.jobs import Compilation, Diagnosis, Optimized, compile, diagnose, optimize
     from passwright.api.models import fuse, load, load_plan, partition, save
+    from passwright.api.outcome import Outcome
     from passwright.api.runner import Runner
     from passwright.api.splitting import split
     from passwright.api.verifying import verify
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from passwright.planning.view import Op
     from passwright.running.faults import Fault
     from passwright.running.sequence import Sequence
-    from passwright.verification.diagnosis import Diagnosis
     from passwright.verification.observers import Observer, Ranges
     from passwright.verification.tolerance import Tolerance
     from passwright.verification.verdict import Culprit, InconclusiveError, MismatchError, Verification
@@ -40,7 +40,8 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            "api.jobs": "Compilation Optimized compile diagnose optimize",
+            "api.jobs": "Compilation Diagnosis Optimized compile diagnose optimize",
+            "api.outcome": "Outcome",
             "api.models": "fuse load load_plan partition save",
             "api.verifying": "verify",
             "api.runner": "Runner",
@@ -62,8 +63,7 @@ else:
             "planning.view": "Op",
             "running.faults": "Fault",
             "running.sequence": "Sequence",
-            "accuracy.budget": "Accuracy",
-            "verification.diagnosis": "Diagnosis",
+            "accuracy.budget": "Accuracy BudgetError",
             "verification.observers": "Observer Ranges",
             "verification.tolerance": "Tolerance",
             "verification.verdict": "Culprit InconclusiveError MismatchError Verification",
@@ -72,12 +72,13 @@ else:
     )
 
 __all__ = [
-    "Accuracy", "Backend", "Compilation", "Context", "CoverageError", "Culprit", "Device", "Diagnosis", "Fault",
-    "Format", "InconclusiveError", "InputError", "Integers", "Limits", "MismatchError", "Observer", "Op", "Optimized",
-    "OrderError", "Partition", "Pass", "PassError", "PasswrightError", "Pipeline", "Plan", "Ranges", "Repeat",
-    "RepeatWhile", "Result", "Rule", "Runner", "Sequence", "Support", "Tolerance", "Unknown", "UnstableError",
-    "UntilStable", "Verdict", "Verification", "compile", "diagnose", "dtypes", "fuse", "load", "load_plan", "make_pass",
-    "modules", "names", "ops", "optimize", "partition", "predicate", "save", "split", "table", "verify",
+    "Accuracy", "Backend", "BudgetError", "Compilation", "Context", "CoverageError", "Culprit", "Device", "Diagnosis",
+    "Fault", "Format", "InconclusiveError", "InputError", "Integers", "Limits", "MismatchError", "Observer", "Op",
+    "Optimized", "OrderError", "Outcome", "Partition", "Pass", "PassError", "PasswrightError", "Pipeline", "Plan",
+    "Ranges", "Repeat", "RepeatWhile", "Result", "Rule", "Runner", "Sequence", "Support", "Tolerance", "Unknown",
+    "UnstableError", "UntilStable", "Verdict", "Verification", "compile", "diagnose", "dtypes", "fuse", "load",
+    "load_plan", "make_pass", "modules", "names", "ops", "optimize", "partition", "predicate", "save", "split", "table",
+    "verify",
 ]  # fmt: skip
 
 # onnxruntime reads this when it is first imported, by us or by anyone else.

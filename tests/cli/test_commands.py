@@ -39,7 +39,7 @@ def folder(tmp_path, monkeypatch):
 def test_compile(capsys):
     printed = command(capsys, "compile", "m.onnx", "--backend", NNAPI_OPS, "-o", "out.onnx")
     assert printed.status == 0
-    for said in ("2 partitions on nnapi", "Erf is not listed: erf", "verification: equal", "wrote out.onnx"):
+    for said in ("2 partitions on nnapi", "Erf is not listed: erf", "results  equal on", "wrote out.onnx"):
         assert said in printed.out
     nodes = onnx.load("out.onnx").graph.node
     assert [node.domain for node in nodes] == ["passwright.nnapi", "", "passwright.nnapi"]
@@ -108,7 +108,7 @@ def test_the_three_outcomes(capsys):
     assert (different.status, different.json["first_node"]) == (1, "erf")
     assert command(capsys, "verify", "nan.onnx", "nan.onnx").status == 3
     unproven = command(capsys, "optimize", "nan.onnx", "-o", "out.onnx")
-    assert (unproven.status, "not verified" in unproven.err) == (0, True)
+    assert (unproven.status, unproven.out.startswith("WARNING  Inconclusive")) == (0, True)
     assert op_types(onnx.load("out.onnx")) == ["Exp", "Neg", "Sqrt"]
 
 

@@ -101,7 +101,7 @@ def test_a_branch_reads_outer_values_as_they_were():
 def test_the_command_halves_the_weights_and_gives_its_ranges(tmp_path, capsys):
     onnx.save(weighty_model(width=128), before := tmp_path / "in.onnx")
     words = ["optimize", before, "-o", after := tmp_path / "out.onnx", "--precision", "FLOAT16", "--range", "h0=-1, 2"]
-    assert "it holds for h0 from -1 to 2" in command(capsys, *words).out
+    assert "holds for  h0 from -1 to 2" in command(capsys, *words).out
     printed = command(capsys, *words, "--json")
     assert printed.json["accuracy"]["ranges"] == {"h0": [-1, 2]}
     assert 0 < printed.json["accuracy"]["error"] < printed.json["accuracy"]["max_error"] == 0.02
@@ -114,7 +114,7 @@ def test_a_budget_that_a_table_cannot_meet_names_the_nodes_and_writes_nothing(tm
     words = ["-b", table, "-o", tmp_path / "out.onnx", "--max-error", "1e-6", "--range", "h0=-3,3"]
     printed = command(capsys, "compile", before, *words)
     assert (printed.status, (tmp_path / "out.onnx").exists()) == (1, False)
-    assert "most of it comes from 'm" in printed.err
+    assert "worst node  'm" in printed.out
 
 
 @pytest.mark.parametrize("budget", ["0", "-1", "nan"])

@@ -45,7 +45,7 @@ def test_many_questions_share_a_compilation_and_are_not_asked_twice(tmp_path, mo
     with progress_shown(reports.append):
         plans = [pw.partition(model, QNN) for _ in range(2)]
     assert [[each.op for each in plan.fallback] for plan in plans] == [["Erf"]] * 2
-    assert [each for each in reports if each.startswith("asking")] == ["asking qnn about 4 kinds of node"]
+    assert [each.doing for each in reports if each.doing.startswith("asking")] == ["asking qnn about 4 kinds of node"]
 
 
 def test_a_node_that_the_device_miscomputes_is_refused_for_that():
@@ -202,8 +202,8 @@ def test_the_time_limit_ends_a_call_that_is_under_way_and_keeps_the_best():
 
 @pytest.mark.parametrize("max_error", [0.02, 0.01])
 def test_ctrl_c_delivers_the_best_if_that_is_within_the_budget(max_error):
-    def interrupt(doing):
-        if "the error is 0.015" in doing and " s left" in doing:
+    def interrupt(progress):
+        if "the error is 0.015, at most 10 min left" in str(progress):
             raise KeyboardInterrupt
 
     with progress_shown(interrupt):

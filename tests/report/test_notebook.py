@@ -46,9 +46,9 @@ def test_an_optimized_model_shows_its_verdict_and_what_was_left_out(page):
     model = chain("Erf", "Neg", names=["erf", "<b id=forged>\u202e"])
     shown = display(page, pw.optimize(model, passes=[neg_is_abs], on_mismatch="skip"))
     expect(shown).to_contain_text("equal")
-    expect(shown).to_contain_text("Left out 'neg_is_abs' at node '<b id=forged>\\u202e'")
+    expect(shown).to_contain_text("left out 'neg_is_abs' at node '<b id=forged>\\u202e'")
 
 
 def test_a_verdict(page):
     verdict = pw.verify(chain("Erf"), chain("Sin"))
-    expect(display(page, verdict)).to_contain_text(f"different {verdict.reason}")
+    expect(display(page, verdict)).to_contain_text(f"fail Different: {verdict.reason}")

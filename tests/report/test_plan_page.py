@@ -1,9 +1,11 @@
 """The picture of a plan, its details and its search."""
 
+import onnx_ir as ir
 import pytest
 from playwright.sync_api import expect
 
 from passwright.cli import execute
+from passwright.testing import parse_model
 from report.report_models import HOSTILE_NAMES, chain
 
 THREE_PARTITIONS = chain("Relu", "Neg", "Relu", "Erf", "MatMul", "Sin", "Erf", "Neg")
@@ -50,7 +52,7 @@ def test_blocks_are_sized_by_work_or_by_nodes(small):
 
 def test_a_partition_shows_its_nodes_its_bytes_and_the_path_that_ends_it(small):
     block(small, "Partition 0 on").click()
-    expect(small.locator(".heading")).to_contain_text("256 B in · 256 B out")
+    expect(small.locator("#details .heading")).to_contain_text("256 B in · 256 B out")
     assert rows(small, "#details") == [
         ["Relu", "/layer0/Relu", "layer0"],
         ["Neg", "/layer1/Neg", "layer1"],
@@ -106,7 +108,7 @@ def test_the_ranking_leads_to_the_nodes_that_it_would_move(small):
 
 def test_the_keyboard_reaches_everything(small):
     small.set_viewport_size({"width": 800, "height": 600})
-    for _ in range(5):
+    for _ in range(3):
         small.keyboard.press("Tab")
     expect(small.get_by_role("listbox")).to_be_focused()
     for key, title in [
@@ -118,7 +120,7 @@ def test_the_keyboard_reaches_everything(small):
         small.keyboard.press(key)
         expect(small.locator("h3")).to_have_text(title)
         expect(block(small, title)).to_have_attribute("aria-selected", "true")
-    small.keyboard.type("/erf\n\n")
+    small.keyboard.type("/erf\n")
     expect(small.locator("#details .marked")).to_contain_text("/layer6/Erf")
     small.keyboard.press("Escape")
     expect(small.locator("#results")).to_be_hidden()
@@ -206,8 +208,8 @@ def test_the_page_fits_a_phone_and_follows_the_colour_scheme(report):
 def test_the_op_to_support_next_is_on_the_first_screen(report):
     page = report("partition", chain(*["Relu", "Erf"] * 30, "Relu"), "-b", "npu.toml")
     page.set_viewport_size({"width": 800, "height": 600})
-    expect(page.locator("#advice")).to_be_in_viewport(ratio=1)
-    expect(page.locator("#advice")).to_contain_text("Support Erf next, and 31 partitions become 1")
+    expect(page.locator("#next")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#next")).to_have_text("support Erf and 31 partitions become 1")
     assert page.evaluate("document.documentElement.scrollWidth") <= 800
 
 
@@ -243,3 +245,66 @@ def test_the_bytes_at_a_boundary_are_labelled(small):
     block(small, "Partition 1 on").click()
     expect(block(small, "Partition 1 on").locator(".bytes")).to_have_text(["256 B in", "256 B out"])
     expect(small.locator(".why")).to_contain_text("In one run, 256 B of tensors enter it and 256 B leave it")
+
+
+def test_a_search_that_ends_or_finds_nothing_gives_the_selection_back(report):
+    page = report("partition", chain(*["Relu", "Erf"] * 12), "-b", "npu.toml")
+    block(page, "Partition 3 on").click()
+    page.get_by_role("searchbox").press_sequentially("partition 9")
+    expect(page.locator("h3")).to_have_text("Partition 9 on npu")
+    page.keyboard.type("99")
+    expect(page.locator("h3")).to_have_text("Partition 3 on npu")
+    page.get_by_role("searchbox").fill("layer20")
+    page.get_by_role("searchbox").fill("")
+    expect(page.locator("h3")).to_have_text("Partition 3 on npu")
+    expect(page.locator(".faded, #details .marked")).to_have_count(0)
+
+
+@pytest.mark.parametrize(("width", "height"), [(800, 800), (1366, 650)])
+def test_the_answer_comes_into_view(report, width, height):
+    page = report("partition", chain(*["Relu", "Erf"] * 30), "-b", "npu.toml")
+    page.set_viewport_size({"width": width, "height": height})
+    block(page, "Partition 3 on").click()
+    expect(page.locator(".why")).to_be_in_viewport(ratio=0.99)
+    page.evaluate("scrollTo(0, 0)")
+    page.keyboard.type("/erf")
+    for part in ("#search", "#results .marked", ".why h4"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=0.9)
+
+
+def test_a_row_of_refusals_leads_to_just_its_nodes(report):
+    page = report("partition", chain(*["Relu"] * 4), "-b", "npu.toml", "--exclude", "/layer2/*")
+    page.locator("#fallback").get_by_role("button", name="Relu").click()
+    assert [row[1] for row in rows(page, "#results")] == ["/layer2/Relu"]
+    expect(page.locator("h3")).to_have_text("Gap after partition 0")
+
+
+def test_a_partition_says_why_a_gap_follows_though_its_path_goes_elsewhere(report):
+    text = "(float[2] x) => (y, z) { a = Relu(x) e = Erf(a) s = Sin(a) n = Neg(s) y = Relu(n) z = Sin(e) }"
+    page = report("partition", ir.to_proto(parse_model(text)), "-b", "npu.toml", "-b", "gpu.toml")
+    block(page, "Gap after").click()
+    page.keyboard.press("ArrowLeft")
+    expect(page.locator(".why")).to_contain_text("Erf is not listed")
+
+
+def test_the_nodes_of_an_op_come_first_and_can_be_had_alone(report):
+    page = report("partition", chain("Erf", "Relu", "Erf", names=["relu_in", "act", "relu_out"]), "-b", "npu.toml")
+    page.get_by_role("searchbox").fill("Relu")
+    assert [row[1] for row in rows(page, "#results")] == ["act", "relu_in", "relu_out"]
+    page.get_by_role("button", name="op:Relu finds only the 1").click()
+    assert [row[1] for row in rows(page, "#results")] == ["act"]
+
+
+def test_keys_work_at_once_and_the_reason_is_a_few_tabs_away(report):
+    page = report("partition", chain(*["Relu", "Erf"] * 70), "-b", "npu.toml")
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("h3")).to_have_text("Gap after partition 0")
+    page.keyboard.type("/erf")
+    for key, node in ("Enter", 3), ("Shift+Enter", 1), ("Shift+Enter", 139), ("Enter", 1):
+        page.keyboard.press(key)
+        expect(page.locator("#results .marked")).to_contain_text(f"/layer{node}/Erf")
+    for _ in range(3):
+        page.keyboard.press("Tab")
+    expect(page.locator(".why")).to_be_focused()
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("searchbox")).to_have_value("")

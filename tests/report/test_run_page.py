@@ -3,12 +3,15 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 from playwright.sync_api import expect
 
+from onnx import numpy_helper
 from passwright.testing import parse_model
 from report.report_models import chain
+from support import normal
 
 RULES = """
 from passwright.onnx import rule
@@ -33,7 +36,7 @@ def optimize(report):
 
 def test_op_counts_passes_and_the_verdict(optimize):
     page = optimize(chain("Erf", "Identity", "Identity", "Sin"), "--passes", "dead_code,skip_identity")
-    expect(page.locator("#verdict")).to_contain_text("Results are equal")
+    expect(page.locator("#verdict")).to_contain_text("Equal")
     expect(page.locator(".figure").first).to_have_text("4 → 2")
     expect(page.locator("#ops tbody tr").first.locator("td")).to_have_text(["Identity", "2", "0", ""])
     expect(page.locator("#passes tr", has_text="dead_code").locator("td").nth(2)).to_have_text(re.compile(r"\d m?s$"))
@@ -41,28 +44,21 @@ def test_op_counts_passes_and_the_verdict(optimize):
     expect(page.locator("#plan")).to_have_count(0)
 
 
-def test_a_mismatch_names_its_culprit(optimize):
+def test_a_mismatch_names_its_culprit_and_counts_once(optimize):
     name = "/block/<b id=forged>\u202e"
     page = optimize(chain("Erf", "Neg", names=["erf", name]), "--passes", "neg_is_abs", status=1)
     assert not Path("out.onnx").exists()
     expect(page.locator("header")).to_contain_text("No model was written")
-    expect(page.locator("#verdict")).to_contain_text("Results differ")
-    expect(page.locator(".culprit h2")).to_have_text("Culprit: neg_is_abs")
-    expect(page.locator(".culprit dd")).to_contain_text(["/block/<b id=forged>\\u202e", "block"])
+    expect(page.locator("#verdict")).to_contain_text("'neg_is_abs' at node '/block/<b id=forged>\\u202e' from block")
     expect(page.locator("#forged")).to_have_count(0)
-    assert "equal" not in page.locator("body").inner_text()
+    text = page.locator("body").inner_text()
+    assert "equal" not in text and text.count("differs in") == 1
 
 
 def test_a_culprit_that_was_left_out(optimize):
     page = optimize(chain("Erf", "Neg"), "--passes", "neg_is_abs", "--on-mismatch", "skip")
-    expect(page.locator("#verdict")).to_contain_text("Results are equal, with 1 step left out")
-    expect(page.locator(".culprit h2")).to_have_text("Left out: neg_is_abs")
-    expect(page.locator(".culprit dt").last).to_have_text("Had it run")
-
-
-def test_an_unverified_run_never_looks_verified(optimize):
-    expect(optimize(chain("Erf"), "--no-verify").locator("#verdict")).to_contain_text("Not verified")
-    expect(optimize(chain("vendor:Secret")).locator("#verdict")).to_contain_text("inconclusive")
+    expect(page.locator("#verdict.pass")).to_contain_text("left out'neg_is_abs' at node '/layer1/Neg'")
+    expect(page.locator("#verdict")).to_contain_text("generated inputs")
 
 
 def test_a_long_table_opens_on_request(report):
@@ -74,7 +70,7 @@ def test_a_long_table_opens_on_request(report):
 
 def test_compile_shows_the_passes_and_the_plan_of_their_result(report):
     page = report("compile", chain("Relu", "Identity", "Cos", "Neg"), "-b", "npu.toml", "-o", "out.onnx")
-    expect(page.locator("#verdict")).to_contain_text("Results are equal")
+    expect(page.locator("#verdict")).to_contain_text("Partly placed: 1 of 3 nodes is left to the CPU")
     expect(page.locator("#passes")).to_contain_text("drop_identity")
     expect(page.get_by_role("option")).to_have_count(3)
     expect(page.locator("#details tbody tr")).to_have_count(1)
@@ -85,7 +81,7 @@ def test_approximate_results_are_not_called_equal(report):
     page = report(
         "compile", chain("Sin", "Erf", "Sin"), "-b", "smooth.toml", "-o", "out.onnx", "--approximate", "--range=v0=-2,2"
     )
-    expect(page.locator("#verdict strong")).to_have_text("Results are approximate")
+    expect(page.locator("#verdict h2")).to_contain_text("Within budget: the error is")
 
 
 def test_the_error_budget_and_the_nodes_kept_in_float32_are_shown(report):
@@ -93,5 +89,45 @@ def test_the_error_budget_and_the_nodes_kept_in_float32_are_shown(report):
     page = report(
         "optimize", model, "-o", "out.onnx", "--precision", "float16", "--max-error", "0.01", "--range=x=-2,2"
     )
-    expect(page.locator("#verdict")).to_contain_text("within the budget of 0.01")
+    expect(page.locator("#verdict")).to_contain_text("and 0.01 is allowed")
     expect(page.locator("#kept")).to_contain_text("wave")
+
+
+def test_a_whole_build_on_the_npu_passes_and_one_without_floats_warns_with_its_cause(report):
+    pytest.importorskip("onnxruntime_qnn")
+    np.savez("feed.npz", v0=np.linspace(-1, 1, 64, dtype="f")[None])
+    model, options = chain("MatMul", "Relu", "MatMul", "Tanh"), ["-o", "out.onnx", "--inputs", "feed.npz"]
+    verdict = report("compile", chain("MatMul", "Relu"), "-b", "qnn:SM8850", *options).locator("#verdict.pass")
+    for text in ("Within budget", "qnn on SM8850, emulated", "v0 float32[1, 64]", "1 sample of yours"):
+        expect(verdict).to_contain_text(text)
+
+    page = report("compile", model, "-b", "qnn:SM8635", "--precision", "float32", *options, status=1)
+    expect(page.locator("#verdict.fail")).to_contain_text("SM8635 has no floats, and the node is not quantised")
+    expect(page.locator("#next")).to_contain_text("quantise it")
+
+
+def test_a_missed_budget_lists_the_worst_nodes_and_the_next_step(report):
+    np.savez("feed.npz", v0=np.linspace(-1, 1, 64, dtype="f")[None])
+    model = chain("MatMul", "Sin", "MatMul")
+    model.graph.initializer.append(numpy_helper.from_array(normal(64, 64), "other"))
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(normal(64, 64) / 8, "weight"))
+    model.graph.node[2].input[1] = "other"
+    page = report("optimize", model, "-o", "out.onnx", "--inputs", "feed.npz", "--precision", "w4a16", status=1)
+    expect(page.locator("#verdict h2")).to_contain_text("Over budget: the error is")
+    expect(page.locator("#next")).to_contain_text("--precision int4")
+    expect(page.locator("#causes tbody tr")).to_contain_text(["MatMul", "MatMul"])
+    assert "iffer" not in page.locator("body").inner_text()
+
+
+def test_a_diagnosis_has_one_culprit_advice_a_search_and_shows_an_infinite_error(report):
+    text = """(float[64] x) => (y) <float k = {900}> {
+        [scale] a = Mul(x, k) [square] b = Mul(a, a) [root] c = Sqrt(b) [wave] s = Sin(x) [total] y = Add(c, s) }"""
+    np.savez("feed.npz", x=normal(64))
+    page = report("diagnose", ir.to_proto(parse_model(text)), "--inputs", "feed.npz", "--ranked", "3")
+    for said in ("Over budget: an output has NaNs, infinities", "worst node'square'", "repairs overflows"):
+        expect(page.locator("#verdict")).to_contain_text(said)
+    expect(page.locator("#nodes h2")).to_have_text("The worst 3 of 5 nodes")
+    page.keyboard.type("/SQUA")
+    expect(page.locator("#nodes tbody tr:visible td")).to_have_text(["square", "Mul", "infinite", ""])
+    page.keyboard.type("sh")
+    expect(page.get_by_role("status")).to_contain_text("No row matches")

@@ -12,7 +12,7 @@ from passwright.accuracy.metrics import ErrorFunction, Metric, Scores
 from passwright.accuracy.output_parts import OutputProfile, fills_in, rms
 from passwright.base.interval import Interval
 from passwright.base.wording import counted, listed
-from passwright.verification.diagnosis import Attempt, LayerFormat
+from passwright.verification.diagnosis import Attempt, ErrorSource, LayerFormat
 from passwright.verification.executable import Values
 from passwright.verification.tolerance import is_float
 from passwright.verification.verdict import MismatchError, Verification, finite
@@ -49,6 +49,11 @@ class Accuracy:
     attempts: Sequence[Attempt] = ()
     """For a quantised model, the `bytes` and the `error` of all that the search tried."""
 
+    @property
+    def is_within_budget(self) -> bool:
+        """On the samples, and on the edge cases."""
+        return self.error <= self.max_error and (self.edge_error or 0) <= (self.max_edge_error or 0)
+
     def __str__(self) -> str:
         kept = f"; {counted(len(self.kept), 'node')} kept in float32: {listed(self.kept, 5)}" if self.kept else ""
         case = "" if self.worst_case.startswith("sample") else f" for {self.worst_case}"
@@ -71,6 +76,18 @@ class Accuracy:
             "layers": [each._asdict() | {"error": finite(each.error)} for each in self.layers],
             "attempts": [each._asdict() | {"error": finite(each.error)} for each in self.attempts],
         }
+
+
+class BudgetError(MismatchError):
+    """The best model that was found errs too much. It has that one's `accuracy`, and the `causes`, worst first."""
+
+    def __init__(self, accuracy: Accuracy, causes: Sequence[ErrorSource], remedies: Sequence[str]) -> None:
+        self.accuracy, self.causes, self.remedies = accuracy, causes, remedies
+        super().__init__(Verification("different", f"the best model is over the budget, with {accuracy}"), [])
+
+    def __str__(self) -> str:
+        causes = [f"most of it comes from {listed(list(map(str, self.causes)), 8)}"] if self.causes else []
+        return "; ".join([self.verification.reason, *causes, *self.remedies])
 
 
 class Budget:
@@ -115,15 +132,13 @@ class Budget:
             errors.append(self._error(name, want, got, case, function))
         return max(errors, default=0.0)
 
-    def enforce(self, accuracy: Accuracy, causes: Sequence[str] = (), remedies: Sequence[str] = ()) -> None:
-        """Raise a `MismatchError` if the error is too large. `causes` describe the nodes that it comes from."""
-        misses_an_edge = (accuracy.edge_error or 0) > (accuracy.max_edge_error or 0)
-        if accuracy.error <= self.max_error and not misses_an_edge:
+    def enforce(self, accuracy: Accuracy, causes: Sequence[ErrorSource] = (), remedies: Sequence[str] = ()) -> None:
+        """Raise a `BudgetError` if the error is too large."""
+        if accuracy.is_within_budget:
             return
-        notes = [f"most of it comes from {listed(causes, 8)}"] if causes else []
         if accuracy.error <= self.max_error or not accuracy.worst_case.startswith(("sample", "step")):
-            notes.append("if the inputs never get there, state a narrower --range")
-        raise MismatchError(Verification("different", f"the inexact changes make {accuracy}"), [], [*notes, *remedies])
+            remedies = ["if the inputs never get there, state a narrower --range", *remedies]
+        raise BudgetError(accuracy, causes, remedies)
 
     def _error(self, name: str, want: Any, got: Any, case: Case, function: ErrorFunction | None) -> float:
         if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):

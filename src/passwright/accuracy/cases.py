@@ -14,7 +14,7 @@ from passwright.accuracy.runs import Run, runs_along, sampled_steps
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.interval import Interval
-from passwright.base.progress import report_progress
+from passwright.base.progress import report_progress, with_progress
 from passwright.base.spool import Spool
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Harness
@@ -128,9 +128,8 @@ class Cases:
         """
         statistics = Statistics()
         if watch:
-            report_progress("observing each value on the samples")
             with model.load(watched_names(watch)) as executable:
-                for case in self:
+                for case in with_progress("observing each value", self, len(self)):
                     if not case.is_held_out:
                         seeing = {each: watch[each] for each in watch if each.sees_edge_cases or not case.is_edge}
                         statistics = merged(statistics, executable.observe(case.feed, seeing)[1])

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from passwright.accuracy.budget import Accuracy
+from passwright.api.conditions import conditions_of
 from passwright.api.options import OptimizeOptions, Options, prefill_path
+from passwright.api.outcome import MISSES, Outcome
 from passwright.backends.device import Device
 from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
@@ -23,7 +25,7 @@ from passwright.passes.pipeline import Pipeline, Result, pipeline_from
 from passwright.passes.runner import PassRunner
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
-from passwright.verification.diagnosis import Diagnosis
+from passwright.verification.diagnosis import ErrorRanking
 from passwright.verification.rewrite_checks import RewriteChecks
 from passwright.verification.verdict import Culprit, Verification
 from passwright.verification.verifier import Verifier
@@ -95,7 +97,7 @@ class Build:
     """Where the accuracy was measured."""
     measured: Measurement | None = None
     plan: Plan | None = None
-    diagnosis: Diagnosis | None = None
+    ranking: ErrorRanking | None = None
     is_written: bool = False
 
     def after(self, result: Result, **changes: Any) -> Build:
@@ -106,6 +108,22 @@ class Build:
 
     def noting(self, *notes: str) -> Build:
         return dataclasses.replace(self, notes=[*self.notes, *notes])
+
+    def outcome(self) -> Outcome:
+        """The verdict on the work so far."""
+        devices, verifier = self.target.backends, self.verifier
+        if verifier is None:
+            conditions = conditions_of(devices, self.frontend.harness(self.model).inputs if devices else (), None)
+        else:
+            conditions = conditions_of(devices, verifier.harness.inputs, verifier.samples)
+        return Outcome(
+            conditions=conditions,
+            verification=self.verification,
+            culprits=self.left_out,
+            accuracy=self.accuracy,
+            plan=self.plan,
+            notes=self.notes,
+        )
 
 
 def run_phases(phases: Iterable[Callable[[Build, _O], Build]], options: _O, **start: Any) -> Build:
@@ -118,8 +136,12 @@ def run_phases(phases: Iterable[Callable[[Build, _O], Build]], options: _O, **st
         if isinstance(options, OptimizeOptions) and options.save_recipe:
             note_output(options.save_recipe)
         build = dataclasses.replace(_load(options), **start)
-        for phase in phases:
-            build = phase(build, options)
+        try:
+            for phase in phases:
+                build = phase(build, options)
+        except MISSES as error:
+            error.outcome = build.outcome().missed(error)
+            raise
     return build
 
 

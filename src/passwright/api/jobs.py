@@ -10,13 +10,14 @@ from passwright.accuracy.budget import Accuracy
 from passwright.api import exporting
 from passwright.api.build import Build, run_phases
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
+from passwright.api.outcome import Outcome
 from passwright.api.phases import decoders, delivering, editing, exact, inexact, recipes
 from passwright.base.declarations import takes
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
 from passwright.passes.pipeline import Result
 from passwright.planning.plan import Plan
-from passwright.verification.diagnosis import Diagnosis
+from passwright.verification.diagnosis import ErrorRanking
 from passwright.verification.verdict import Culprit, Verification
 
 _O = TypeVar("_O", bound=OptimizeOptions)
@@ -88,6 +89,8 @@ class Optimized(Result):
     """The error of the inexact changes against their budget, if any were made and measured."""
     prefill: Self | None = None
     """With `prefill`, the same for the graph that takes several tokens a call."""
+    outcome: Outcome = field(kw_only=True)
+    """The verdict, with what it holds for."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,19 @@ class Compilation(Optimized):
 
     plan: Plan = field(kw_only=True)
     """It belongs to the optimised model, before that was fused."""
+
+
+@dataclass(frozen=True)
+class Diagnosis(ErrorRanking):
+    """What `diagnose` gives back. Errors are L2 distances from the original's outputs, relative to their norms."""
+
+    outcome: Outcome = field(kw_only=True)
+    """The error against the budget, its culprit, and what to do."""
+
+    def as_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        document = {key: value for key, value in super().as_json().items() if key != "outcome"}
+        return {"verdict": self.outcome.as_json(), **document}
 
 
 @takes(OptimizeOptions)
@@ -132,9 +148,23 @@ def diagnose(options: DiagnoseOptions) -> Diagnosis:
     """
     if frontend_of(options.model).name != "onnx":
         raise InputError("diagnose is for ONNX models only")
-    diagnosis = run_phases(DIAGNOSE, options).diagnosis
-    assert diagnosis is not None
-    return diagnosis
+    build = run_phases(DIAGNOSE, options)
+    found = build.ranking
+    assert found is not None
+    accuracy = Accuracy(found.error, options.max_error, found.backend, on_generated_inputs=build.inputs is None)
+    causes = () if accuracy.is_within_budget else found.nodes[:1]
+    outcome = dataclasses.replace(
+        build.outcome(), accuracy=accuracy, causes=causes, remedies=[_advice_on(found)], notes=found.notes
+    )
+    return Diagnosis(**vars(found), outcome=outcome)
+
+
+def _advice_on(found: ErrorRanking) -> str:
+    if found.layers:
+        return "run compile, which gives more bits to the worst layers; more samples make for less error too"
+    if found.overflows:
+        return "run compile, which repairs overflows; this is the error before any repair"
+    return "run compile, which tries other forms of the worst nodes, and else keeps them in float32"
 
 
 def _built(phases: Sequence[Callable[[Build, _O], Build]], options: _O) -> Build:
@@ -158,5 +188,6 @@ def _result(kind: type[Optimized], build: Build, options: OptimizeOptions) -> An
         skipped=build.left_out,
         accuracy=build.accuracy,
         prefill=None if build.prefill is None else _result(kind, build.prefill, options),
+        outcome=build.outcome(),
         **({} if build.plan is None else {"plan": build.plan}),
     )

@@ -11,7 +11,7 @@ from dataclasses import KW_ONLY, MISSING, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from passwright.accuracy.metrics import metric_from
+from passwright.accuracy.metrics import DEFAULT_MAX_ERROR, metric_from
 from passwright.base.declarations import option
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath, check_folder, check_writable, is_same_file
@@ -139,11 +139,13 @@ class Options(_Subject):
 @dataclass(frozen=True, kw_only=True)
 class DiagnoseOptions(Options):
     ranked: int = option(20, "--ranked N", "How many nodes to rank.")
+    max_error: float = option(DEFAULT_MAX_ERROR, "--max-error E", "The budget that the error is held against.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.ranked < 1:
             raise InputError(f"the number of nodes to rank must be at least 1, not {self.ranked}")
+        _check_budget(self.max_error)
 
     @property
     def default_precision(self) -> str:
@@ -198,8 +200,7 @@ class OptimizeOptions(Options):
             self._check_prefill(self.prefill)
         if self.approximate and self.backend is None:
             raise InputError("approximations are made only toward a backend; name one")
-        if self.max_error is not None and not self.max_error > 0:
-            raise InputError(f"the error budget must be a positive number, such as 0.02, not {self.max_error}")
+        _check_budget(self.max_error)
         metric_from(self.metric, self.max_error)
         if not self.time_limit > 0:
             raise InputError(f"the time limit must be a positive number of seconds, not {self.time_limit}")
@@ -238,3 +239,8 @@ class CompileOptions(Demands, OptimizeOptions):
     @property
     def default_precision(self) -> str:
         return "auto"
+
+
+def _check_budget(max_error: float | None) -> None:
+    if max_error is not None and not max_error > 0:
+        raise InputError(f"the error budget must be a positive number, such as 0.02, not {max_error}")

@@ -90,6 +90,10 @@ class Backend(Support):
         """Integer formats for single layers, which use the backend's own ops. `native_ops` times them on each layer."""
         return ()
 
+    def why_refused(self, op: Op) -> str | None:
+        """The cause, if it is known, of the runtime's refusal of a node. Few runtimes give one themselves."""
+        return None
+
     def corrections(self, *, quantised: bool) -> Sequence[Rule]:
         """ONNX rules that make up for what a runtime that places nodes does against the standard.
 
@@ -100,6 +104,11 @@ class Backend(Support):
     def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
         """ONNX rules that may make the backend's own ops, by kind. `native_ops` uses the kinds that are faster."""
         return {}
+
+    @property
+    def hardware(self) -> str | None:
+        """The chip or the device that it compiles for."""
+        return None
 
     @property
     def places_nodes(self) -> bool:

@@ -3,12 +3,16 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from typing import Any
 
 LOG = logging.getLogger("passwright")
 
 
 class PasswrightError(Exception):
     """Base of every error that passwright raises on purpose."""
+
+    outcome: Any = None
+    """The `Outcome`, if a job ran and missed the results, the error budget or the coverage."""
 
 
 class InputError(PasswrightError, ValueError):

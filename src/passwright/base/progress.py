@@ -3,9 +3,11 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+_T = TypeVar("_T")
 
 
 class OutOfTime(BaseException):
@@ -30,18 +32,30 @@ class Deadline:
         self._end = math.inf
         raise OutOfTime
 
-    @contextlib.contextmanager
-    def enforced(self) -> Iterator[None]:
+    def enforced(self) -> contextlib.AbstractContextManager[None]:
         """During the block, progress shows the time left, and a call to a child process ends when none is."""
-        token = _deadline.set(self)
-        try:
-            yield
-        finally:
-            _deadline.reset(token)
+        return _holding(_deadline, self)
 
 
-_watcher: ContextVar[Callable[[str], None] | None] = ContextVar("watcher", default=None)
+class Progress(NamedTuple):
+    phase: str
+    doing: str
+    done: int
+    total: int | None
+    """How many parts there are to what is being done, if that is known."""
+    result_so_far: str
+    seconds_allowed: float
+    """What is left of the time limit. It is infinite outside a search."""
+
+    def __str__(self) -> str:
+        limit = f"at most {_duration(self.seconds_allowed)} left" if self.seconds_allowed < math.inf else ""
+        asides = ", ".join(filter(None, [self.result_so_far, limit]))
+        return ": ".join(filter(None, [self.phase, self.doing])) + (f" ({asides})" if asides else "")
+
+
+_watcher: ContextVar[Callable[[Progress], None] | None] = ContextVar("watcher", default=None)
 _deadline: ContextVar[Deadline | None] = ContextVar("deadline", default=None)
+_phase: ContextVar[str] = ContextVar("phase", default="")
 _standing: ContextVar[str] = ContextVar("standing", default="")
 
 
@@ -49,27 +63,42 @@ def current_deadline() -> Deadline:
     return _deadline.get() or Deadline(math.inf)
 
 
-def report_progress(doing: str) -> None:
+def report_progress(doing: str, done: int = 0, total: int | None = None) -> None:
     if (show := _watcher.get()) is not None:
-        left = current_deadline().seconds_left
-        asides = ", ".join(filter(None, [_standing.get(), f"{max(left, 0):.0f} s left" if left < math.inf else ""]))
-        show(f"{doing} ({asides})" if asides else doing)
+        show(Progress(_phase.get(), doing, done, total, _standing.get(), current_deadline().seconds_left))
+
+
+def with_progress(doing: str, items: Iterable[_T], total: int) -> Iterator[_T]:
+    """The items. Before each, it is reported how many are done."""
+    for done, item in enumerate(items):
+        report_progress(doing, done, total)
+        yield item
 
 
 @contextlib.contextmanager
-def standing_at(result_so_far: str) -> Iterator[None]:
+def in_phase(name: str) -> Iterator[None]:
+    """During the block or the decorated function, each report of progress begins with this."""
+    with _holding(_phase, name):
+        yield
+
+
+def standing_at(result_so_far: str) -> contextlib.AbstractContextManager[None]:
     """During the block, each report of progress also says this."""
-    token = _standing.set(result_so_far)
-    try:
-        yield
-    finally:
-        _standing.reset(token)
+    return _holding(_standing, result_so_far)
+
+
+def progress_shown(show: Callable[[Progress], None]) -> contextlib.AbstractContextManager[None]:
+    return _holding(_watcher, show)
 
 
 @contextlib.contextmanager
-def progress_shown(show: Callable[[str], None]) -> Iterator[None]:
-    token = _watcher.set(show)
+def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _watcher.reset(token)
+        variable.reset(token)
+
+
+def _duration(seconds: float) -> str:
+    return f"{math.ceil(seconds / 60)} min" if seconds > 90 else f"{max(seconds, 1):.0f} s"

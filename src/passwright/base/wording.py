@@ -1,6 +1,7 @@
 """Helpers for names, and for the messages that people read."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -47,3 +48,10 @@ def listed(items: Sequence[str], limit: int | None) -> str:
     if limit is None or len(items) <= limit:
         return ", ".join(items)
     return f"{', '.join(items[:limit])} and {len(items) - limit:,} more"
+
+
+def error_figure(error: float) -> str:
+    """Blank for one that was not measured."""
+    if math.isnan(error):
+        return ""
+    return "infinite" if math.isinf(error) else f"{error:.2g}"

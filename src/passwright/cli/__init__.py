@@ -13,8 +13,6 @@ from passwright.base.errors import PasswrightError
 from passwright.base.files_in_use import inputs_protected
 from passwright.base.wording import printable
 from passwright.cli.startup import import_onnx_ir_without_sympy, prepare_process
-from passwright.planning.planner import CoverageError
-from passwright.verification.verdict import EXIT_STATUS, InconclusiveError, MismatchError
 
 # Each command's module is imported only when it is called, as start-up time counts.
 _COMMANDS = {
@@ -29,7 +27,7 @@ _COMMANDS = {
     "replay": "verifying",
     "passes": "listing",
 }
-_MISSED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+_BAD_INPUT, _INTERRUPTED = 2, 130
 
 
 class _Commands(click.Group):
@@ -61,21 +59,22 @@ def execute(arguments: Sequence[str]) -> int:
             return int(_passwright.main(list(arguments), "passwright", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
-        message, status = error.format_message(), _BAD_INPUT
-    except (MismatchError, InconclusiveError) as error:
-        click.echo(f"passwright: {printable(error)}", err=True)
-        if "--json" in arguments:
-            click.echo(json.dumps({"output": None, "verification": error.verification.as_json()}))
-        return EXIT_STATUS[error.verification.outcome]
+        message = error.format_message()
     except PasswrightError as error:
-        message, status = str(error), _MISSED if isinstance(error, CoverageError) else _BAD_INPUT
+        from passwright.api.outcome import MISSES, outcome_of
+        from passwright.cli import terminal
+        from passwright.report.summary import Summary
+
+        if isinstance(error, MISSES):
+            return terminal.finish(Summary(outcome_of(error), None), as_json="--json" in arguments, report=None)
+        message = str(error)
         click.echo(f"passwright: {printable(message)}", err=True)
     except click.Abort:
         click.echo("passwright: interrupted", err=True)
         return _INTERRUPTED
     if "--json" in arguments:
         click.echo(json.dumps({"error": message}))
-    return status
+    return _BAD_INPUT
 
 
 def main() -> NoReturn:

@@ -9,7 +9,7 @@ from passwright.api.options import DiagnoseOptions
 from passwright.base.wording import counted, listed
 from passwright.cli import options, terminal
 from passwright.cli.flags import flags_of, keywords
-from passwright.verification.diagnosis import Diagnosis
+from passwright.cli.progress import showing_progress
 
 _LISTED = 8
 
@@ -23,28 +23,25 @@ _LISTED = 8
 def diagnose_command(model: str, as_json: bool, report: str | None, **given: Any) -> None:
     """Rank the nodes by the error that each adds on a backend, and list each overflow with its cause."""
     options.check_outputs(model, None, report)
-    with terminal.progress():
+    with showing_progress():
         found = passwright.diagnose(model, tolerance=options.tolerance(given), **keywords(DiagnoseOptions, given))
     if report is not None:
         from passwright.report.page import write_diagnosis
 
         write_diagnosis(model, found, report)
+    terminal.conclude(found.outcome, found.as_json() if as_json else None)
+    if not as_json:
+        _print(found)
+    if not as_json and report is not None:
+        terminal.say(f"wrote {report}")
     for note in found.notes:
         terminal.warn(note)
-    if as_json:
-        terminal.print_json(found.as_json())
-        return
-    _print(found)
-    if report is not None:
-        terminal.say(f"wrote {report}")
 
 
-def _print(found: Diagnosis) -> None:
-    terminal.say(f"the error on {found.backend} is {found.error:.2g}")
+def _print(found: passwright.Diagnosis) -> None:
     if found.in_context:
-        terminal.say(
-            f"'{found.in_context[0]}' is the first to go wrong, but only after {listed(found.in_context[1:], _LISTED)}"
-        )
+        terminal.say()
+        terminal.say(f"'{found.in_context[0]}' is right alone, and wrong after {listed(found.in_context[1:], _LISTED)}")
     if found.nodes:
         terminal.say()
         terminal.print_table(
@@ -55,9 +52,8 @@ def _print(found: Diagnosis) -> None:
         rows = [(each.node, each.op, each.format, f"{each.error:.2g}") for each in found.layers[: len(found.nodes)]]
         terminal.print_table(("layer", "op", "format", "error"), rows)
     elif found.nodes:
-        terminal.print_table(
-            ("node", "op", "error"), [(each.nodes[0], each.op, f"{each.error:.2g}") for each in found.nodes]
-        )
+        terminal.print_causes(found.nodes)
+        terminal.say(f"these are the worst {len(found.nodes):,} of {counted(found.node_count, 'node')}")
     if found.overflows:
         terminal.say()
         terminal.say(f"{counted(len(found.overflows), 'overflow')} of float16, which ends at 65504:")

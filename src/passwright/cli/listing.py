@@ -8,6 +8,7 @@ import click
 from passwright.api.options import Options
 from passwright.cli import options, terminal
 from passwright.cli.flags import flags_of
+from passwright.cli.progress import showing_progress
 from passwright.passes.catalog import Catalog
 from passwright.passes.pipeline import Pipeline
 from passwright.passes.rules import Rule
@@ -19,7 +20,7 @@ from passwright.passes.rules import Rule
 @options.json_option
 def passes_command(ir: str, plugins: list[str], as_json: bool) -> None:
     """List the passes, rules and pipelines that --passes can name."""
-    with terminal.progress():
+    with showing_progress():
         entries = [describe(name, entry) for name, entry in Catalog(ir, plugins).entries().items()]
     if as_json:
         terminal.print_json({"passes": entries})

@@ -15,10 +15,12 @@ from passwright.api.runner import Runner, engine_of
 from passwright.backends.device import Device
 from passwright.base.errors import LOG, InputError
 from passwright.base.files import atomic_write
+from passwright.base.progress import report_progress
 from passwright.base.stopwatch import race
 from passwright.base.wording import counted
 from passwright.cli import options, terminal
 from passwright.cli.flags import flags_of, keywords, together
+from passwright.cli.progress import showing_progress
 from passwright.planning import explain
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
@@ -60,10 +62,10 @@ def run_command(**given: Any) -> None:
     is_split = manifest_path(given["model"]) is not None
     if is_split and given["save_plan"]:
         raise InputError("a split model has no one plan to save")
-    with _notes() as notes, terminal.progress() as show:
-        show(f"reading {given['model']}")
+    with _notes() as notes, showing_progress():
+        report_progress(f"reading {given['model']}")
         runner = click.get_current_context().with_resource(_runner(given))
-        show("checking and running")
+        report_progress("checking and running")
         arrays = dict(pair for name, value in runner(given["inputs"]).items() for pair in _arrays(name, value))
         with atomic_write(given["output"]) as file:
             write_npz(file, arrays)
@@ -87,14 +89,14 @@ def run_command(**given: Any) -> None:
 def bench_command(**given: Any) -> None:
     """Time the plan beside each runtime alone, and each partition beside the fallback."""
     options.check_outputs(given["model"], None, given["save_plan"])
-    with _notes() as notes, terminal.progress() as show:
-        show("checking")
+    with _notes() as notes, showing_progress():
+        report_progress("checking")
         runner = _runner(given)
         if not isinstance(engine := engine_of(runner), Engine):
             raise InputError("bench times one model; give it a stage, or the model before it was split")
         compiled, feed = engine.prepared(given["inputs"])
         alone = _alone(engine, feed)
-        show("timing")
+        report_progress("timing")
         plan, *others = race([functools.partial(s, feed) for s in (compiled, *alone.values())], given["runs"])
         segments = timing.segment_times(compiled, feed, given["runs"])
         if given["save_plan"]:

@@ -6,10 +6,13 @@ from typing import Any
 import click
 
 from passwright.api.options import Options
+from passwright.api.outcome import Outcome
 from passwright.api.splitting import split_and_verify
+from passwright.base.progress import report_progress
 from passwright.base.wording import byte_size
 from passwright.cli import options, terminal
 from passwright.cli.flags import flags_of
+from passwright.cli.progress import showing_progress
 from passwright.stages.manifest import read_manifest
 
 
@@ -32,25 +35,22 @@ def split_command(
     """Write an ONNX model as standalone stages, and a manifest that `run` takes."""
     if max_size is None and stages is None:
         raise click.UsageError("Give --max-size or --stages.")
-    with terminal.progress() as show:
-        show("splitting")
+    with showing_progress():
+        report_progress("splitting")
         folder = output or f"{Path(model).stem}.stages"
         path, verdict = split_and_verify(
             model, folder, max_size, stages, given["verify"], given["inputs"] or None, given["balance"]
         )
     manifest = read_manifest(path)
+    outcome = Outcome(verification=verdict)
     if as_json:
-        terminal.print_json(
-            {
-                "input": model,
-                "manifest": str(path),
-                **manifest.as_json(),
-                "verification": None if verdict is None else verdict.as_json(),
-            }
-        )
+        verification = None if verdict is None else verdict.as_json()
+        document = {"verdict": outcome.as_json(), "input": model, "manifest": str(path), "verification": verification}
+        terminal.conclude(outcome, document | manifest.as_json())
         return
+    terminal.conclude(outcome)
+    terminal.say()
     rows = [(stage.file, byte_size(stage.bytes), len(stage.inputs), len(stage.outputs)) for stage in manifest.stages]
     terminal.print_table(("stage", "size", "inputs", "outputs"), rows)
-    if verdict is not None:
-        terminal.say(f"verification: {verdict}")
+    terminal.say()
     terminal.say(f"wrote {path}")

@@ -1,21 +1,19 @@
-"""What the commands print. Results go to stdout; progress and warnings go to stderr."""
+"""What the commands print. Results go to stdout, and warnings to stderr."""
 
-import contextlib
 import json
-import sys
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 
-from passwright.base.progress import progress_shown
-from passwright.base.wording import byte_size, counted, listed, printable
+from passwright.api.outcome import Outcome
+from passwright.base.wording import byte_size, counted, error_figure, listed, printable
+from passwright.planning import explain
 from passwright.report.summary import Summary
+from passwright.verification.diagnosis import ErrorSource
 
 _LISTED = 8
-_QUIET_SECONDS = 10
 
 
 def say(text: str = "") -> None:
@@ -42,84 +40,73 @@ def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
-@contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """Yield a function that shows what is being done.
-
-    Meanwhile, whatever a plugin prints goes to stderr, so that stdout holds the result alone.
-    """
-    display = _status_line() if sys.stderr.isatty() else contextlib.nullcontext(_occasional_lines())
-    with contextlib.redirect_stdout(sys.stderr), display as show, progress_shown(show):
-        yield show
-
-
-@contextlib.contextmanager
-def _status_line() -> Iterator[Callable[[str], None]]:
-    from rich.console import Console
-    from rich.text import Text
-
-    with Console(stderr=True).status("") as status:
-        yield lambda doing: status.update(Text(printable(doing)))
+def conclude(outcome: Outcome, document: dict[str, Any] | None = None) -> int:
+    """Print the verdict, or the JSON `document` that holds it, and return the exit status."""
+    if document is None:
+        click.echo(outcome)
+    else:
+        print_json(document)
+    if document is not None and outcome.level != "pass":
+        warn(outcome.verdict)
+    return outcome.exit_status
 
 
-def _occasional_lines() -> Callable[[str], None]:
-    """For a log: nothing during a short job, and then a line now and then."""
-    due = time.monotonic() + _QUIET_SECONDS
-
-    def show(doing: str) -> None:
-        nonlocal due
-        if doing and time.monotonic() >= due:
-            due = time.monotonic() + _QUIET_SECONDS
-            warn(f"{doing} ...")
-
-    return show
-
-
-def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: bool = False) -> None:
+def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: bool = False) -> int:
+    """Write the page, and print the verdict and then the details. Return the exit status."""
     if report is not None:
         from passwright.report.page import write_page
 
         write_page(summary, report)
+    status = conclude(summary.outcome, summary.as_json() if as_json else None)
+    if not as_json:
+        _print_details(summary, None if list_all else _LISTED)
+        written = summary.output, summary.prefill and summary.prefill.output, report, summary.reproducer
+        lines = [f"wrote {path}" for path in written if path] + ["no model was written"] * bool(status)
+        _paragraph(lines)
     for note in summary.notes:
         warn(note)
-    if as_json:
-        print_json(summary.as_json())
-        return
+    return status
+
+
+def _print_details(summary: Summary, limit: int | None) -> None:
+    outcome = summary.outcome
+    if summary.prefill is not None:
+        click.echo(f"\nThe prefill graph:\n{summary.prefill.outcome}")
+    if len(outcome.causes) > 1:
+        say()
+        print_causes(outcome.causes[:limit])
+    if outcome.accuracy is not None and (layers := outcome.accuracy.layers):
+        counts = ", ".join(f"{count} in {name}" for name, count in Counter(e.format for e in layers).most_common())
+        scores = [f"{name}: {each}" for name, each in outcome.accuracy.scores.items()]
+        _paragraph([f"layers: {counts}; {byte_size(sum(each.bytes for each in layers))} of weights", *scores[:limit]])
+    if outcome.plan is not None and (len(outcome.plan.partitions) != 1 or outcome.level != "pass" or limit is None):
+        for text in explain.lists(outcome.plan.placement, limit):
+            click.echo(f"\n{text}")
+    for name, inner in outcome.plan.inner.items() if outcome.plan is not None else ():
+        click.echo(f"\nInside {printable(name)}: {inner.explain(limit)}")
+    _paragraph([f"Note: {note}" for note in summary.plan_notes])
     if summary.ops_after is not None:
-        before, after = summary.ops_before, summary.ops_after
-        moved = sorted(
-            (op for op in before | after if before[op] != after[op]), key=lambda op: -abs(before[op] - after[op])
-        )
-        rows = [(f"  {op}", before[op], after[op]) for op in moved[:_LISTED]]
-        print_table(("", "before", "after"), [("nodes", before.total(), after.total()), *rows])
         say()
+        _print_op_counts(summary.ops_before, summary.ops_after)
     for rule, reasons in summary.why.items():
-        say(
-            f"'{rule}' left {counted(len(reasons), 'node')} alone:"
-            if reasons
-            else f"'{rule}' left no node alone: it fired on each, met none of its ops, or is no rule of the pipeline"
-        )
-        for node, reason in reasons.items():
-            say(f"  {node}: {reason}")
-        say()
-    if summary.plan is not None:
-        click.echo(summary.plan.explain(None if list_all else _LISTED) + "\n")
-    if summary.output is not None:
-        for culprit in summary.culprits:
-            say(f"left out {culprit}")
-    if summary.verification is not None:
-        say(f"verification{' of the exact changes' * bool(summary.accuracy)}: {summary.verification}")
-    if summary.accuracy is not None:
-        say(f"inexact changes: {summary.accuracy}")
-        if counts := Counter(each.format for each in summary.accuracy.layers):
-            size = byte_size(sum(each.bytes for each in summary.accuracy.layers))
-            say(f"layers: {', '.join(f'{count} in {name}' for name, count in counts.most_common())}; {size} of weights")
-        for name, scores in list(summary.accuracy.scores.items())[:_LISTED]:
-            say(f"{name}: {scores}")
-        if ranges := [f"{name} from {low:g} to {high:g}" for name, (low, high) in summary.accuracy.ranges.items()]:
-            say(f"it holds for {listed(ranges, _LISTED)}")
-    if (prefill := summary.prefill) is not None:
-        parts = [prefill.plan and prefill.plan.explain(0).splitlines()[0], prefill.accuracy]
-        say(f"the prefill graph: {'; '.join(map(str, filter(None, parts))) or 'verified in the same way'}")
-    for path in filter(None, (summary.output, prefill and prefill.output, report, summary.reproducer)):
-        say(f"wrote {path}")
+        title = f"'{rule}' left {counted(len(reasons), 'node')} alone:"
+        if not reasons:
+            title = f"'{rule}' left no node alone: it fired on each, met none of its ops, or is no rule of the pipeline"
+        _paragraph([title, *(f"  {node}: {reason}" for node, reason in reasons.items())])
+
+
+def print_causes(causes: Sequence[ErrorSource]) -> None:
+    rows = [(listed(each.nodes, 1), each.op, error_figure(each.error)) for each in causes]
+    print_table(("node", "op", "error"), rows)
+
+
+def _print_op_counts(before: Counter[str], after: Counter[str]) -> None:
+    changed = [op for op in before | after if before[op] != after[op]]
+    changed.sort(key=lambda op: -abs(before[op] - after[op]))
+    rows = [(f"  {op}", before[op], after[op]) for op in changed[:_LISTED]]
+    print_table(("", "before", "after"), [("nodes", before.total(), after.total()), *rows])
+
+
+def _paragraph(lines: Sequence[str]) -> None:
+    for line in ["", *lines] if lines else ():
+        say(line)

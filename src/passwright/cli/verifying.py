@@ -6,10 +6,12 @@ import click
 
 import passwright
 from passwright.api.options import Options
+from passwright.api.outcome import Outcome
+from passwright.base.progress import report_progress
 from passwright.cli import options, terminal
 from passwright.cli.flags import flags_of, keywords
+from passwright.cli.progress import showing_progress
 from passwright.verification.reproducer import read_reproducer
-from passwright.verification.verdict import EXIT_STATUS
 
 _VERIFYING = ("inputs", "shapes", "timeout", "custom_ops", "trust")
 
@@ -22,8 +24,8 @@ _VERIFYING = ("inputs", "shapes", "timeout", "custom_ops", "trust")
 @options.json_option
 def verify_command(original: str, other: str, as_json: bool, **given: Any) -> int:
     """Compare the results of two models, and name the first value where they part."""
-    with terminal.progress() as show:
-        show("verifying")
+    with showing_progress():
+        report_progress("verifying")
         arguments = keywords(Options, given, *_VERIFYING)
         verification = passwright.verify(original, other, tolerance=options.tolerance(given), **arguments)
     return _conclude(verification, as_json)
@@ -36,18 +38,15 @@ def verify_command(original: str, other: str, as_json: bool, **given: Any) -> in
 def replay_command(folder: str, plugins: list[str], as_json: bool) -> int:
     """Run a reproducer's step on its graph again. Exits with 1 while the fault is still there."""
     saved = read_reproducer(folder)
-    with terminal.progress():
+    with showing_progress():
         result = passwright.optimize(saved.model, passes=saved.pipeline, plugins=plugins, verify=False)
         verification = passwright.verify(saved.model, result.model, inputs=saved.inputs, tolerance=saved.tolerance)
     return _conclude(verification, as_json, saved.pipeline.strip())
 
 
 def _conclude(verification: passwright.Verification, as_json: bool, step: str | None = None) -> int:
-    if as_json:
-        culprit = (
-            {"culprit": {"step": step, "node": verification.first_node}} if verification.outcome == "different" else {}
-        )
-        terminal.print_json(verification.as_json() | culprit)
-    else:
-        terminal.say(str(verification))
-    return EXIT_STATUS[verification.outcome]
+    outcome = Outcome(is_accepted=bool(verification), verification=verification)
+    document = {"verdict": outcome.as_json(), **verification.as_json()}
+    if verification.outcome == "different":
+        document["culprit"] = {"step": step, "node": verification.first_node}
+    return terminal.conclude(outcome, document if as_json else None)

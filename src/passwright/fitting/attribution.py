@@ -21,9 +21,10 @@ from passwright.base.progress import report_progress
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.graph.copying import copy_model
-from passwright.onnx.graph.walk import is_standard, op_name, reads
+from passwright.onnx.graph.walk import is_standard, label, op_name, reads
 from passwright.onnx.rewriting.editor import Editor
 from passwright.running.testbed import Testbed
+from passwright.verification.diagnosis import ErrorSource
 from passwright.verification.executable import Executable, Values
 
 _MOST_RUNS = 160
@@ -36,6 +37,9 @@ class Share(NamedTuple):
 
     error: float
     nodes: Sequence[ir.Node]
+
+    def named(self) -> ErrorSource:
+        return ErrorSource(op_name(self.nodes[0]), tuple(map(label, self.nodes)), self.error)
 
 
 class _LocalError(NamedTuple):
@@ -81,7 +85,7 @@ class Attribution(contextlib.ExitStack):
         alone: list[Share] = []
         runs = len(pending)
         while pending and len(alone) < wanted and runs < max(_MOST_RUNS, 8 * wanted):
-            report_progress(f"ranking the nodes by their error: {len(alone)} found")
+            report_progress("ranking the nodes by their error", len(alone), wanted)
             share = heapq.heappop(pending)[-1]
             if len(share.nodes) == 1:
                 alone.append(share)

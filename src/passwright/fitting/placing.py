@@ -67,14 +67,14 @@ def _plan_without_preparation(view: GraphView, target: Target[Device], require_a
 
 class _AsPlaced(Support):
     def __init__(self, device: Device, refusals: Mapping[str, str]) -> None:
-        self.name, self._refusals = device.name, refusals
+        self.name, self._refusals, self._runtime = device.name, refusals, device.runtime
         self._rules = device.restriction & device
 
     def check(self, op: Op) -> Verdict:
         if (reason := self._refusals.get(op.node.outputs[0].name)) is None:
             return Verdict(True, f"{self.name} takes {op.type}")
         said = self._rules.check(op)  # they may know more than that the node was left
-        return Verdict(False, reason) if said else said
+        return Verdict(False, self._runtime.why_refused(op) or reason) if said else said
 
 
 def _preparatory_nodes(plan: Plan) -> list[str]:

@@ -20,7 +20,7 @@ from passwright.fitting.moves.widening import Wider, WithoutRepairs
 from passwright.fitting.quantising.allocation import Allocation
 from passwright.onnx.precision.choosing import integers_among
 from passwright.onnx.recipe import Recipe
-from passwright.verification.diagnosis import Attempt, LayerFormat
+from passwright.verification.diagnosis import Attempt, ErrorSource, LayerFormat
 
 _RACE_SECONDS = 2
 
@@ -52,7 +52,8 @@ class Search:
         self._integers = integers_among(fitter.formats)
         self._allocation: Allocation | None = None
         self._bits: OtherBits | None = None
-        self._causes: list[str] = []
+        self._causes: list[ErrorSource] = []
+        self._obstacle: str | None = None
         self._cut_short: str | None = None
         self._notes: list[str] = []
 
@@ -72,9 +73,7 @@ class Search:
                 with self._in_time():
                     climb.run()
             harm.consider_as_given(climb.best)
-        self._causes = climb.causes or self._causes
-        if self._cut_short and not self._causes:
-            self._causes = ["nodes that were not found within the time limit; raise --time-limit"]
+        self._causes, self._obstacle = climb.causes or self._causes, climb.obstacle
         return self._unless_slower(chosen())
 
     def following(self, lead: Candidate) -> Candidate:
@@ -155,11 +154,13 @@ class Search:
         return self._fitter.measured(self._fitter.in_floats())
 
     def _remedies(self) -> Iterator[str]:
-        if self._integers is None:
-            return
-        if not self._integers.adapts:
+        if self._cut_short:
+            yield f"the search ended {self._cut_short}; a larger --time-limit lets it go on"
+        elif self._obstacle and not self._causes:
+            yield f"no node can be blamed, as the model fails with its values shown ({self._obstacle})"
+        if self._integers is not None and not self._integers.adapts:
             yield f"--precision int{min(self._integers.weight_bits, 8)} gives more bits to the layers that need them"
-        if not self._testbed.cases.held_out:
+        if self._integers is not None and not self._testbed.cases.held_out:
             yield "with four samples or more, weights are rounded to suit them, which errs less"
         yield "a larger --max-error accepts the error, and --metric sets a budget on what you care about"
 

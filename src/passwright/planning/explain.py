@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from passwright.base.wording import byte_size, counted, listed, printable
 from passwright.planning.placement import Placement
 from passwright.planning.ranking import Gain
+from passwright.planning.view import Op
 
 
 def headline(plan: Placement) -> str:
@@ -36,16 +37,20 @@ def notes(plan: Placement) -> list[str]:
 
 
 def describe(plan: Placement, limit: int | None) -> str:
-    lines = [f"{headline(plan)}; about {byte_size(plan.boundary_bytes)} cross boundaries"]
-    reasons: dict[str, list[str]] = {}
+    parts = [f"{headline(plan)}; about {byte_size(plan.boundary_bytes)} cross boundaries", *lists(plan, limit)]
+    return "\n\n".join([*parts, *(printable(f"Note: {note}") for note in notes(plan))])
+
+
+def lists(plan: Placement, limit: int | None) -> Iterator[str]:
+    """The partitions, the refusals and the ops to support next, each as a paragraph."""
+    reasons: dict[str, list[Op]] = {}
     for node, (reason, _) in plan.objections.items():
-        op = plan.view.ops[node]
-        reasons.setdefault(reason if op.type in reason else f"{op.type}: {reason}", []).append(op.name)
+        reasons.setdefault(reason, []).append(plan.view.ops[node])
     refused = sorted(reasons.items(), key=lambda item: -len(item[1]))
     gains = plan.ranking
     for title, rows, count in (
         ("Partitions", _partition_rows(plan), len(plan.partition_segments)),
-        ("On the fallback", (f"{why}: {listed(nodes, limit and 2)}" for why, nodes in refused), len(refused)),
+        ("On the fallback", (_refusal_row(reason, ops, limit) for reason, ops in refused), len(refused)),
         (
             "Support next, on the first backend" if plan.assignment.minimize else "Support next",
             (advice(gain, len(plan.partition_segments)) for gain in gains),
@@ -53,11 +58,15 @@ def describe(plan: Placement, limit: int | None) -> str:
         ),
     ):
         if count:
-            lines += ["", f"{title}:", *(f"  {row}" for row in itertools.islice(rows, limit))]
-        if limit is not None and count > limit:
-            lines.append(f"  ... and {count - limit:,} more")
-    lines += [line for note in notes(plan) for line in ("", f"Note: {note}")]
-    return "\n".join(map(printable, lines))
+            more = [f"... and {count - limit:,} more"] if limit is not None and count > limit else []
+            yield "\n  ".join(map(printable, [f"{title}:", *itertools.islice(rows, limit), *more]))
+
+
+def _refusal_row(reason: str, ops: list[Op], limit: int | None) -> str:
+    """A reason is given once, however many op types it holds for."""
+    types = [each for each in dict.fromkeys(op.type for op in ops) if each not in reason]
+    nodes = listed([op.name for op in ops], limit and 2)
+    return f"{listed(types, limit and 4)}: {reason}: {nodes}" if types else f"{reason}: {nodes}"
 
 
 def advice(gain: Gain, current: int) -> str:

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 
+from passwright.api.outcome import Outcome
 from passwright.passes.pipeline import Result
 from passwright.planning import explain
 from passwright.planning.plan import Plan
@@ -14,9 +15,11 @@ _WIDTH = 600
 """Of the picture, in pixels. Blocks that share a pixel are drawn as one, so any plan gives a small picture."""
 
 
-def as_html(shown: Plan | Result | Verification) -> str:
+def as_html(shown: Plan | Result | Verification | Outcome) -> str:
     if isinstance(shown, Verification):
-        return render("notebook_verification.html", verification=shown)
+        shown = Outcome(is_accepted=bool(shown), verification=shown)
+    if isinstance(shown, Outcome):
+        return render("notebook_outcome.html", outcome=shown)
     return _plan_html(shown) if isinstance(shown, Plan) else _result_html(shown)
 
 
@@ -38,8 +41,7 @@ def _result_html(result: Result) -> str:
         "notebook_result.html",
         result=result,
         changes=Counter(step.name for step in result.trace if step.changed and step.atomic),
-        verification=getattr(result, "verification", None),
-        skipped=getattr(result, "skipped", ()),
+        outcome=getattr(result, "outcome", None),
     )
 
 

@@ -2,35 +2,37 @@
 
 import base64
 import hashlib
-import math
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
+from passwright.api.jobs import Diagnosis
 from passwright.base.files import StrPath, write_text
 from passwright.base.wording import printable
-from passwright.planning import explain
 from passwright.planning.plan import Plan
 from passwright.planning.view import NOMINAL_SIZE
 from passwright.report.layout import Layout, refusal_counts
 from passwright.report.rendering import packaged, render
 from passwright.report.summary import Summary
-from passwright.verification.diagnosis import Diagnosis
 
-_SCRIPTS = ("elements.js", "plan.js", "picture.js", "details.js", "search.js", "main.js")
+_PLAN_SCRIPTS = ("elements.js", "plan.js", "picture.js", "details.js", "search.js", "main.js")
+_DIAGNOSIS_SCRIPTS = ("elements.js", "filter.js")
 
 
 def write_page(summary: Summary, path: StrPath) -> None:
-    plan = summary.plan
+    plan = summary.outcome.plan
     values: dict[str, Any] = {"plan": plan}
     if plan is not None:
         layout = Layout(plan)
         values |= {"layout": layout, "data": _script_data(plan, layout), "refusals": refusal_counts(plan)}
-        values["plan_notes"] = explain.notes(plan.placement)
     _write(
         path,
         "run.html",
+        _PLAN_SCRIPTS,
+        outcome=summary.outcome,
         summary=summary,
-        title=PurePath(summary.input).name,
+        notes=[*summary.plan_notes, *summary.notes],
+        title=PurePath(summary.input or "").name,
         op_rows=_op_rows(summary),
         timed=[row for row in summary.passes if row.seconds is not None],
         rules=[row for row in summary.passes if row.seconds is None],
@@ -40,13 +42,13 @@ def write_page(summary: Summary, path: StrPath) -> None:
 
 
 def write_diagnosis(model: str, diagnosis: Diagnosis, path: StrPath) -> None:
-    finite = [each.error for each in (*diagnosis.ops, *diagnosis.nodes) if math.isfinite(each.error)]
-    _write(path, "diagnosis.html", title=PurePath(model).name, diagnosis=diagnosis, most=max(finite, default=1))
+    values = {"outcome": diagnosis.outcome, "notes": diagnosis.notes, "diagnosis": diagnosis}
+    _write(path, "diagnosis.html", _DIAGNOSIS_SCRIPTS, title=PurePath(model).name, **values)
 
 
-def _write(path: StrPath, template: str, **values: object) -> None:
+def _write(path: StrPath, template: str, scripts: Sequence[str], **values: object) -> None:
     style = packaged("assets", "page.css")
-    script = "\n".join(packaged("assets", name) for name in _SCRIPTS)
+    script = "\n".join(packaged("assets", name) for name in scripts)
     policy = f"default-src 'none'; style-src {_allowance(style)}; script-src {_allowance(script)}"
     policy += "; base-uri 'none'; form-action 'none'"
     write_text(path, render(template, policy=policy, style=style, script=script, **values))

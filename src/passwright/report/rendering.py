@@ -1,12 +1,15 @@
 """Fill in the templates, so that whatever comes from a model stays text."""
 
 import functools
+import math
+from collections.abc import Iterable
 from importlib import resources
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from passwright.base.wording import byte_size, counted, printable
+from passwright.base.wording import byte_size, counted, error_figure, printable
 from passwright.report.scatter import scatter
 
 
@@ -27,6 +30,11 @@ def duration(seconds: float) -> str:
     return "<1 ms" if seconds < 0.001 else f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
 
 
+def _greatest_error(rows: Iterable[Any]) -> float:
+    """What the bars of a table are drawn against. An infinite error fills its bar."""
+    return max((row.error for row in rows if 0 < row.error < math.inf), default=1)
+
+
 def _finalized(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
@@ -42,6 +50,6 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(bytes=byte_size, counted=counted, duration=duration, percent=percent, scatter=scatter)
-    environment.filters["figure"] = "{:,}".format
+    environment.filters.update(figure="{:,}".format, error=error_figure, greatest_error=_greatest_error)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment

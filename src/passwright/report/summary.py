@@ -6,15 +6,12 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from passwright.api.outcome import Outcome
 from passwright.passes.instrument import Step
 from passwright.planning import explain
 from passwright.planning.plan import Plan
-from passwright.verification.verdict import Culprit, Verification
-
-if TYPE_CHECKING:
-    from passwright.accuracy.budget import Accuracy
 
 
 class PassRow(NamedTuple):
@@ -29,41 +26,54 @@ class PassRow(NamedTuple):
 
 @dataclass
 class Summary:
-    input: str
+    """An outcome, with the details that follow it."""
+
+    outcome: Outcome
+    input: str | None
     output: str | None = None
     """None if no model was written."""
     ops_before: Counter[str] = field(default_factory=Counter)
     ops_after: Counter[str] | None = None
     """None if no pass ran to the end."""
     passes: list[PassRow] = field(default_factory=list)
-    verification: Verification | None = None
-    culprits: list[Culprit] = field(default_factory=list)
-    """The steps that changed the results. They were left out if a model was written."""
     reproducer: str | None = None
-    accuracy: Accuracy | None = None
-    plan: Plan | None = None
     prefill: Summary | None = None
     """That of a decoder's second graph."""
     why: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each rule that was asked about, the reason that it left each node alone."""
-    notes: list[str] = field(default_factory=list)
+
+    @property
+    def notes(self) -> list[str]:
+        """Those of both graphs, each once."""
+        own, other = self.outcome.notes, () if self.prefill is None else self.prefill.notes
+        return list(dict.fromkeys([*own, *(f"prefill: {note}" for note in other if note not in own)]))
+
+    @property
+    def plan_notes(self) -> list[str]:
+        """Less what the outcome says already."""
+        if (plan := self.outcome.plan) is None:
+            return []
+        return [note for note in explain.notes(plan.placement) if note != self.outcome.next_step]
 
     def as_json(self) -> dict[str, Any]:
-        document: dict[str, Any] = {"input": self.input, "output": self.output}
+        outcome = self.outcome
+        document: dict[str, Any] = {"verdict": outcome.as_json(), "input": self.input, "output": self.output}
         if self.ops_after is not None:
             document["nodes"] = {"before": self.ops_before.total(), "after": self.ops_after.total()}
             document["ops"] = {"before": dict(self.ops_before), "after": dict(self.ops_after)}
             document["passes"] = [row._asdict() for row in self.passes]
-        if self.verification is not None:
-            document["verification"] = self.verification.as_json()
-        if self.culprits:
-            document["culprit"] = {"step": self.culprits[0].step, "node": self.culprits[0].node}
-            document["culprits"] = [dataclasses.asdict(culprit) for culprit in self.culprits]
+        if outcome.verification is not None:
+            document["verification"] = outcome.verification.as_json()
+        if outcome.culprits:
+            document["culprit"] = {"step": outcome.culprits[0].step, "node": outcome.culprits[0].node}
+            document["culprits"] = [dataclasses.asdict(culprit) for culprit in outcome.culprits]
             document["reproducer"] = self.reproducer
-        if self.accuracy is not None:
-            document["accuracy"] = self.accuracy.as_json()
-        if self.plan is not None:
-            document |= plan_json(self.plan)
+        if outcome.accuracy is not None:
+            document["accuracy"] = outcome.accuracy.as_json()
+        if outcome.plan is not None:
+            document |= plan_json(outcome.plan)
+        if outcome.kind == "not_placed":
+            document["error"] = "; ".join([outcome.verdict, str(outcome.next_step)])
         if self.prefill is not None:
             document["prefill"] = self.prefill.as_json()
         return document | ({"why": self.why} if self.why else {}) | {"notes": self.notes}

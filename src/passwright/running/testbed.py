@@ -21,12 +21,13 @@ from passwright.backends.device import Device
 from passwright.backends.isolated import Loaded, in_child
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError, PasswrightError, first_line
-from passwright.base.progress import report_progress
+from passwright.base.progress import report_progress, with_progress
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.precision.integers.folding import with_weights_in_floats
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
 from passwright.running.judging import CaseError, Judge, Measurement, steps_along, worst_by_slack
+from passwright.verification.diagnosis import ErrorSource
 from passwright.verification.executable import Chain, Executable, Values
 from passwright.verification.harness import Harness, Members
 from passwright.verification.tolerance import is_float
@@ -72,10 +73,11 @@ class Testbed:
 
     def measure(self, model: Any) -> Measurement:
         """The worst error of a model over the cases."""
-        report_progress(f"measuring the error on {self.name}")
+        report_progress(doing := f"measuring the error on {self.name}")
         try:
             with Judge(self.original, self.budget, model, self.load) as judge:
-                found = itertools.chain(map(judge.error, self.cases), judge.errors_along(self.cases))
+                cases = with_progress(doing, self.cases, len(self.cases))
+                found = itertools.chain(map(judge.error, cases), judge.errors_along(self.cases))
                 errors = worst_by_slack(found, self.budget.metric)
                 return Measurement(errors, judge.refusals, confirmed=errors[0].case)
         except Failure as failure:
@@ -100,7 +102,11 @@ class Testbed:
             return judge.error(case).error
 
     def accepted(
-        self, measured: Measurement, kept: Sequence[str] = (), causes: Sequence[str] = (), remedies: Sequence[str] = ()
+        self,
+        measured: Measurement,
+        kept: Sequence[str] = (),
+        causes: Sequence[ErrorSource] = (),
+        remedies: Sequence[str] = (),
     ) -> Accuracy:
         """The accuracy of a model within the budget. For any other, raise an error that names the `causes`."""
         if not measured.errors:

@@ -118,7 +118,7 @@ class CulpritSearch:
         return good, self._finding(steps[good], right, after, verdict)
 
     def _probe(self, count: int) -> tuple[Any, Verification]:
-        report_progress(f"seeking the culprit: trying the first {counted(count, 'step')}")
+        report_progress(f"seeking the culprit, after {counted(count, 'step')}" if count else "seeking the culprit")
         with progress_shown(lambda _: None):
             model = self.rerun(count).model
         return model, self._verifier.judge(model)

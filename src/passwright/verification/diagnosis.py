@@ -1,5 +1,6 @@
 """What `diagnose` finds out: where a backend's error comes from."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,11 @@ class ErrorSource(NamedTuple):
     op: str
     nodes: tuple[str, ...]
     error: float
+    """NaN where it was not measured."""
+
+    def __str__(self) -> str:
+        others = f" and {len(self.nodes) - 1} more" if len(self.nodes) > 1 else ""
+        return f"'{self.nodes[0]}'{others} ({self.op}{'' if math.isnan(self.error) else f', {self.error:.2g}'})"
 
 
 class Overflow(NamedTuple):
@@ -45,8 +51,8 @@ class Attempt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Diagnosis:
-    """Errors are L2 distances from the original's outputs, relative to their norms."""
+class ErrorRanking:
+    """Where a backend's error comes from. Errors are L2 distances relative to the outputs' norms."""
 
     backend: str
     error: float
@@ -62,6 +68,9 @@ class Diagnosis:
     """For a quantised model, the `node`, `op`, `format`, `bytes` and `error` of each layer, worst first."""
     attempts: Sequence[Attempt] = ()
     """For a quantised model, the `bytes` and the `error` of all that the search tried."""
+
+    node_count: int = 0
+    """How many nodes the model has, of which `nodes` holds the worst."""
 
     def as_json(self) -> dict[str, Any]:
         """What `--json` prints."""

@@ -9,8 +9,6 @@ from passwright.base.display import Displayable
 from passwright.base.errors import PasswrightError
 from passwright.base.wording import listed
 
-EXIT_STATUS = {"equal": 0, "different": 1, "inconclusive": 3}
-
 
 @dataclass(frozen=True)
 class Verification(Displayable):
@@ -71,7 +69,7 @@ class MismatchError(PasswrightError):
     """The passes changed the model's results. `culprits` holds the steps that did it."""
 
     def __init__(self, verification: Verification, culprits: Sequence[Culprit], notes: Sequence[str] = ()) -> None:
-        self.verification, self.culprits = verification, list(culprits)
+        self.verification, self.culprits, self.notes = verification, list(culprits), list(notes)
         blamed = "; and by ".join(map(str, culprits))
         said = f"the results were changed by {blamed}" if culprits else f"the results changed: {verification.reason}"
         super().__init__("; ".join([said, *notes]))

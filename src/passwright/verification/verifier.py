@@ -11,7 +11,7 @@ import numpy as np
 
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError, first_line
-from passwright.base.progress import report_progress
+from passwright.base.progress import report_progress, with_progress
 from passwright.base.spool import Spool
 from passwright.base.wording import counted, listed
 from passwright.passes.dialect import Dialect
@@ -106,8 +106,8 @@ class Verifier:
         reason = f"on {counted(len(self.samples), 'set')} of inputs, with a largest error of {error_seen:.2g}"
         if amplified:
             reason = (
-                f"the model is sensitive to rounding: the output {amplified}, but a nudge of rounding size "
-                "moves the original about as far, and the two agree value by value"
+                f"on {counted(len(self.samples), 'set')} of inputs, value by value; the model amplifies rounding, so "
+                f"'{amplified.name}' moves by up to {error_seen:.2g}, about as far as rounding moves the original"
             )
         return Verification("equal", reason, amplified is not None, error_seen, untested=tuple(baseline.untested))
 
@@ -167,8 +167,7 @@ class Verifier:
         try:
             with candidate.load() as run:
                 problem = "fails to run"
-                for feed in self.samples.feeds():
-                    report_progress(f"verifying on input {len(outputs) + 1} of {len(self.samples)}")
+                for feed in with_progress("running the result", self.samples.feeds(), len(self.samples)):
                     outputs.append(run(feed))
         except InputError:
             raise

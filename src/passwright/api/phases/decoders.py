@@ -13,6 +13,7 @@ from passwright.api.options import OptimizeOptions, Options
 from passwright.api.phases.editing import edited
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
+from passwright.base.progress import in_phase
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness, InputSpec
 from passwright.verification.inputs.feeds import given_feeds, partial_feeds
@@ -24,6 +25,7 @@ from passwright.verification.tolerance import is_float
 _MOST_PROMPTS = 16
 
 
+@in_phase("making the cache static")
 def make_cache_static(build: Build, options: Options) -> Build:
     """Make the edit, and replace the samples, which are prompts for the original, by steps of the new model."""
     if options.static_cache is None:

@@ -10,7 +10,7 @@ from passwright.api.models import priced
 from passwright.api.options import CompileOptions, OptimizeOptions, prefill_path
 from passwright.backends.device import Device
 from passwright.base.errors import InputError
-from passwright.base.progress import report_progress
+from passwright.base.progress import in_phase, report_progress
 from passwright.base.wording import counted
 from passwright.planning.planner import CoverageError, make_plan, with_inner_plans
 from passwright.verification.verdict import MismatchError
@@ -94,6 +94,7 @@ def state_ranges(build: Build, options: OptimizeOptions) -> Build:
     return build
 
 
+@in_phase("writing")
 def write(build: Build, options: OptimizeOptions) -> Build:
     """Write the model to a draft, check that file, and rename it to the output. With no output, check the model."""
     if build.is_written:
@@ -103,7 +104,7 @@ def write(build: Build, options: OptimizeOptions) -> Build:
         for each in builds if build.plan else ():  # without a plan, it is the very model that was verified or measured
             _check(each, None)
         return build
-    report_progress(f"writing {options.output}")
+    report_progress(str(options.output))
     if build.prefill is None:
         with build.frontend.draft(build.model, options.output) as draft:
             _check(build, draft.path)

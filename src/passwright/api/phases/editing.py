@@ -9,6 +9,7 @@ from passwright.api.build import Build
 from passwright.api.options import OptimizeOptions, Options
 from passwright.base.errors import InputError
 from passwright.base.files import as_paths
+from passwright.base.progress import in_phase
 from passwright.base.wording import as_names, listed
 from passwright.passes.base import Pass
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
@@ -52,6 +53,7 @@ def leave_out_skipped(build: Build, options: Options) -> Build:
     return dataclasses.replace(build, pipeline=pipeline, runner=runner)
 
 
+@in_phase("editing")
 def edit(build: Build, options: Options) -> Build:
     """Make the edits of the options, and those in the pipeline. Each is checked against the model before it."""
     passes = build.pipeline.passes
@@ -62,6 +64,7 @@ def edit(build: Build, options: Options) -> Build:
     return dataclasses.replace(build, pipeline=exact)
 
 
+@in_phase("fixing shapes")
 def fix_sample_shapes(build: Build, options: Options) -> Build:
     """For a device that needs fixed shapes, give the inputs those of the samples."""
     devices = build.target.backends

@@ -7,6 +7,7 @@ from passwright.api.build import Build
 from passwright.api.options import OptimizeOptions, Options
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath
+from passwright.base.progress import in_phase
 from passwright.base.wording import counted
 from passwright.passes.pipeline import Pipeline, with_passes
 from passwright.planning.assign import Target
@@ -19,6 +20,7 @@ _QUICK_TO_COUNT, _CLEARLY_FEWER = 300, 2
 """Counting takes a whole lowering. A larger original is spared that if its plan has twice the result's partitions."""
 
 
+@in_phase("verifying")
 def run_original(build: Build, options: Options) -> Build:
     """Record what the result is compared with: the edited model's outputs."""
     if not options.verify:
@@ -36,6 +38,7 @@ def verifier_of(build: Build, options: Options) -> Verifier:
     return Verifier(harness, build.inputs, options.shapes, options.tolerance, options.timeout)
 
 
+@in_phase("optimising")
 def run_passes(build: Build, options: Options) -> Build:
     """Run the pipeline. With verification on, each rewrite is also cut out, to be checked by itself."""
     if build.verifier is None:
@@ -49,6 +52,7 @@ def run_passes(build: Build, options: Options) -> Build:
     return dataclasses.replace(build, runner=runner, checks=checks, unverified=result)
 
 
+@in_phase("optimising")
 def never_cut_more(build: Build, options: Options) -> Build:
     """If the device has a partitioner of its own, and that cuts the result more than the original, run fewer passes."""
     assert build.unverified is not None
@@ -81,6 +85,7 @@ def _lowers_for_one_device(build: Build) -> bool:
     return len(build.target.backends) == 1 and build.runner.target is not None
 
 
+@in_phase("optimising")
 def add_native_ops(build: Build, options: OptimizeOptions) -> Build:
     """End the pipeline with those of the runtime's own fusions that make its result faster."""
     if not options.native_ops:
@@ -117,6 +122,7 @@ def verify_as_written(build: Build, options: OptimizeOptions) -> Build:
     return _verified(build, options, options.output if is_final else None)
 
 
+@in_phase("verifying")
 def _verified(build: Build, options: Options, output: StrPath | None) -> Build:
     assert build.unverified is not None
     if build.verifier is None or build.checks is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,9 @@ from passwright.api.phases.editing import edited
 from passwright.api.phases.exact import verifier_of
 from passwright.backends.device import Device
 from passwright.base.errors import InputError
+from passwright.base.progress import in_phase
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
+from passwright.verification.diagnosis import ErrorSource
 from passwright.verification.inputs.samples import Samples
 from passwright.verification.verifier import Verifier
 
@@ -50,6 +53,7 @@ def prepare_to_quantise(build: Build, options: Options) -> Build:
     return dataclasses.replace(build, pipeline=pipeline)
 
 
+@in_phase("fitting")
 def fit(build: Build, options: OptimizeOptions) -> Build:
     """Search for a recipe that gives the devices the number formats that they need, within the budget."""
     if not (build.narrows or build.must_measure):
@@ -80,6 +84,7 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
     return build.noting(*search.notes_on(best))
 
 
+@in_phase("fitting")
 def approximate(build: Build, options: OptimizeOptions) -> Build:
     """Make the approximations, for either IR, if fitting has not. Their error is measured on the reference."""
     if not options.approximate or build.accuracy is not None:
@@ -92,10 +97,12 @@ def approximate(build: Build, options: OptimizeOptions) -> Build:
     testbed = _testbed(build, verifier, options, [], rounds=True)
     measured = testbed.measure(result.model)
     made = [step for step in result.trace if step.node and getattr(step.owner, "is_lowering", False)]
-    accuracy = testbed.accepted(measured, causes=[f"'{step.node}' ({step.name})" for step in made])
+    causes = [ErrorSource(step.name, (str(step.node),), math.nan) for step in made]
+    accuracy = testbed.accepted(measured, causes=causes, remedies=["a larger --max-error accepts the error"])
     return build.after(result, accuracy=accuracy, testbed=testbed, measured=measured)
 
 
+@in_phase("diagnosing")
 def attribute_error(build: Build, options: DiagnoseOptions) -> Build:
     """Run the model in the formats that the devices need, with no repairs, and rank its nodes by their error."""
     from passwright.fitting.diagnosing import diagnosis, diagnosis_of_layers
@@ -107,10 +114,11 @@ def attribute_error(build: Build, options: DiagnoseOptions) -> Build:
         cases = cases_for(original, _samples(verifier), {}, rounds=True, is_lenient=True, quantises=True)
     else:
         cases = Cases(original, _samples(verifier), {}, edge_slack=None)
-    budget = Budget(Metric(), cases, original.quantised_outputs(), is_fixed_point=quantises)
+    budget = Budget(Metric(options.max_error), cases, original.quantised_outputs(), is_fixed_point=quantises)
     fitter = _fitter(build, testbed_for(build.target.backends, original, cases, budget, fuses=False), formats)
     found = diagnosis_of_layers(fitter) if quantises else diagnosis(fitter, options.ranked)
-    return dataclasses.replace(build, diagnosis=dataclasses.replace(found, nodes=found.nodes[: options.ranked]))
+    found = dataclasses.replace(found, nodes=found.nodes[: options.ranked], node_count=len(build.model.graph))
+    return dataclasses.replace(build, ranking=found)
 
 
 def _formats(build: Build) -> list[Format]:

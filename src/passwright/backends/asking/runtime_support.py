@@ -38,8 +38,9 @@ class RuntimeSupport(Support):
             self._survey()
         if kind not in self._answers:
             self._answers |= self._asked({kind: op})
-        reason = self._answers.get(kind)
-        return Verdict(reason is None, reason or f"{self._backend.name} takes {op.type}")
+        if (reason := self._answers.get(kind)) is None:
+            return Verdict(True, f"{self._backend.name} takes {op.type}")
+        return Verdict(False, self._backend.why_refused(op) or reason)
 
     def _kind(self, op: OnnxOp) -> str:
         return kind_of(op, is_fussy=self._backend.compiles_to_answer)

@@ -61,6 +61,10 @@ class OpenVino(Backend):
             return Verdict(False, f"{op.type} {cause}, and OpenVINO keeps integers in 32 bits")
         return super().check(op)
 
+    @property
+    def hardware(self) -> str:
+        return self.device
+
     def refusals(self, piece: Piece) -> Mapping[str, str]:
         with _plain_errors():
             frontend = _runtime().frontend.FrontEndManager().load_by_framework("onnx")

@@ -77,6 +77,17 @@ class Qnn(OnnxRuntime):
         problem = _STATIC.broken_by(op)
         return Verdict(False, f"{op.type}: {problem}") if problem else super().check(op)
 
+    def why_refused(self, op: Op) -> str | None:
+        has_floats = any(each and "float" in (each.dtype or "") for each in (*op.inputs, *op.outputs))
+        converts = op.type in ("DequantizeLinear", "QuantizeLinear")
+        if self.chip.has_float16 or not has_floats or converts or op.is_quantised():
+            return None
+        return f"{self.chip.name} has no floats, and the node is not quantised"
+
+    @property
+    def hardware(self) -> str:
+        return self.chip.name
+
     def tuned(self, general: "Format") -> "Format":
         from passwright.onnx.precision.integers.formats import Integers
 

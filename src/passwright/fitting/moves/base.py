@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from passwright.fitting.fitter import Candidate, Fitter
+from passwright.verification.diagnosis import ErrorSource
 
 _AIM_OF_ONE, _AIM_OF_MANY, _MANY = 0.65, 0.95, 24
 """The share of the budget that the worst sample may use, as other inputs may do worse."""
@@ -54,8 +55,8 @@ class Moves(ABC):
 
     def __init__(self, fitter: Fitter, goal: Goal) -> None:
         self.fitter, self.testbed, self.goal = fitter, fitter.testbed, goal
-        self.causes: list[str] = []
-        """The nodes that it has found to cause the error, in words."""
+        self.causes: list[ErrorSource] = []
+        """The nodes that it has found to cause the error."""
 
     @abstractmethod
     def after(self, current: Candidate) -> Iterator[Move]:

@@ -7,7 +7,7 @@ from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.fitting.quantising.allocation import Allocation
-from passwright.verification.diagnosis import Attempt
+from passwright.verification.diagnosis import Attempt, ErrorSource
 
 _MOST_TRIES = 6
 _CLOSE_ENOUGH = 0.015
@@ -42,9 +42,7 @@ class OtherBits(Moves):
         layers = self._allocation.described(widths)
         self.attempts.append(Attempt(sum(each.bytes for each in layers), current.error))
         worst = sorted(layers, key=lambda each: -each.error)[:_NAMED]
-        self.causes = [
-            f"'{each.node}' ({each.op}, {each.error:.2g})" for each in worst if each.error > current.error / 10
-        ]
+        self.causes = [ErrorSource(e.op, (e.node,), e.error) for e in worst if e.error > current.error / 10]
         if widths.activation_bits is not None:
             if self._stand_in is not None and current.error > self.goal.aim:
                 yield Move(self._at(widths.step, current), lambda _: True)

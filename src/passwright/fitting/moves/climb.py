@@ -8,6 +8,7 @@ from passwright.base.progress import standing_at
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.fitting.moves.widening import Wider
+from passwright.verification.diagnosis import ErrorSource
 
 
 class Climb:
@@ -15,7 +16,8 @@ class Climb:
 
     def __init__(self, fitter: Fitter, goal: Goal, kinds: Sequence[Moves], start: Candidate) -> None:
         self._fitter, self._goal, self._kinds, self.best = fitter, goal, kinds, start
-        self._obstacle: str | None = None
+        self.obstacle: str | None = None
+        """Why some kind of move could not be tried."""
 
     def run(self) -> Candidate:
         moves = self._moves(self.best)
@@ -28,19 +30,16 @@ class Climb:
                     moves = self._moves(candidate)
 
     @property
-    def causes(self) -> list[str]:
-        """The nodes that cause the most error, in words."""
-        found = list(dict.fromkeys(cause for kind in self._kinds for cause in kind.causes))
-        if self._obstacle and not found:
-            return [f"nodes that can't be told, as the model fails with its values shown ({self._obstacle})"]
-        return found
+    def causes(self) -> list[ErrorSource]:
+        """The nodes that cause the most error."""
+        return list({cause.nodes: cause for kind in self._kinds for cause in kind.causes}.values())
 
     def _moves(self, current: Candidate) -> Iterator[Move]:
         for kind in self._kinds:
             try:
                 yield from kind.after(current)
             except Failure as failure:
-                self._obstacle = failure.detail
+                self.obstacle = failure.detail
 
 
 class WiderOnStandIn(Moves):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
-from passwright.fitting.attribution import with_those_before
+from passwright.fitting.attribution import Share, with_those_before
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.onnx.analysis.boundary import Cutter
@@ -105,7 +105,7 @@ class OtherForms(Moves):
     def _erring_op_types(self, current: Candidate) -> list[str]:
         with self.fitter.attribution(current) as attribution:
             if nodes := attribution.wrong_in_context(current.error, self.goal.aim):
-                self.causes = [f"'{label(nodes[0])}' ({op_name(nodes[0])}), which errs only after the nodes before it"]
+                self.causes = [Share(current.error, nodes[:1]).named()]
             else:
                 shares = attribution.by_op_type()
                 least = _WORTH_A_FORM * min([current.error, *(share.error for share in shares[:1])])

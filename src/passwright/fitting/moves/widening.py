@@ -11,7 +11,6 @@ from passwright.fitting.attribution import Share
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.onnx.graph.operators import selected_inputs
-from passwright.onnx.graph.walk import label, op_name
 from passwright.onnx.precision.choosing import integers_among
 
 _MOST_WIDENINGS, _MOST_NARROWED_AGAIN = 8, 12
@@ -53,7 +52,7 @@ class Wider(Moves):
             return
         with self.fitter.attribution(current) as attribution:
             shares = [each for each in attribution.by_node(_NAMED << self._widenings // 2) if each.error]
-        self.causes = self.causes or [_described(share) for share in shares[:_NAMED]]
+        self.causes = self.causes or [share.named() for share in shares[:_NAMED]]
         self._widenings += 1
         added = [name for name in _to_keep(shares, current.error, self.goal.aim) if name not in current.kept]
         picked = [*current.picked, *added]
@@ -76,12 +75,6 @@ class Wider(Moves):
     def _keeping(self, picked: Sequence[str], like: Candidate, is_progress: Callable[[Candidate], bool]) -> Move:
         candidate = self.fitter.converted(like, _with_moves_between(set(picked), like.prepared.model))
         return Move(dataclasses.replace(candidate, picked=tuple(picked)), is_progress)
-
-
-def _described(share: Share) -> str:
-    first = share.nodes[0]
-    others = f" and {len(share.nodes) - 1} more" if len(share.nodes) > 1 else ""
-    return f"'{label(first)}'{others} ({op_name(first)}, {share.error:.2g})"
 
 
 def _to_keep(shares: Sequence[Share], error: float, aim: float) -> list[str]:

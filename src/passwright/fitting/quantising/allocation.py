@@ -96,12 +96,11 @@ def _squared_errors(
     squares: dict[tuple[str, Integers | None], float] = dict.fromkeys(choices, 0.0)
     numbers = (cases.held_out or range(cases.sample_count))[:_SAMPLES]
     with testbed.load_whole(switchboard(prepared.prepared.model, choices, prepared.recipe.calibration)) as run:
-        for count, case in enumerate(map(cases.__getitem__, numbers), 1):
+        for count, case in enumerate(map(cases.__getitem__, numbers)):
             clean = case._replace(expected=run(case.feed | {CHOICE: np.array(-1)}))
             for number, choice in enumerate(choices):
-                report_progress(
-                    f"measuring each layer's error: {number} of {len(choices)}, on sample {count} of {len(numbers)}"
-                )
+                done = count * len(choices) + number
+                report_progress("measuring each layer's error", done, len(numbers) * len(choices))
                 error = testbed.budget.distance(clean, run(case.feed | {CHOICE: np.array(number)}))
                 squares[choice] += min(error, _WORST) ** 2 / len(numbers)
     return squares

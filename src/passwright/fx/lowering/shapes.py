@@ -27,6 +27,8 @@ def reshaped(x: Any, shape: Sequence[Any], op: Builder) -> Node:
         raise Unknown("its shape is empty")
     is_inferred = sum(not isinstance(size, int) for size in shape) == 1
     sizes = [-1 if is_inferred and not isinstance(size, int) else size_from_inputs(size, op) for size in shape]
+    if -1 in sizes and not value_of(x).is_contiguous():  # a reshape that copies would get its size spelled out
+        x = op.clone(x, memory_format=torch.contiguous_format)
     return op.reshape(x, sizes)  # type: ignore[no-any-return]
 
 

@@ -6,6 +6,7 @@ function showDetails(block, marked, pick) {
   const heading = element("div", `heading ${block.colour}`, element("h3", "", titleOf(block)));
   heading.append(element("span", "hint", factsOf(block)));
   const why = element("div", "why", ...(block.isGap ? whyRefused(block) : whyItEnds(block, pick)));
+  why.tabIndex = 0;
   if (!block.isGap) {
     const [entering, leaving] = [block.bytes_in, block.bytes_out].map(byteSize);
     why.append(element("p", "hint", `In one run, ${entering} of tensors enter it and ${leaving} leave it.`));
@@ -14,8 +15,7 @@ function showDetails(block, marked, pick) {
   const cellsOf = (node) => [code(opOf(node)), code(nameOf(node)), lastOf(node)];
   const table = pagedTable(["Op", "Node", last], block.members, cellsOf, marked);
   byId("details").replaceChildren(heading, why, table);
-  const row = table.querySelector(".marked");
-  if (row) table.firstChild.scrollTop = row.offsetTop - table.firstChild.clientHeight / 2;
+  scrollToMarked(table);
 }
 
 function whyRefused(gap) {
@@ -56,8 +56,9 @@ function whyItEnds(block, pick) {
   const elision = element("li", "hint", counted(skipped, "more node"));
   const [start, end] = [block.path.slice(0, LISTED - 2), block.path.slice(-2)];
   const items = skipped > 1 ? [...steps(start), elision, ...steps(end)] : steps(block.path);
+  const showsReason = next.isGap && (skipped > 1 ? [...start, ...end] : block.path).some((node) => blockOf[node] === next);
   const sentence = `It can't join partition ${successor.partition}: this path leaves ${backend}.`;
-  return [title, say(sentence), element("ol", "steps path", ...items), ...(next.isGap ? [] : elsewhere)];
+  return [title, say(sentence), element("ol", "steps path", ...items), ...(showsReason ? [] : elsewhere)];
 }
 
 function pathStep(node, from, pick) {

@@ -63,3 +63,18 @@ function pagedTable(headings, items, cellsOf, marked) {
   );
   return element("div", "paged", box, items.length > PAGE_OF_ROWS && pager);
 }
+
+/** Centre the marked row of a paged table, once that is on the page. */
+function scrollToMarked(table) {
+  const row = table.querySelector(".marked");
+  if (row) table.firstChild.scrollTop = row.offsetTop - table.firstChild.clientHeight / 2;
+}
+
+function focusOnSlash(box) {
+  addEventListener("keydown", (event) => {
+    if (event.key !== "/" || event.target === box) return;
+    event.preventDefault();
+    box.focus();
+    box.select();
+  });
+}

@@ -3,53 +3,66 @@
 const picture = new Picture(pick);
 const searchBox = byId("search");
 let found = [];
-let visited = -1;
+let current;
+/** What the user last picked. A search only borrows the selection, and gives it back when it finds nothing. */
+let picked;
 
-function pick(block, node) {
+function show(block, node) {
   // A link in the details is about to be replaced, and the keyboard must not be left nowhere.
   if (byId("details").contains(document.activeElement)) byId("scroller").focus({ preventScroll: true });
   picture.select(block);
   showDetails(block, node, pick);
 }
 
-function search() {
-  const query = searchBox.value.trim();
+function pick(block, node) {
+  picked = [block, node];
+  show(block, node);
+  revealDetails();
+}
+
+function revealDetails() {
+  for (const part of [".why", ".heading"]) byId("details").querySelector(part).scrollIntoView({ block: "nearest" });
+}
+
+function visit(node) {
+  current = node;
+  showMatches(found, node, (chosen) => {
+    visit(chosen);
+    pick(blockOf[chosen], chosen);
+  });
+  if (node === undefined) show(...picked);
+  else show(blockOf[node], node);
+}
+
+function searchFor(text) {
+  if (searchBox.value !== text) searchBox.value = text;
+  const query = text.trim();
   found = query ? findNodes(query) : [];
-  visited = -1;
   byId("results").hidden = !query;
-  picture.highlight(query ? showMatches(found, pick) : null);
-  if (found.length) pick(blockOf[found[0]], found[0]);
+  byId("found").textContent = describeMatches(found);
+  byId("narrowing").replaceChildren(narrowingLink(query, found, searchFor));
+  picture.highlight(found.length ? new Set(found.map((node) => blockOf[node])) : null);
+  visit(found[0]);
+  if (query) byId("plan").scrollIntoView();
 }
 
-function visitNextMatch() {
-  if (!found.length) return;
-  visited = (visited + 1) % found.length;
-  pick(blockOf[found[visited]], found[visited]);
-}
-
-searchBox.addEventListener("input", search);
+searchBox.addEventListener("input", () => searchFor(searchBox.value));
 searchBox.addEventListener("keydown", (event) => {
-  if (event.key === "Enter") visitNextMatch();
-  if (event.key === "Escape") {
-    searchBox.value = "";
-    search();
-  }
+  if (event.key !== "Enter" || !found.length) return;
+  visit(found.at((found.indexOf(current) + (event.shiftKey ? -1 : 1)) % found.length));
 });
+focusOnSlash(searchBox);
 
 addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.target === searchBox) return;
-  event.preventDefault();
-  searchBox.focus();
-  searchBox.select();
+  if (event.key === "Escape" && searchBox.value) searchFor("");
+  const isSideways = event.key === "ArrowLeft" || event.key === "ArrowRight";
+  if (event.target === byId("scroller") || (isSideways && !event.target.matches("input, .rows"))) picture.step(event);
 });
 
 for (const link of document.querySelectorAll("[data-op]")) {
   link.addEventListener("click", () => {
-    searchBox.value = EXACT_OP + link.dataset.op;
-    search();
-    visitNextMatch();
+    searchFor(queryFor(link.dataset));
     searchBox.focus({ preventScroll: true });
-    byId("plan").scrollIntoView();
   });
 }
 
@@ -59,4 +72,5 @@ for (const choice of document.getElementsByName("measure")) {
 
 // The first thing to ask of a plan is what stops its heaviest partition from going on.
 const cutShort = blocks.filter((block) => block.path.length);
-pick((cutShort.length ? cutShort : blocks).reduce((a, b) => (b.work > a.work ? b : a)));
+picked = [(cutShort.length ? cutShort : blocks).reduce((a, b) => (b.work > a.work ? b : a))];
+show(...picked);

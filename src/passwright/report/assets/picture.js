@@ -24,7 +24,6 @@ class Picture {
     byId("tallest").textContent = byteSize(this.#mostBytes);
     byId("plan").style.setProperty("--lanes", lanes.length);
     this.#scroller.addEventListener("scroll", () => this.#draw());
-    this.#scroller.addEventListener("keydown", (event) => this.#step(event));
     this.#map.addEventListener("pointerdown", (event) => {
       this.#map.setPointerCapture(event.pointerId);
       onPick(blocks[this.#indexAt(this.#pan(event))]);
@@ -179,7 +178,7 @@ class Picture {
     return x;
   }
 
-  #step(event) {
+  step(event) {
     if (event.altKey || event.ctrlKey || event.metaKey) return;
     const at = this.#selected.index;
     const screenful = (sign) => this.#indexAt(this.#edges[at] + sign * this.#scroller.clientWidth);

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from passwright.base.child_process import Failure
-from passwright.base.progress import report_progress
+from passwright.base.progress import report_progress, with_progress
 from passwright.verification.executable import Values
 from passwright.verification.sequences.state import Decoder, Past, State
 
@@ -54,7 +54,7 @@ def pasts_at(stops: Iterable[int], script: Script, state: State, run: Run) -> It
     stride = 1 if state.decoder is None else state.decoder.width or _LONGEST_STRIDE
     for stop in stops:
         while done < stop:
-            report_progress(f"running the original up to step {stop}")
+            report_progress("running the original step by step", done, stop)
             new = script.step(done, count := min(stride, stop - done))
             try:
                 past, done = state.after(past, new, run(state.feed(past, new))), done + count
@@ -74,8 +74,7 @@ def _continued(sample: Values, state: State, run: Run, length: int, seed: int) -
     grown = {each.input.name for each in state.carried if each.axis is not None}
     fixed = {name: array for name, array in sample.items() if name not in own | grown}
     rng, past, steps, outputs = np.random.default_rng(seed), Past(), list[Values](), Values()
-    for number in range(length):
-        report_progress(f"continuing the prompt, at token {number + 1} of {length}")
+    for number in with_progress("continuing the prompt", range(length), length):
         step = prompt[number % len(prompt)]
         if number >= len(prompt) and decoder.vocabulary:
             tokens = decoder.tokens[0]

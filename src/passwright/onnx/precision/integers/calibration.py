@@ -76,7 +76,7 @@ class Calibration:
         """The weight of the layer of this name."""
         key = name, integers.largest_weight, integers.block, integers.activation_bits
         if key not in self._rounded:
-            report_progress(f"rounding the weights of '{name}'")
+            report_progress("rounding the weights", list(self.layers).index(name), len(self.layers))
             self._rounded[key] = self._round(self.layers[name], integers)
         return self._rounded[key]
 

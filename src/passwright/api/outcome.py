@@ -1,0 +1,251 @@
+"""The one verdict on a job. The terminal, the JSON, the page, the notebook and the exit status all show this."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from passwright.accuracy.budget import Accuracy, BudgetError
+from passwright.api.conditions import Conditions
+from passwright.base.display import Displayable
+from passwright.base.wording import counted, listed, printable
+from passwright.planning import explain
+from passwright.planning.plan import Plan
+from passwright.planning.planner import CoverageError
+from passwright.verification.diagnosis import ErrorSource
+from passwright.verification.verdict import Culprit, InconclusiveError, MismatchError, Verification, finite
+
+Kind = Literal[
+    "equal",
+    "within_budget",
+    "placed",
+    "partly_placed",
+    "unverified",
+    "inconclusive",
+    "different",
+    "over_budget",
+    "not_placed",
+]
+Miss = MismatchError | InconclusiveError | CoverageError
+MISSES = (MismatchError, InconclusiveError, CoverageError)
+
+_PASSING = ("equal", "within_budget", "placed")
+_CONVERSIONS = ("Cast", "DequantizeLinear", "QuantizeLinear")
+_LISTED = 6
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Outcome(Displayable):
+    """Whether a result can be shipped and, if not, what to do. `str` gives all of it in words."""
+
+    is_accepted: bool = True
+    """False if the job missed, and so gave no model."""
+    is_checked: bool = True
+    """False for a plan alone, which changes no model."""
+    conditions: Conditions = field(default_factory=Conditions)
+    """The `devices`, the `inputs` and the number of `given_samples`."""
+    verification: Verification | None = None
+    culprits: Sequence[Culprit] = ()
+    """The steps that changed the results. If the result is accepted, they were left out."""
+    accuracy: Accuracy | None = None
+    causes: Sequence[ErrorSource] = ()
+    """The `op`, the `nodes` and the `error` of what causes most of an error that is over the budget."""
+    remedies: Sequence[str] = ()
+    """What the search for a model within the budget suggests."""
+    plan: Plan | None = None
+    notes: Sequence[str] = ()
+
+    def missed(self, error: Miss) -> Self:
+        """The outcome of a job that had come this far, and then raised the error."""
+        changes: dict[str, Any] = {"is_accepted": False}
+        if isinstance(error, CoverageError):
+            changes["plan"] = error.plan
+        else:
+            changes["verification"] = error.verification
+        if isinstance(error, BudgetError):
+            changes |= {"accuracy": error.accuracy, "causes": error.causes, "remedies": error.remedies, "culprits": ()}
+        elif isinstance(error, MismatchError):
+            changes |= {"accuracy": None, "culprits": error.culprits, "notes": [*self.notes, *error.notes]}
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def kind(self) -> Kind:
+        """The gravest that applies. [The reference](../reference.md#the-verdict) lists them."""
+        if self.accuracy is not None and not self.accuracy.is_within_budget:
+            return "over_budget"
+        if self.verification is not None and self.verification.outcome == "different":
+            return "different"
+        if self.plan is not None and not self.is_accepted:
+            return "not_placed"
+        if self.verification is not None and self.verification.outcome == "inconclusive":
+            return "inconclusive"
+        if self.is_checked and self.verification is None and self.accuracy is None:
+            return "unverified"
+        if self.plan is not None and not _is_as_wanted(self.plan):
+            return "partly_placed"
+        if self.accuracy is not None:
+            return "within_budget"
+        return "equal" if self.is_checked else "placed"
+
+    @property
+    def level(self) -> Literal["pass", "warning", "fail"]:
+        """With a warning, there is a result, but read the `next_step` before you ship it."""
+        if not self.is_accepted:
+            return "fail"
+        return "pass" if self.kind in _PASSING else "warning"
+
+    @property
+    def exit_status(self) -> int:
+        """That of the command."""
+        if self.is_accepted:
+            return 0
+        return 3 if self.kind == "inconclusive" else 1
+
+    @property
+    def verdict(self) -> str:
+        """One sentence."""
+        kind, accuracy, plan = self.kind, self.accuracy, self.plan
+        if accuracy is not None and kind in ("over_budget", "within_budget"):
+            return f"{'Over' if kind == 'over_budget' else 'Within'} budget: {_error_in_words(accuracy)}"
+        if plan is not None and kind in ("not_placed", "partly_placed"):
+            title = "Partly placed" if kind == "partly_placed" and plan.partitions else "Not placed"
+            count, total = len(plan.fallback), counted(len(plan.placement.slots), "node")
+            return f"{title}: {count:,} of {total} {'is' if count == 1 else 'are'} left to the CPU"
+        if kind == "different" and self.culprits:
+            steps = dict.fromkeys(f"'{culprit.step}'" for culprit in self.culprits)
+            return f"Different: the results were changed by {' and '.join(steps)}"
+        if kind in ("different", "inconclusive"):
+            assert self.verification is not None
+            return f"{kind.capitalize()}: {self.verification.reason}"
+        if kind == "unverified":
+            return "Not verified: the results were not compared"
+        return "Placed: the plan needs no other op" if kind == "placed" else "Equal: the results are unchanged"
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        """What the verdict rests on and holds for, each with a label."""
+        return [*self._where(), *self._results(), *self._inputs()]
+
+    @property
+    def next_step(self) -> str | None:
+        """What to do about a warning or a failure."""
+        kind = self.kind
+        if kind == "over_budget":
+            return "; or ".join(self.remedies) or "a larger --max-error accepts the error"
+        if kind == "different" and self.culprits:
+            return "correct the step, or leave it out with --on-mismatch skip"
+        if kind == "inconclusive" and self.is_accepted:
+            return "compare the result with the original yourself before you ship it; --strict refuses such a result"
+        if kind == "inconclusive":
+            return "make the original run on the reference, as with other --inputs, and try again"
+        if kind == "unverified":
+            return "run it again with verification before you ship it"
+        if self.plan is not None and kind in ("not_placed", "partly_placed"):
+            return _toward_whole(self.plan, self.conditions)
+        return None
+
+    def as_json(self) -> dict[str, Any]:
+        """What `--json` prints under `verdict`."""
+        causes = [{"op": each.op, "nodes": each.nodes, "error": finite(each.error)} for each in self.causes]
+        said = {"kind": self.kind, "level": self.level, "text": self.verdict, "next_step": self.next_step}
+        return said | self.conditions.as_json() | {"causes": causes}
+
+    def __str__(self) -> str:
+        rows = [*self.facts, *([("next", self.next_step)] if self.next_step else [])]
+        width = max((len(label) for label, _ in rows), default=0)
+        lines = [f"{self.level.upper()}  {self.verdict}", *(f"  {label:{width}}  {text}" for label, text in rows)]
+        return "\n".join(map(printable, lines))
+
+    def __repr__(self) -> str:
+        return f"<Outcome: {printable(self.verdict)}>"
+
+    def _where(self) -> Iterator[tuple[str, str]]:
+        for device in self.conditions.devices:
+            yield "device", str(device)
+        if (plan := self.plan) is None:
+            return
+        if _only_converts(plan):
+            yield "runs", f"{explain.headline(plan.placement)}; the CPU only converts between number formats"
+            return
+        yield "runs", explain.headline(plan.placement)
+        for reason, count in Counter(each.reason for each in plan.fallback).most_common(1):
+            yield "cause", reason if count == len(plan.fallback) else f"for {count:,} of them, {reason}"
+
+    def _results(self) -> Iterator[tuple[str, str]]:
+        kind, accuracy, verification = self.kind, self.accuracy, self.verification
+        if accuracy is not None and kind not in ("over_budget", "within_budget"):
+            yield "budget", _error_in_words(accuracy)
+        if accuracy is not None:
+            yield "measured", _measurement_in_words(accuracy)
+        if self.causes:
+            yield "worst node", str(self.causes[0])
+        if verification is not None and verification:
+            yield "rewrites" if accuracy else "results", f"equal {verification.reason}"
+        if verification is not None and verification.first_value and not self.culprits:
+            yield "first at", f"'{verification.first_value}', made by '{verification.first_node}'"
+        if verification is not None and verification.untested:
+            yield "untested", listed(verification.untested, 3)
+        for culprit in self.culprits[:_LISTED]:
+            yield "left out" if kind != "different" else "culprit", str(culprit)
+        if accuracy is not None and accuracy.kept:
+            yield "float32", f"{counted(len(accuracy.kept), 'node')}: {listed(accuracy.kept, 3)}"
+
+    def _inputs(self) -> Iterator[tuple[str, str]]:
+        if self.conditions.inputs:
+            yield "inputs", listed(list(map(str, self.conditions.inputs)), _LISTED)
+        if self.accuracy is not None and self.accuracy.ranges:
+            ranges = [f"{name} from {low:g} to {high:g}" for name, (low, high) in self.accuracy.ranges.items()]
+            yield "holds for" if self.is_accepted else "tried for", listed(ranges, _LISTED)
+        if samples := self.conditions.samples_in_words:
+            yield "run on", samples
+
+
+def outcome_of(error: Miss) -> Outcome:
+    """An error from outside the phases of a job knows no more than its own part."""
+    return error.outcome or Outcome().missed(error)
+
+
+def _only_converts(plan: Plan) -> bool:
+    """Whether a model that is one partition has its inputs and outputs converted on the fallback."""
+    return len(plan.partitions) == 1 and bool(plan.fallback) and all(each.op in _CONVERSIONS for each in plan.fallback)
+
+
+def _is_as_wanted(plan: Plan) -> bool:
+    """Nodes that are on the fallback by the user's wish, or for speed, are no cause for a warning."""
+    return _only_converts(plan) or not any(objection.missing for objection in plan.placement.objections.values())
+
+
+def _error_in_words(accuracy: Accuracy) -> str:
+    error, budget, where = accuracy.error, accuracy.max_error, ""
+    if error <= budget and not accuracy.is_within_budget:
+        error, budget, where = accuracy.edge_error or 0, accuracy.max_edge_error or 0, f" for {accuracy.worst_edge}"
+    if math.isinf(error):
+        return f"an output has NaNs, infinities or another shape{where}"
+    unit = "" if accuracy.metric == "l2" else f" ({accuracy.metric})"
+    digits = 2 if float(f"{error:.2g}") != budget else 4
+    return f"the error{where} is {error:.{digits}g}{unit}, and {budget:.3g} is allowed"
+
+
+def _measurement_in_words(accuracy: Accuracy) -> str:
+    case = f", at worst for {accuracy.worst_case}" if accuracy.worst_case else ""
+    text = f"on {accuracy.measured_on}{case}"
+    if accuracy.edge_error is None:
+        return text
+    if accuracy.error <= accuracy.max_error and not accuracy.is_within_budget:
+        return f"on {accuracy.measured_on}; on the samples the error is {accuracy.error:.2g}"
+    edge = f"{accuracy.edge_error:.2g} for {accuracy.worst_edge}"
+    return f"{text}; {edge}, where {accuracy.max_edge_error:.3g} is allowed"
+
+
+def _toward_whole(plan: Plan, conditions: Conditions) -> str:
+    if remedies := explain.remedies(plan.placement):
+        return remedies[0]
+    is_quantised = any(op.type == "DequantizeLinear" for op in plan.placement.view.ops)
+    if not is_quantised and any(device.needs_integers for device in conditions.devices):
+        return "quantise it: compile does so with --inputs, unless --precision is float32"
+    if gains := plan.ranking():
+        return explain.advice(gains[0], len(plan.partitions))
+    ops = list(dict.fromkeys(each.op for each in plan.fallback))
+    return f"accept that the CPU runs {listed(ops, 4)}, or write that part with ops that the device takes"
