@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import passwright as pw
+from decoders.tiny_decoders import TOKENS, logits_by_hand, multi_head
 from support import assert_same_results, command, run
 
 HERE = Path(__file__).parent
@@ -81,3 +83,9 @@ def test_a_recipe(feed, capsys):
         capsys, "optimize", "layers.onnxtxt", "--recipe", "recipe.json", "--range", "x=-1,1", "-o", "out.onnx", "--json"
     )
     assert 1e-4 < printed.json["accuracy"]["error"] < printed.json["accuracy"]["max_error"] == 0.03
+
+
+def test_a_decoder_with_a_static_cache(feed):
+    sequence = pw.Runner("static.onnx").sequence()
+    logits = np.concatenate([sequence({"ids": TOKENS[:1, at : at + 1]})["logits"] for at in range(4)], 1)
+    np.testing.assert_allclose(logits, logits_by_hand(multi_head(), TOKENS[:1, :4]), atol=1e-4)

@@ -116,6 +116,8 @@ class Build:
             conditions = conditions_of(devices, self.frontend.harness(self.model).inputs if devices else (), None)
         else:
             conditions = conditions_of(devices, verifier.harness.inputs, verifier.samples)
+        if self.scripts and verifier is not None:
+            conditions = conditions._replace(given_samples=None, is_sequence=True)
         return Outcome(
             conditions=conditions,
             verification=self.verification,

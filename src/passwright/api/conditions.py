@@ -38,10 +38,13 @@ class Conditions(NamedTuple):
     devices: Sequence[DeviceUsed] = ()
     inputs: Sequence[InputUsed] = ()
     given_samples: int | None = None
-    """How many samples the user gave. None if no model was run."""
+    """How many samples the user gave. None if no model was run, or only on the steps of a sequence."""
+    is_sequence: bool = False
 
     @property
     def samples_in_words(self) -> str | None:
+        if self.is_sequence:
+            return "steps of a sequence, which the original continued from the prompt"
         if self.given_samples is None:
             return None
         return f"{counted(self.given_samples, 'sample')} of yours" if self.given_samples else "generated inputs"

@@ -171,7 +171,8 @@ class Outcome(Displayable):
             return
         yield "runs", explain.headline(plan.placement)
         for reason, count in Counter(each.reason for each in plan.fallback).most_common(1):
-            yield "cause", reason if count == len(plan.fallback) else f"for {count:,} of them, {reason}"
+            share = "" if count == len(plan.fallback) else f" ({count:,} of the {len(plan.fallback):,} on the CPU)"
+            yield "cause", reason + share
 
     def _results(self) -> Iterator[tuple[str, str]]:
         kind, accuracy, verification = self.kind, self.accuracy, self.verification
