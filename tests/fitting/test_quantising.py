@@ -336,3 +336,14 @@ def test_no_input_within_the_stated_range_is_clipped(low, high, seed):
     rng = np.random.default_rng(seed)
     feeds = [rng.uniform(low, high, (1, 4, 8, 8)), rng.choice([low, high], (1, 4, 8, 8)), np.full((1, 4, 8, 8), high)]
     assert worst(model, flat(result.model), [{"x": each.astype(np.float32)} for each in feeds]) < 0.01
+
+
+def test_outputs_that_the_provider_dequantises_after_a_reshape_are_no_cuts():
+    pytest.importorskip("onnxruntime_qnn")
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
+        m (float[1,4,8] x) => (float[4,8] p, float[4,8] q, float[4,8] r) <int64[2] flat = {4, 8}> {
+        a = Conv(x, w) g = Gelu(a) b = Conv(g, w) h = Gelu(b) s = Softmax(h) t = Tanh(s) u = Sigmoid(t)
+        p = Reshape(s, flat) q = Reshape(t, flat) r = Reshape(u, flat) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(4, 4, 1) / 2, "w"))
+    result = pw.compile(model, "qnn:SM8635", inputs={"x": normal(1, 4, 8)}, max_error=0.3)
+    assert (result.outcome.kind, len(result.plan.partitions)) == ("within_budget", 1)

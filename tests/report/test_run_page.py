@@ -98,7 +98,7 @@ def test_a_whole_build_on_the_npu_passes_and_one_without_floats_warns_with_its_c
     np.savez("feed.npz", v0=np.linspace(-1, 1, 64, dtype="f")[None])
     model, options = chain("MatMul", "Relu", "MatMul", "Tanh"), ["-o", "out.onnx", "--inputs", "feed.npz"]
     verdict = report("compile", chain("MatMul", "Relu"), "-b", "qnn:SM8850", *options).locator("#verdict.pass")
-    for text in ("Within budget", "qnn on SM8850, emulated", "v0 float32[1, 64]", "1 sample of yours"):
+    for text in ("Within budget", "qnn on SM8850 (soc_model=87), emulated", "v0 float32[1, 64]", "1 sample of yours"):
         expect(verdict).to_contain_text(text)
 
     page = report("compile", model, "-b", "qnn:SM8635", "--precision", "float32", *options, status=1)

@@ -120,7 +120,7 @@ def _edges(rng: np.random.Generator, has_few_samples: bool) -> Iterator[Edge]:
         {Role.SIGNAL: _stretched, Role.COUNT: anywhere, Role.INDEX: any_row, Role.FLAG: lambda flag, _: 1 - flag},
     )
     yield Edge(
-        "the top of each range, with padding",
+        "the top of each range",
         {
             Role.SIGNAL: lambda values, allowed: mapped_onto(values, Interval(allowed.middle, allowed.high)),
             Role.COUNT: lambda values, allowed: np.maximum(values + allowed.high - values.max(), allowed.low),

@@ -167,7 +167,7 @@ class Outcome(Displayable):
         if (plan := self.plan) is None:
             return
         if _only_converts(plan):
-            yield "runs", f"{explain.headline(plan.placement)}; the CPU only converts between number formats"
+            yield "runs", f"{explain.headline(plan.placement)}; the CPU only converts inputs and outputs"
             return
         yield "runs", explain.headline(plan.placement)
         for reason, count in Counter(each.reason for each in plan.fallback).most_common(1):
@@ -246,7 +246,11 @@ def _toward_whole(plan: Plan, conditions: Conditions) -> str:
     is_quantised = any(op.type == "DequantizeLinear" for op in plan.placement.view.ops)
     if not is_quantised and any(device.needs_integers for device in conditions.devices):
         return "quantise it: compile does so with --inputs, unless --precision is float32"
-    if gains := plan.ranking():
+    gains = plan.ranking()
+    if gains and not any(device.has_runtime for device in conditions.devices):  # a table can be added to
         return explain.advice(gains[0], len(plan.partitions))
+    if gains:
+        cutting, fewer = " and ".join(gains[0].ops), counted(gains[0].partitions, "partition")
+        return f"write the model without {cutting}, which leaves {fewer}; --report shows where those nodes are"
     ops = list(dict.fromkeys(each.op for each in plan.fallback))
     return f"accept that the CPU runs {listed(ops, 4)}, or write that part with ops that the device takes"

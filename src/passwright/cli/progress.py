@@ -60,6 +60,7 @@ def _occasional_lines() -> Callable[[Progress], None]:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            click.echo(f"passwright: {printable(progress)} ...", err=True)
+            share = f", {progress.done / progress.total:.0%} done" if progress.total and progress.done else ""
+            click.echo(f"passwright: {printable(progress)}{share} ...", err=True)
 
     return show

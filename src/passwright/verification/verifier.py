@@ -30,6 +30,7 @@ from passwright.verification.verdict import Verification
 
 _NUDGES = (8, 64)
 """In units in the last place: about what a short and a long sum lose when they are reordered."""
+_COMPARED_IN_FULL = 2
 _FILL = 0x5A
 _LARGEST_SETTING = 8
 """A constant this small may be a setting, such as a Resize's scales, which decides a shape."""
@@ -80,10 +81,10 @@ class Verifier:
         candidate, baseline = self.harness.rewritten(model, files), self.baseline
         if isinstance(outputs := self._outputs(candidate), Verification):
             return outputs
-        error_seen, amplified = 0.0, None
+        error_seen, amplified, explained = 0.0, None, list[float]()
         for number, ((_, expected), actual) in enumerate(zip(self.samples, outputs)):
             found = list(differences(expected, actual, self.tolerance))
-            if found and not (self.within_noise(found, number) and self._agree_locally(candidate, number)):
+            if found and not self._is_rounding(found, number, candidate, explained):
                 if number not in self._self_differences():
                     size = max(error_seen, largest_error(expected, actual))
                     return Verification(
@@ -106,8 +107,8 @@ class Verifier:
         reason = f"on {counted(len(self.samples), 'set')} of inputs, with a largest error of {error_seen:.2g}"
         if amplified:
             reason = (
-                f"on {counted(len(self.samples), 'set')} of inputs, value by value; the model amplifies rounding, so "
-                f"'{amplified.name}' moves by up to {error_seen:.2g}, about as far as rounding moves the original"
+                f"on {counted(len(self.samples), 'set')} of inputs, up to rounding, which this model amplifies: "
+                f"'{amplified.name}' moves by up to {error_seen:.2g}"
             )
         return Verification("equal", reason, amplified is not None, error_seen, untested=tuple(baseline.untested))
 
@@ -213,9 +214,20 @@ class Verifier:
             return [{}] * len(self.samples)  # a nudge that breaks the model excuses nothing
         return noise
 
-    def _agree_locally(self, candidate: Harness, number: int) -> bool:
-        """Compare each value when it is computed from the original's own, so that no rounding builds up."""
-        return self._first_difference(candidate, number, forced=True) is None
+    def _is_rounding(self, found: list[Difference], number: int, candidate: Harness, explained: list[float]) -> bool:
+        """The differences must be within the noise, and each value must agree if computed from the original's own.
+
+        That is slow, so an ordinary sample is spared it if it differs about as little as several `explained` ones.
+        """
+        if not self.within_noise(found, number):
+            return False
+        size = max(each.size for each in found)
+        if len(explained) >= _COMPARED_IN_FULL and size <= 2 * max(explained) and not self.samples.is_edge(number):
+            return True
+        if self._first_difference(candidate, number, forced=True) is not None:
+            return False
+        explained.append(size)
+        return True
 
     def _first_difference(self, candidate: Harness, number: int, *, forced: bool) -> Difference | Exception | None:
         report_progress("comparing the models value by value")

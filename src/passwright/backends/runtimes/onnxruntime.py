@@ -131,6 +131,8 @@ class OnnxRuntime(Backend):
         model = onnx.load(piece.path, load_external_data=False)
         nodes, outputs = list(model.graph.node), {value.name for value in model.graph.output}
         refused, names = set(left), {node.name for node in nodes}
+        # The optimiser moves a DequantizeLinear past reshapes, to an output. That converts, and cuts nothing.
+        left = {name: op for name, op in left.items() if name not in {f"{each}_dq" for each in outputs}}
         gone = names - {node.name for part in parts for node in part.get_nodes()}
         renamed = Counter(op_type for name, op_type in left.items() if name not in names)
         if renamed and (model.functions or not is_optimized):  # a call, or a node with no kernel, was expanded

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from passwright.backends.piece import Piece, on_disk
 from passwright.backends.runtimes.onnxruntime import OnnxRuntime
-from passwright.backends.runtimes.qnn_chips import CHIPS, Chip, chip_called
+from passwright.backends.runtimes.qnn_chips import Chip, chip_called, chip_names
 from passwright.base.errors import InputError, missing_extra
 from passwright.base.wording import nearest
 from passwright.passes.rules import Rule
@@ -86,7 +86,7 @@ class Qnn(OnnxRuntime):
 
     @property
     def hardware(self) -> str:
-        return self.chip.name
+        return f"{self.chip.name} (soc_model={self.chip.soc_model})" if self.chip.soc_model else self.chip.name
 
     def tuned(self, general: "Format") -> "Format":
         from passwright.onnx.precision.integers.formats import Integers
@@ -131,7 +131,8 @@ class Qnn(OnnxRuntime):
         if self.is_emulated:
             raise InputError(
                 "name the chip to compile for, as in qnn:SM8850 or qnn:soc_model=87; without one the emulator computes "
-                f"in float32, as no device does. The chips are {', '.join(sorted(chip.name for chip in CHIPS))}"
+                f"in float32, as no device does. These have float16: {chip_names(has_float16=True)}. "
+                f"These have only integers: {chip_names(has_float16=False)}"
             )
         return Chip("this device", 0, self._takes(_IN_FLOATS, "y"), self._takes(_WITH_16_BIT_WEIGHTS, "product"))
 

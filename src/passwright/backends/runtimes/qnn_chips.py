@@ -62,3 +62,7 @@ def chip_called(given: object) -> Chip:
     else:
         names = nearest(text, [chip.name for chip in CHIPS])
     raise InputError(f"qnn knows no chip '{given}'; the nearest are {', '.join(names)}")
+
+
+def chip_names(*, has_float16: bool) -> str:
+    return ", ".join(sorted(chip.name for chip in CHIPS if chip.has_float16 == has_float16))
