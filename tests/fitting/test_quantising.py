@@ -347,3 +347,12 @@ def test_outputs_that_the_provider_dequantises_after_a_reshape_are_no_cuts():
     model.graph.initializer.append(onnx.numpy_helper.from_array(normal(4, 4, 1) / 2, "w"))
     result = pw.compile(model, "qnn:SM8635", inputs={"x": normal(1, 4, 8)}, max_error=0.3)
     assert (result.outcome.kind, len(result.plan.partitions)) == ("within_budget", 1)
+
+
+def test_with_no_time_to_measure_the_layers_they_get_8_bits_and_not_4():
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 21]> m (float[4,64] x) => (float[4,64] y) { y = MatMul(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(64, 64), "w"))
+    result = pw.optimize(model, precision="int4", inputs={"x": normal(4, 64)}, max_error=0.03, time_limit=1e-9)
+    assert result.accuracy.error < 0.03 and "time limit" in result.notes[-1]

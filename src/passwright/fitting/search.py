@@ -19,7 +19,8 @@ from passwright.fitting.moves.harm import WithoutHarm
 from passwright.fitting.moves.widening import Wider, WithoutRepairs
 from passwright.fitting.quantising.allocation import Allocation
 from passwright.onnx.precision.choosing import integers_among
-from passwright.onnx.recipe import Recipe
+from passwright.onnx.precision.integers.formats import Integers
+from passwright.onnx.recipe import Recipe, Widths
 from passwright.verification.diagnosis import Attempt, ErrorSource, LayerFormat
 
 _RACE_SECONDS = 2
@@ -39,6 +40,16 @@ def plain_recipe(fitter: Fitter, *, approximate: bool) -> Recipe:
         corrections=testbed.devices[0].runtime.corrections(quantised=quantised) if testbed.places_nodes else (),
         stored_in=rounding if rounding in fitter.formats and not quantised else None,
     )
+
+
+def _at_8_bits(prepared: Candidate, integers: Integers) -> Candidate:
+    """For when there is no time to measure the layers. With 4 bits throughout, few models meet any budget."""
+    recipe = prepared.recipe
+    wider = [each for each in integers.ladder() if each.weight_bits == 8]
+    if not (integers.adapts and wider and recipe.calibration):
+        return prepared
+    layers = {name: wider[0] for name, layer in recipe.calibration.layers.items() if wider[0].fits(layer)}
+    return dataclasses.replace(prepared, recipe=dataclasses.replace(recipe, widths=Widths(layers)))
 
 
 class Search:
@@ -126,7 +137,7 @@ class Search:
         with self._in_time():
             self._allocation = Allocation(fitter, prepared, self._integers)
         if self._allocation is None:
-            return fitter.measured(fitter.converted(prepared))
+            return fitter.measured(fitter.converted(_at_8_bits(prepared, self._integers)))
         quick = dataclasses.replace(fitter, testbed=self._testbed.quick)
         self._bits = OtherBits(quick, goal, self._allocation)
         climb = Climb(quick, goal, [self._bits], quick.measured(self._bits.start(prepared)))

@@ -5,7 +5,10 @@ So a crash or an endless Loop ends in an error, and weights that lie in a file a
 
 from __future__ import annotations
 
+import functools
 import itertools
+import shutil
+import tempfile
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +19,7 @@ import onnx_ir as ir
 import onnx
 from passwright.base.child_process import ChildProcess
 from passwright.base.errors import InputError, first_line
+from passwright.base.files import writing_to
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import ARRAY_DTYPES
 from passwright.onnx.io import reference_session, wire, writer
@@ -108,7 +112,7 @@ class ChildSession(Executable):
         return self.observe(feed, {})[0]
 
     def observe(self, feed: Values, watch: Watch) -> tuple[Values, Statistics]:
-        given = {} if self._resident else {name: _sendable(each) for name, each in self._fed.items()}
+        given = {} if self._resident else self._on_disk
         with REFERENCE.lock:
             self._open()
             outputs, statistics = call_reference(
@@ -125,6 +129,22 @@ class ChildSession(Executable):
             if self._process is not None and REFERENCE.is_running(self._process):
                 self._call(reference_session.close_sessions, [self._key])
 
+    @functools.cached_property
+    def _on_disk(self) -> dict[str, InFile]:
+        """A weight that a rule made is computed and written once, and not sent again for each call."""
+        folder = Path(tempfile.mkdtemp(prefix="passwright-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+
+        def written(tensor: ir.TensorProtocol, path: Path) -> InFile:
+            with writing_to(path):
+                (array := tensor.numpy()).tofile(path)
+            return InFile(path, 0, array.dtype, array.shape)
+
+        return {
+            name: each if isinstance(each, InFile) else written(each, folder / str(number))
+            for number, (name, each) in enumerate(self._fed.items())
+        }
+
     def _open(self) -> None:
         """Again, if the process died since."""
         if (process := REFERENCE.start()) == self._process:
@@ -135,8 +155,9 @@ class ChildSession(Executable):
         if self._resident and self._fed:
             mapped = {name: each for name, each in self._fed.items() if isinstance(each, InFile)}
             self._call(reference_session.keep_weights, self._key, mapped)
-            for name in self._fed.keys() - mapped.keys():
-                self._call(reference_session.keep_weights, self._key, {name: _sendable(self._fed[name])})
+            for name, each in self._fed.items():
+                if not isinstance(each, InFile):
+                    self._call(reference_session.keep_weights, self._key, {name: each.numpy()})
         self._process = process
 
     def _call(self, job: Any, *arguments: object) -> None:
@@ -150,7 +171,3 @@ def _located(value: ir.Value, tensor: ir.TensorProtocol) -> InFile | ir.TensorPr
     if isinstance(source, weights.Stored) and source.file.is_at_its_path():
         return InFile(source.file.path, source.offset, tensor.dtype.numpy(), tuple(tensor.shape.numpy()))
     return tensor
-
-
-def _sendable(weight: InFile | ir.TensorProtocol) -> Any:
-    return weight if isinstance(weight, InFile) else weight.numpy()
