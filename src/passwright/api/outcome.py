@@ -142,6 +142,8 @@ class Outcome(Displayable):
             return "make the original run on the reference, as with other --inputs, and try again"
         if kind == "unverified":
             return "run it again with verification before you ship it"
+        if kind == "partly_placed" and self.accuracy is not None and self.accuracy.kept:
+            return "a larger --max-error or a narrower --range may free the nodes that stay in float32"
         if self.plan is not None and kind in ("not_placed", "partly_placed"):
             return _toward_whole(self.plan, self.conditions)
         return None

@@ -135,7 +135,7 @@ class Attribution(contextlib.ExitStack):
 
     @functools.cached_property
     def _local_errors(self) -> dict[str | None, _LocalError]:
-        report_progress(f"comparing each value on {self._testbed.name} with the reference")
+        report_progress("finding the error that each node adds")
         seen = self._seen_on_device([value for node in self._nodes for value in node.outputs])
         computed, errors = self._reference.values(self._feed, seen), dict[str | None, _LocalError]()
         for name, got in seen.items():
