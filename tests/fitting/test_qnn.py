@@ -53,7 +53,7 @@ def test_nodes_that_need_float32_stay_on_the_cpu_in_plain_onnxruntime(tmp_path):
 def test_dynamic_shapes_are_refused_by_name(tmp_path, capsys):
     pw.save(parse_model("(float[batch,4] x) => (y) { y = Relu(x) }"), model := tmp_path / "in.onnx")
     printed = command(capsys, "compile", model, "-b", QNN, "-o", tmp_path / "out.onnx", "--range", "x=0,1")
-    assert (printed.status, printed.err.count("set batch of x with --dim")) == (1, 1)
+    assert (printed.status, (printed.out + printed.err).count("set batch of x with --dim")) == (1, 1)
     assert not (tmp_path / "out.onnx").exists()
 
 

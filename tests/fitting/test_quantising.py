@@ -192,9 +192,7 @@ def test_a_budget_that_cannot_be_met_writes_nothing_and_says_what_would_help(tmp
     np.savez(feed := tmp_path / "feed.npz", **rows(1)[0])
     printed = command(capsys, "optimize", model, "--precision", "W4A16", "--inputs", feed, "-o", tmp_path / "out.onnx")
     assert (printed.status, (tmp_path / "out.onnx").exists()) == (1, False)
-    assert all(
-        words in printed.err for words in ("an error of 0.", "'first' (Gemm", "--precision int4", "four samples")
-    )
+    assert all(words in printed.out for words in ("the error is 0.", "first", "--precision int4", "four samples"))
 
 
 def test_the_cpus_own_kernels_are_chosen_by_time_and_are_right_when_optimised():

@@ -53,7 +53,7 @@ class Outcome(Displayable):
     causes: Sequence[ErrorSource] = ()
     """The `op`, the `nodes` and the `error` of what causes most of an error that is over the budget."""
     remedies: Sequence[str] = ()
-    """What the search for a model within the budget suggests."""
+    """What the part of the job that missed suggests."""
     plan: Plan | None = None
     notes: Sequence[str] = ()
 
@@ -66,6 +66,8 @@ class Outcome(Displayable):
             changes["verification"] = error.verification
         if isinstance(error, BudgetError):
             changes |= {"accuracy": error.accuracy, "causes": error.causes, "remedies": error.remedies, "culprits": ()}
+        elif isinstance(error, InconclusiveError):
+            changes["remedies"] = error.remedies
         elif isinstance(error, MismatchError):
             changes |= {"accuracy": None, "culprits": error.culprits, "notes": [*self.notes, *error.notes]}
         return dataclasses.replace(self, **changes)
@@ -139,7 +141,7 @@ class Outcome(Displayable):
         if kind == "inconclusive" and self.is_accepted:
             return "compare the result with the original yourself before you ship it; --strict refuses such a result"
         if kind == "inconclusive":
-            return "make the original run on the reference, as with other --inputs, and try again"
+            return "; or ".join(self.remedies) or "make the original run on the reference, as with other --inputs"
         if kind == "unverified":
             return "run it again with verification before you ship it"
         if kind == "partly_placed" and self.accuracy is not None and self.accuracy.kept:

@@ -78,9 +78,9 @@ class MismatchError(PasswrightError):
 class InconclusiveError(PasswrightError):
     """Verification was inconclusive, and `strict` was asked for; or an edit could not be checked."""
 
-    def __init__(self, verification: Verification) -> None:
-        self.verification = verification
-        super().__init__(f"nothing was written, as verification was {verification}")
+    def __init__(self, verification: Verification, remedies: Sequence[str] = ()) -> None:
+        self.verification, self.remedies = verification, remedies
+        super().__init__("; ".join([f"nothing was written, as verification was {verification}", *remedies]))
 
 
 def finite(number: float | None) -> float | None:

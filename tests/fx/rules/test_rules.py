@@ -208,6 +208,38 @@ class FirstFew(Instrument):
         return self.made <= 3
 
 
+def attending(x):
+    heads = x.view(x.shape[0], -1, 2, 2).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads[:, :1], heads[:, :1], is_causal=True, enable_gqa=True)
+
+
+FOR_DYNAMIC_SIZES = {
+    "attention_as_bmm": lambda self, x: attending(x),
+    "reshape_with_inferred_size": lambda self, x: x.transpose(1, 2).reshape(2, x.shape[1] * 4),
+    "size_of_an_input": lambda self, x: x.new_ones(torch.cat([x, x], 1).shape[1]) + torch.cat([x, x], 1).sum(),
+    "slice_as_linear": lambda self, x: (self.layer(x) * 2)[..., 1:3],
+    "slice_into_weights": lambda self, x: self.layer(x)[..., 1::2],
+}
+
+
+@pytest.mark.parametrize("name", FOR_DYNAMIC_SIZES)
+def test_a_rule_for_dynamic_sizes_is_right_at_another_length(name):
+    module = module_of(FOR_DYNAMIC_SIZES[name], layer=nn.Linear(4, 4))
+    program = torch.export.export(module, (torch.randn(2, 3, 4),), dynamic_shapes=({1: Dim("n", max=9)},))
+    if name == "size_of_an_input":  # export itself reads each size from an input
+        graph = program.graph
+        joined, _ = graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
+        (ones,) = graph.find_nodes(op="call_function", target=torch.ops.aten.new_ones.default)
+        with graph.inserting_before(ones):
+            size = graph.call_function(torch.ops.aten.sym_size.int, (joined, 1))
+        size.meta["val"], ones.args = joined.meta["val"].shape[1], (ones.args[0], [size])
+        program.graph_module.recompile()
+    result = pw.Pipeline([dict(DIALECT.builtins())[name]])(program, instruments=[FirstFew()])
+    unseen = torch.randn(2, 7, 4)
+    assert result.changed
+    torch.testing.assert_close(result.model.module()(unseen), module(unseen))
+
+
 def test_every_exact_rule_on_random_shapes_dtypes_users_and_special_values():
     rules = {name: each() if isinstance(each, type) else each for name, each in DIALECT.builtins()}
     rules = {name: each for name, each in rules.items() if isinstance(each, Rule) and name != "erf_as_tanh"}
@@ -237,6 +269,7 @@ def test_every_exact_rule_on_random_shapes_dtypes_users_and_special_values():
                     verdict = pw.verify(model, result.model, inputs=x)
                     assert verdict.outcome != "different", (name, number, x, verdict)
     assert rules.keys() - fired == {
+        *FOR_DYNAMIC_SIZES,
         "as_aten",
         "attention_as_products",
         "fold_batch_norm",

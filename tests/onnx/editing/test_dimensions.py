@@ -63,7 +63,7 @@ def test_several_dimensions_become_dynamic_at_once(tmp_path, capsys):
     model, out = saved(tmp_path / "m.onnx", f"(float[1,4,6] x) => (y) {body}"), tmp_path / "out.onnx"
     words = ["optimize", model, "-o", out, "--dynamic", "x = [batch, max_length, 6]"]
     refused = command(capsys, *words)
-    assert (refused.status, out.exists(), "--unchecked-edits" in refused.err) == (3, False, True)
+    assert (refused.status, out.exists(), "--unchecked-edits" in refused.out) == (3, False, True)
     assert command(capsys, *words, "--unchecked-edits").status == 0
     x = normal(3, 5, 6)
     np.testing.assert_array_equal(run(out, {"x": x})[0], np.maximum(x, 0).reshape(3, 5, 2, 3))

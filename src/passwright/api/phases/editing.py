@@ -99,7 +99,7 @@ def edited(build: Build, edit: Pass, options: Options) -> Build:
         settings = build.inputs, options.shapes, options.tolerance, options.timeout
         trial = EditTrial(build.frontend.harness(before), result.model, *settings)
         if (doubt := check_edit(edit, trial)) and not options.unchecked_edits:
-            raise InconclusiveError(Verification("inconclusive", f"{doubt}; --unchecked-edits makes it anyway"))
+            raise InconclusiveError(Verification("inconclusive", doubt), ["--unchecked-edits makes the edit anyway"])
         build = dataclasses.replace(build, doubt=doubt or build.doubt)
     return build.after(result, owns_model=True)
 
