@@ -81,7 +81,8 @@ def _print_details(summary: Summary, limit: int | None) -> None:
         _paragraph([f"layers: {counts}; {byte_size(sum(each.bytes for each in layers))} of weights", *scores[:limit]])
     if outcome.plan is not None and (len(outcome.plan.partitions) != 1 or outcome.level != "pass" or limit is None):
         for text in explain.lists(outcome.plan.placement, limit):
-            click.echo(f"\n{text}")
+            if text.splitlines()[1:] != [f"  {outcome.next_step}"]:  # the verdict has said that
+                click.echo(f"\n{text}")
     for name, inner in outcome.plan.inner.items() if outcome.plan is not None else ():
         click.echo(f"\nInside {printable(name)}: {inner.explain(limit)}")
     _paragraph([f"Note: {note}" for note in summary.plan_notes])
