@@ -24,3 +24,11 @@ def test_a_terminal_shows_the_phase_a_bar_and_the_time_left():
 
 def test_a_log_stays_quiet():
     assert subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, check=True).stderr == b""
+
+
+def test_a_log_hears_of_a_step_that_takes_long():
+    impatient = "import passwright.cli.progress as log; log._QUIET_SECONDS = log._SECONDS_BETWEEN_LINES = 0.01"
+    lines = subprocess.run(
+        [sys.executable, "-c", impatient + SCRIPT], capture_output=True, text=True, check=True
+    ).stderr
+    assert lines.count("passwright: fitting: [bold]measuring (at most 5 min left), 75% done ...\n") > 1

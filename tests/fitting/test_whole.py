@@ -9,6 +9,7 @@ import onnx
 import passwright as pw
 from fitting.fitting_models import distance, rounded_error, wide_ops, with_weights
 from fitting.npu import QNN, compiled, error_alone, on_npu
+from passwright.backends import Qnn
 from passwright.base.progress import progress_shown
 from passwright.onnx import rule
 from passwright.testing import parse_model
@@ -46,6 +47,22 @@ def test_many_questions_share_a_compilation_and_are_not_asked_twice(tmp_path, mo
         plans = [pw.partition(model, QNN) for _ in range(2)]
     assert [[each.op for each in plan.fallback] for plan in plans] == [["Erf"]] * 2
     assert [each.doing for each in reports if each.doing.startswith("asking")] == ["asking qnn about 4 kinds of node"]
+
+
+def test_a_quantised_node_that_is_taken_is_only_asked_about_in_small(tmp_path, monkeypatch):
+    class Watched(Qnn):
+        def refusals(self, piece):
+            graph = onnx.load(piece.path, load_external_data=False).graph
+            if any(node.op_type == "QuantizeLinear" for node in graph.node):
+                with (tmp_path / "lengths").open("a") as lengths:
+                    print(graph.input[0].type.tensor_type.shape.dim[1].dim_value, file=lengths)
+            return super().refusals(piece)
+
+    monkeypatch.setenv("PASSWRIGHT_CACHE", str(tmp_path))
+    model = parse_model("(float[1,48,8] q, float[1,8,48] k) => (y) { y = MatMul(q, k) }")
+    result = pw.compile(model, Watched("SM8635"), inputs={"q": normal(1, 48, 8), "k": normal(1, 8, 48)})
+    assert len(result.plan.partitions) == 1
+    assert set((tmp_path / "lengths").read_text().split()) == {"32"}
 
 
 def test_a_node_that_the_device_miscomputes_is_refused_for_that():

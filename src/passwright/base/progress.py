@@ -44,11 +44,12 @@ class Progress(NamedTuple):
     total: int | None
     """How many parts there are to what is being done, if that is known."""
     result_so_far: str
-    seconds_allowed: float
-    """What is left of the time limit. It is infinite outside a search."""
+    deadline: Deadline
+    """It is infinitely far outside a search."""
 
     def __str__(self) -> str:
-        limit = f"at most {_duration(self.seconds_allowed)} left" if self.seconds_allowed < math.inf else ""
+        seconds = self.deadline.seconds_left
+        limit = f"at most {_duration(seconds)} left" if seconds < math.inf else ""
         asides = ", ".join(filter(None, [self.result_so_far, limit]))
         return ": ".join(filter(None, [self.phase, self.doing])) + (f" ({asides})" if asides else "")
 
@@ -65,7 +66,7 @@ def current_deadline() -> Deadline:
 
 def report_progress(doing: str, done: int = 0, total: int | None = None) -> None:
     if (show := _watcher.get()) is not None:
-        show(Progress(_phase.get(), doing, done, total, _standing.get(), current_deadline().seconds_left))
+        show(Progress(_phase.get(), doing, done, total, _standing.get(), current_deadline()))
 
 
 def with_progress(doing: str, items: Iterable[_T], total: int) -> Iterator[_T]:

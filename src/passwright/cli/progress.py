@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-import time
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import click
@@ -16,7 +17,7 @@ _QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 20, 60
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
     """Meanwhile, whatever a plugin prints goes to stderr, so that stdout holds the result alone."""
-    display = _live_line() if sys.stderr.isatty() else contextlib.nullcontext(_occasional_lines())
+    display = _live_line() if sys.stderr.isatty() else _occasional_lines()
     with contextlib.redirect_stdout(sys.stderr), display as show, progress_shown(show):
         yield
 
@@ -30,12 +31,14 @@ def _live_line() -> Iterator[Callable[[Progress], None]]:
 
     class Display(bars.Progress):
         def get_renderables(self) -> Iterator[bars.Table]:  # type: ignore[name-defined]
+            for task in self.tasks:  # the time left runs down between reports too
+                task.description = printable(task.fields["progress"])
             has_bar = any(task.total for task in self.tasks)
             self.columns = (*always, *counting) if has_bar else always
             yield self.make_tasks_table(self.tasks)
 
     text = bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, overflow="ellipsis"))
-    always = bars.SpinnerColumn(), text
+    always = bars.SpinnerColumn(), bars.TimeElapsedColumn(), text
     counting = bars.BarColumn(16), bars.TaskProgressColumn(), bars.TimeRemainingColumn(compact=True)
     with Display(console=Console(stderr=True), transient=True) as display:
         shown: object = None
@@ -45,22 +48,29 @@ def _live_line() -> Iterator[Callable[[Progress], None]]:
             if (progress.doing, progress.total) != shown or not progress.done:  # the rate is to be measured anew
                 for task in display.task_ids:
                     display.remove_task(task)
-                display.add_task(printable(progress), total=progress.total, completed=progress.done)
+                display.add_task("", total=progress.total, completed=progress.done, progress=progress)
             shown = progress.doing, progress.total
-            display.update(display.task_ids[0], description=printable(progress), completed=progress.done)
+            display.update(display.task_ids[0], completed=progress.done, progress=progress)
 
         yield show
 
 
-def _occasional_lines() -> Callable[[Progress], None]:
-    """For a log: nothing during a short job, and then a line a minute."""
-    due = time.monotonic() + _QUIET_SECONDS
+@contextlib.contextmanager
+def _occasional_lines() -> Iterator[Callable[[Progress], None]]:
+    """For a log: nothing during a short job, and then a line a minute, also while one step takes many."""
+    latest, ended = deque[Progress](maxlen=1), threading.Event()
 
-    def show(progress: Progress) -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            share = f", {progress.done / progress.total:.0%} done" if progress.total and progress.done else ""
-            click.echo(f"passwright: {printable(progress)}{share} ...", err=True)
+    def write_lines() -> None:
+        pause = _QUIET_SECONDS
+        while not ended.wait(pause):
+            pause = _SECONDS_BETWEEN_LINES
+            for progress in list(latest):
+                share = f", {progress.done / progress.total:.0%} done" if progress.total and progress.done else ""
+                click.echo(f"passwright: {printable(progress)}{share} ...", err=True)
 
-    return show
+    (writer := threading.Thread(target=write_lines, daemon=True)).start()
+    try:
+        yield latest.append
+    finally:
+        ended.set()
+        writer.join()

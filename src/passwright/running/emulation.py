@@ -72,7 +72,7 @@ class _OnEmulator(Testbed):
         return _StandIn(self._device, self.original, self.cases, self.budget)
 
     def measure(self, model: Any) -> Measurement:
-        report_progress(f"measuring the error on {self.name}")
+        report_progress(f"compiling for {self.name}")
         view = OnnxView(model)
         if self._fuses and self._may_take_all(view):
             if (measured := self._measure_fused(view)) is not None:
@@ -141,6 +141,7 @@ class _OnEmulator(Testbed):
             is_settled = any(error > self.budget.max_error for error, _ in results.values())
             if len(results) >= affordable and (is_settled or estimates[number] <= self.budget.max_error):
                 break
+            report_progress(f"measuring the error on the emulator, for {self.cases[number].description}")
             results[number] = judge.error(self.cases[number])
         others = (CaseError(estimates[at], self.cases[at]) for at in order if at not in results or not rounds)
         errors = worst_by_slack(itertools.chain(results.values(), others, along), self.budget.metric)

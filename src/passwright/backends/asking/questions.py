@@ -24,6 +24,7 @@ from passwright.onnx.graph.operators import BROADCASTING, RANDOM_OPS, REDUCTIONS
 from passwright.onnx.graph.subgraph import as_model
 from passwright.onnx.graph.walk import defined, reads, subgraphs
 from passwright.onnx.lowering.ranks import has_high_rank
+from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.editor import Editor
 from passwright.verification.executable import Values
 
@@ -95,10 +96,19 @@ def _by_halves(backend: Any, ops: Sequence[OnnxOp], trial: Callable[[Any, Sequen
 
 def _placed(backend: Any, ops: Sequence[OnnxOp]) -> Reasons:
     if len(ops) == 1:
-        return [next(iter(_refused_in(backend, _alone(ops[0], is_small=False), ops).values()), None)]
+        return [_placed_alone(backend, ops[0])]
     refused = set(map(_number_in, _refused_in(backend, _side_by_side(ops), ops)))
-    # A refusal is confirmed at the true size, and alone, as a runtime can't always tell which node it left out.
+    # A refusal is confirmed alone, as a runtime can't always tell which node it left out.
     return [_by_halves(backend, [op], _placed)[0] if at in refused else None for at, op in enumerate(ops)]
+
+
+def _placed_alone(backend: Any, op: OnnxOp) -> str | None:
+    """Only a refusal is confirmed at the true size, at which a compiler may take minutes to accept one node."""
+    if backend.compiles_to_answer and _can_shrink(op):
+        with contextlib.suppress(Failure):
+            if not _refused_in(backend, _alone(op, is_small=True), [op]):
+                return None
+    return next(iter(_refused_in(backend, _alone(op, is_small=False), [op]).values()), None)
 
 
 def _refused_in(backend: Any, model: ir.Model, ops: Sequence[OnnxOp]) -> dict[str | None, str]:
@@ -152,10 +162,10 @@ def _alone(op: OnnxOp, *, is_small: bool) -> ir.Model:
     unit = unit_of(op)
     results = [value for node in unit for value in node.outputs if value.name != ""]
     model = Cutter(op.facts).cut(unit, [value for value in results if not set(value.consumers()) & set(unit)])
+    if is_small and _can_shrink(op):
+        _shrink(model.graph, model.graph[unit.index(op.node)])
     if len(unit) > 1:
         _move_inward(model)
-    elif is_small and op.type in _AT_ANY_SIZE and not has_high_rank(op.node, op.facts) and is_static(op.node, op.facts):
-        _shrink(model.graph)
     return model
 
 
@@ -176,15 +186,24 @@ def _move_inward(model: ir.Model) -> None:
         editor.set_input(reader, 0, made)
 
 
-def _shrink(graph: ir.Graph) -> None:
-    """Cut each long axis of a lone node's operands short, since a compiler's time grows with them."""
-    (node,) = graph
+def _can_shrink(op: OnnxOp) -> bool:
+    """Whether the node means the same with shorter axes. A scale for each channel or block would not fit them."""
+    node = op.node
+    if op.type not in _AT_ANY_SIZE or has_high_rank(node, op.facts) or not is_static(node, op.facts):
+        return False
+    if any(op.facts[inputs(grid)[1]].dims for grid in unit_of(op) if grid is not node):
+        return False
+    return bool(max(attribute(node, "dilations", [1])) * max(attribute(node, "kernel_shape", [1])) <= _SHORT)
+
+
+def _shrink(graph: ir.Graph, node: ir.Node) -> None:
+    """Cut each long axis of the node's operands short, since a compiler's time grows with them."""
     is_grouped = attribute(node, "group", 1) > 1
-    if max(attribute(node, "dilations", [1])) * max(attribute(node, "kernel_shape", [1])) > _SHORT:
-        return
-    for position, value in enumerate(node.inputs):
-        if value is None or (position and is_grouped):
+    for position, operand in enumerate(node.inputs):
+        if operand is None or (position and is_grouped):
             continue
+        dequantiser = operand.producer()
+        value = operand if dequantiser is None else inputs(dequantiser)[0]
         whole = (value.const_value or value).shape.numpy()  # type: ignore[union-attr]
         dims = [dim if axis == 1 and is_grouped else min(dim, _SHORT) for axis, dim in enumerate(whole)]
         value.shape = ir.Shape(dims)
@@ -193,8 +212,9 @@ def _shrink(graph: ir.Graph) -> None:
             value.const_value = weights.from_array(
                 np.asarray(part % 2 if node.op_type == "Gather" and position else part)
             )
-    for value in node.outputs:
-        value.shape = None
+    for each in graph:
+        for value in each.outputs:
+            value.shape = None
 
 
 def _side_by_side(ops: Sequence[OnnxOp]) -> ir.Model:
