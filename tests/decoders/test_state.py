@@ -104,3 +104,17 @@ def test_stages_keep_their_cache_and_a_killed_actor_gets_it_back(tmp_path):
             os.kill(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
             got.append(sequence(ids[:, at : at + 3])["logits"])
     assert worst_step(want, np.concatenate(got, 1)) < 1e-4
+
+
+@pytest.mark.parametrize(("gain", "is_kept"), [(1, False), (1e6, True)])
+def test_a_small_channel_of_the_state_counts_as_far_as_later_outputs_show_it(gain, is_kept):
+    """The last channel is the difference of two near numbers, which float16 gets wrong."""
+    model = with_weights(
+        """(float[1,4] x, float[1,4] h, float[4] near, float[4] gains) => (y, next) {
+        a = Abs(x) b = Mul(a, near) next = Sub(a, b) loud = Mul(h, gains) y = Add(loud, x) }""",
+        near=np.float32([0.5, 0.25, 0.5, 0.9999]),
+        gains=np.float32([1, 1, 1, gain]),
+    )
+    feed = {"x": 1 + np.abs(normal(1, 4)), "h": np.float32([[1, 1, 1, 1e-4]])}
+    result = pw.optimize(model, inputs=feed, precision="float16", state={"next": "h"})
+    assert bool(result.accuracy.kept) == is_kept

@@ -111,7 +111,10 @@ class Budget:
                 if self._is_numeric(name, value):
                     profile = self._profiles.setdefault(name, OutputProfile())
                     profile.add(self._numbers(name, value), is_sample=not case.is_edge)
-        self._small = {name: list(profile.small_channels()) for name, profile in self._profiles.items()}
+        # What a small channel of the state loses shows in the other outputs along a run, as far as it matters.
+        is_shown_later = bool(cases.runs) and not self._carried.issuperset(self._profiles)
+        judged_apart = self._profiles.keys() - self._carried if is_shown_later else self._profiles.keys()
+        self._small = {name: list(self._profiles[name].small_channels()) for name in judged_apart}
 
     def error(self, case: Case, actual: Values) -> float:
         """The error of the worst output, over the case's slack, so that all cases compare with `max_error`."""
