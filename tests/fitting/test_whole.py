@@ -65,6 +65,15 @@ def test_a_quantised_node_that_is_taken_is_only_asked_about_in_small(tmp_path, m
     assert set((tmp_path / "lengths").read_text().split()) == {"32"}
 
 
+def test_a_node_that_stays_in_float32_is_not_said_to_have_a_dynamic_shape():
+    model = parse_model("""(float[4,16] x) => (y) <float k = {3000}> {
+        t = Tanh(x) [angle] a = Mul(x, k) [wave] s = Sin(a) y = Add(s, t) }""")
+    result = pw.compile(model, QNN, inputs={"x": normal(4, 16)})
+    reasons = {each.name: each.reason for each in result.plan.fallback}
+    assert reasons["wave"].startswith("it stays in float32")
+    assert not any("dynamic" in reason for reason in reasons.values())
+
+
 def test_a_node_that_the_device_miscomputes_is_refused_for_that():
     (refusal,) = pw.partition(parse_model(AWKWARD["pool that rounds up"]), QNN).fallback
     assert (refusal.op, "wrongly" in refusal.reason) == ("AveragePool", True)

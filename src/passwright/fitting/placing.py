@@ -1,7 +1,7 @@
 """Where the nodes of a fitted model run: as its runtime placed them, or else as the backend's rules say."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from passwright.backends.device import Device
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.walk import is_standard
+from passwright.onnx.precision.narrowing import HIDES_A_SHAPE
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
 from passwright.planning.planner import make_plan
@@ -48,13 +49,20 @@ def _is_at_edge(node: ir.Node) -> bool:
 
 
 def plan_as_measured(
-    view: GraphView, target: Target[Device], refusals: Mapping[str, str] | None, require_all: bool
+    view: GraphView,
+    target: Target[Device],
+    refusals: Mapping[str, str] | None,
+    kept: Collection[str],
+    require_all: bool,
 ) -> Plan:
-    """`refusals` are the nodes that the runtime left to the CPU when the model ran, if it placed them itself."""
+    """`refusals` are the nodes that the runtime left to the CPU when the model ran, if it placed them itself.
+
+    `kept` are the names of those that stay in float32.
+    """
     if refusals is None:
         return _plan_without_preparation(view, target, require_all)
     (device,) = target.backends
-    return make_plan(view, target.with_backends([_AsPlaced(device, refusals)]), require_all=require_all)
+    return make_plan(view, target.with_backends([_AsPlaced(device, refusals, kept)]), require_all=require_all)
 
 
 def _plan_without_preparation(view: GraphView, target: Target[Device], require_all: bool) -> Plan:
@@ -66,13 +74,17 @@ def _plan_without_preparation(view: GraphView, target: Target[Device], require_a
 
 
 class _AsPlaced(Support):
-    def __init__(self, device: Device, refusals: Mapping[str, str]) -> None:
-        self.name, self._refusals, self._runtime = device.name, refusals, device.runtime
+    def __init__(self, device: Device, refusals: Mapping[str, str], kept: Collection[str]) -> None:
+        self.name, self._refusals, self._runtime, self._kept = device.name, refusals, device.runtime, frozenset(kept)
         self._rules = device.restriction & device
 
     def check(self, op: Op) -> Verdict:
         if (reason := self._refusals.get(op.node.outputs[0].name)) is None:
             return Verdict(True, f"{self.name} takes {op.type}")
+        if op.name in self._kept:
+            return Verdict(False, "it stays in float32, as a narrower format would overflow or miss the budget")
+        if op.node.doc_string == HIDES_A_SHAPE:
+            return Verdict(False, HIDES_A_SHAPE)
         said = self._rules.check(op)  # they may know more than that the node was left
         return Verdict(False, self._runtime.why_refused(op) or reason) if said else said
 

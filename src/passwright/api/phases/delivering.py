@@ -53,7 +53,8 @@ def place(build: Build, options: CompileOptions) -> Build:
     else:
         from passwright.fitting.placing import plan_as_measured
 
-        plan = plan_as_measured(view, target, build.measured.refusals, options.require_all)
+        kept = () if build.fitted is None else build.fitted.kept
+        plan = plan_as_measured(view, target, build.measured.refusals, kept, options.require_all)
     if plan.fallback and not plan.partitions and options.minimize != "latency":
         raise CoverageError(plan)
     return dataclasses.replace(build, plan=plan)

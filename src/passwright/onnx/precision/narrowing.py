@@ -14,6 +14,8 @@ from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.verification.observers import finite_peak
 
+HIDES_A_SHAPE = "it keeps a neighbour off the device, by hiding that one's shapes"
+"""The doc string of each node that `HideShapes` adds."""
 _WORTH_A_CAST = 2**14
 _Casts = dict[tuple[ir.Value, ir.DataType], ir.Value]
 """The values that stand for others in another dtype, as far as a graph can read them."""
@@ -133,7 +135,7 @@ class HideShapes(Pass):
         editor = Editor(model)
         nodes = [node for node in editor.nodes if node.name in self.nodes and is_static(node, editor.facts)]
         dims = {value: static(editor.facts.dims(value)) for node in nodes for value in (*reads(node), *node.outputs)}
-        inside, hidden = set(nodes), dict[ir.Value, ir.Value]()
+        inside, hidden, others = set(nodes), dict[ir.Value, ir.Value](), set(editor.graph)
         for node in nodes:
             for position, value in enumerate(node.inputs):
                 if value and value.producer() not in inside and editor.facts.tensor(value) is None:
@@ -142,6 +144,8 @@ class HideShapes(Pass):
         for node in nodes:
             for value in node.outputs:
                 _show_shape(value, dims[value], inside, editor)
+        for added in set(editor.graph) - others:
+            added.doc_string = HIDES_A_SHAPE
         return bool(hidden)
 
 
