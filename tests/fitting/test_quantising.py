@@ -245,6 +245,7 @@ def test_a_recipe_builds_the_same_bytes_with_no_search(folder, capsys):
     second = quantise(capsys, folder, "b.onnx", "--recipe", recipe, "--json")
     assert (folder / "a.onnx").read_bytes() == (folder / "b.onnx").read_bytes()
     assert (bool(first.json["accuracy"]["attempts"]), second.json["accuracy"]["attempts"]) == (True, [])
+    assert "y: a cosine of " in quantise(capsys, folder, "c.onnx", "--recipe", recipe).out
 
 
 def test_a_recipe_for_another_graph_or_a_damaged_one_is_refused(folder, capsys):

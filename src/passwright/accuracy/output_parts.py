@@ -16,7 +16,7 @@ _NOISE = 2.0**-21
 """Below this share, a channel holds nothing but the original's own rounding."""
 
 
-class Channels(NamedTuple):
+class ChannelGroup(NamedTuple):
     axis: int
     chosen: np.ndarray
 
@@ -65,7 +65,7 @@ class OutputProfile:
                 self._squares[key] = self._squares.get(key, 0) + squares.mean(others)
                 self._filled[key] = self._filled.get(key, 0) + (plain != 0).mean(others) - _SPARSE
 
-    def small_channels(self) -> Iterator[tuple[Channels, float]]:
+    def small_channels(self) -> Iterator[tuple[ChannelGroup, float]]:
         """Each group of channels that is far smaller than the others, with its size as a share of the whole."""
         for (axis, length), squares in () if self.is_probability else self._squares.items():
             sizes = np.where(self._filled[axis, length] >= 0, np.sqrt(squares / squares.mean()), 0)
@@ -73,4 +73,4 @@ class OutputProfile:
             cuts = {*np.flatnonzero(ordered[1:] > _CHANNEL_GAP * ordered[:-1]) + 1, len(ordered) // 2}
             for count in sorted(cuts - {0}):
                 if (share := rms(ordered[:count])) < _SMALL:
-                    yield Channels(axis, (sizes > _NOISE) & (sizes <= ordered[count - 1])), share
+                    yield ChannelGroup(axis, (sizes > _NOISE) & (sizes <= ordered[count - 1])), share

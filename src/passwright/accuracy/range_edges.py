@@ -17,7 +17,7 @@ _RANDOM_CORNERS = 3
 _FILLS = {"a fill of -10,000": -1e4, "the lowest float": float(np.finfo(np.float32).min), "-inf": -np.inf}
 
 
-class Role(enum.Enum):
+class InputRole(enum.Enum):
     """What an input is to the model, which decides how it is varied."""
 
     SIGNAL = enum.auto()
@@ -33,7 +33,7 @@ _Change = Callable[[np.ndarray, Interval], np.ndarray]
 
 class Edge(NamedTuple):
     description: str
-    changes: Mapping[Role, _Change]
+    changes: Mapping[InputRole, _Change]
     is_faint: bool = False
     """Whether its outputs may be much smaller than a sample's."""
     is_held_out: bool = False
@@ -74,22 +74,22 @@ def mapped_onto(values: np.ndarray, target: Interval) -> np.ndarray:
     return np.asarray(np.clip(target.low + (values - low) / (high - low) * (target.high - target.low), *target))
 
 
-def _role(spec: InputSpec, ranges: InputRanges) -> Role | None:
+def _role(spec: InputSpec, ranges: InputRanges) -> InputRole | None:
     """None for an input that stays as it is."""
     is_single = spec.dims is not None and set(spec.dims) <= {1}
     if spec.dtype == np.bool_:
-        return Role.FLAG if is_single else Role.MASK
+        return InputRole.FLAG if is_single else InputRole.MASK
     if spec.dtype is None or spec.name not in ranges or spec.sets_sizes:
         return None
     if ranges[spec.name].low == -np.inf:
-        return Role.ADDITIVE_MASK
+        return InputRole.ADDITIVE_MASK
     if spec.bound is not None:
-        return Role.INDEX
+        return InputRole.INDEX
     if is_float(spec.dtype):
-        return Role.MASK if spec.is_mask and ranges[spec.name] == UNIT else Role.SIGNAL
+        return InputRole.MASK if spec.is_mask and ranges[spec.name] == UNIT else InputRole.SIGNAL
     if ranges[spec.name] == UNIT:
-        return Role.FLAG if is_single else Role.MASK
-    return Role.SIGNAL if spec.dtype.itemsize == 1 else Role.COUNT
+        return InputRole.FLAG if is_single else InputRole.MASK
+    return InputRole.SIGNAL if spec.dtype.itemsize == 1 else InputRole.COUNT
 
 
 def _edges(rng: np.random.Generator, has_few_samples: bool) -> Iterator[Edge]:
@@ -114,42 +114,51 @@ def _edges(rng: np.random.Generator, has_few_samples: bool) -> Iterator[Edge]:
         return values / _QUIETER if allowed.low <= 0 <= allowed.high else values
 
     if has_few_samples:
-        yield Edge("the sample in reverse", {Role.SIGNAL: flipped, Role.INDEX: flipped}, is_held_out=True)
+        yield Edge("the sample in reverse", {InputRole.SIGNAL: flipped, InputRole.INDEX: flipped}, is_held_out=True)
     yield Edge(
         "the whole width of each range",
-        {Role.SIGNAL: _stretched, Role.COUNT: anywhere, Role.INDEX: any_row, Role.FLAG: lambda flag, _: 1 - flag},
+        {
+            InputRole.SIGNAL: _stretched,
+            InputRole.COUNT: anywhere,
+            InputRole.INDEX: any_row,
+            InputRole.FLAG: lambda flag, _: 1 - flag,
+        },
     )
     yield Edge(
         "the top of each range",
         {
-            Role.SIGNAL: lambda values, allowed: mapped_onto(values, Interval(allowed.middle, allowed.high)),
-            Role.COUNT: lambda values, allowed: np.maximum(values + allowed.high - values.max(), allowed.low),
-            Role.MASK: lambda mask, _: _padded(mask),
-            Role.ADDITIVE_MASK: lambda mask, _: np.where(_padded(mask), mask, -1e9),
+            InputRole.SIGNAL: lambda values, allowed: mapped_onto(values, Interval(allowed.middle, allowed.high)),
+            InputRole.COUNT: lambda values, allowed: np.maximum(values + allowed.high - values.max(), allowed.low),
+            InputRole.MASK: lambda mask, _: _padded(mask),
+            InputRole.ADDITIVE_MASK: lambda mask, _: np.where(_padded(mask), mask, -1e9),
         },
     )
     yield Edge(
         "the bottom of each range",
         {
-            Role.SIGNAL: lambda values, allowed: mapped_onto(values, Interval(allowed.low, allowed.middle)),
-            Role.COUNT: lambda values, allowed: np.minimum(values + allowed.low - values.min(), allowed.high),
-            Role.INDEX: from_the_end,
+            InputRole.SIGNAL: lambda values, allowed: mapped_onto(values, Interval(allowed.low, allowed.middle)),
+            InputRole.COUNT: lambda values, allowed: np.minimum(values + allowed.low - values.min(), allowed.high),
+            InputRole.INDEX: from_the_end,
         },
     )
     # What is left of a value in silence is an epsilon or its reciprocal, and no scale should follow that.
-    yield Edge("silence", {Role.SIGNAL: silent}, is_faint=True, is_held_out=True)
-    yield Edge("a quiet input", {Role.SIGNAL: quiet}, is_faint=True)
-    yield Edge("padding on the left", {Role.MASK: lambda mask, _: np.flip(_padded(mask))})
-    yield Edge("a row that is all padding", {Role.MASK: lambda mask, _: _with_closed_row(mask)})
+    yield Edge("silence", {InputRole.SIGNAL: silent}, is_faint=True, is_held_out=True)
+    yield Edge("a quiet input", {InputRole.SIGNAL: quiet}, is_faint=True)
+    yield Edge("padding on the left", {InputRole.MASK: lambda mask, _: np.flip(_padded(mask))})
+    yield Edge("a row that is all padding", {InputRole.MASK: lambda mask, _: _with_closed_row(mask)})
     for name, fill in _FILLS.items():
-        yield Edge(f"a row that is closed by {name}", {Role.ADDITIVE_MASK: _closing_with(fill)})
+        yield Edge(f"a row that is closed by {name}", {InputRole.ADDITIVE_MASK: _closing_with(fill)})
 
 
 def _corners(rng: np.random.Generator) -> Iterator[Edge]:
-    yield Edge("inputs that are all at the top", {Role.SIGNAL: lambda values, allowed: 0 * values + allowed.high})
-    yield Edge("inputs that are all at the bottom", {Role.SIGNAL: lambda values, allowed: 0 * values + allowed.low})
+    yield Edge("inputs that are all at the top", {InputRole.SIGNAL: lambda values, allowed: 0 * values + allowed.high})
+    yield Edge(
+        "inputs that are all at the bottom", {InputRole.SIGNAL: lambda values, allowed: 0 * values + allowed.low}
+    )
     for _ in range(_RANDOM_CORNERS):
-        yield Edge("inputs at either end", {Role.SIGNAL: lambda values, allowed: rng.choice(allowed, values.shape)})
+        yield Edge(
+            "inputs at either end", {InputRole.SIGNAL: lambda values, allowed: rng.choice(allowed, values.shape)}
+        )
 
 
 def _stretched(values: np.ndarray, allowed: Interval) -> np.ndarray:

@@ -18,6 +18,8 @@ from passwright.verification.tolerance import is_float
 
 InputRanges = Mapping[str, Interval]
 
+METADATA_KEY = "passwright.input_ranges"
+"""Where a model of either IR holds the ranges that it was made for."""
 LONGEST_DIMENSION = 2**24
 """What an inexact model allows a dynamic dimension to be. Sizes and counts then fit in int32."""
 UNIT = Interval(0, 1)

@@ -33,7 +33,9 @@ class Guards:
             return
         inline_functions(model)
         editor = self._editor = Editor(model)
-        nans = [*_in_extremes(editor), *(_sources_of_nans(editor) if anywhere else ())]
+        nans = _in_extremes(editor) if in_extremes or anywhere else []
+        if anywhere:
+            nans += _sources_of_nans(editor)
         floats = (value for value in dict.fromkeys(nans) if value and _is_float(value, editor.facts))
         self._add_output(list(map(self._as_float, floats)), "it met a NaN, which the runtime may lose")
         if exact_integers is not None:

@@ -85,7 +85,7 @@ def is_scratch(path: Path) -> bool:
     return path.name.startswith(".") and ".tmp" in path.suffixes
 
 
-class Draft:
+class DraftFile:
     """A file under a scratch name, which can be checked before `publish` renames it to its target.
 
     Use it in a `with` block. At the end of the block, a draft that was not published is deleted.
@@ -137,7 +137,7 @@ def writing_to(path: StrPath) -> Iterator[None]:
 @contextlib.contextmanager
 def atomic_write(path: StrPath, sources: Iterable[Path] = ()) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` only once it is complete and on disk."""
-    with Draft(path, sources) as draft:
+    with DraftFile(path, sources) as draft:
         with draft.opened() as file:
             yield file
         draft.publish()

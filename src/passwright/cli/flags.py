@@ -73,12 +73,6 @@ def _values(context: click.Context, parameter: click.Parameter, given: tuple[str
         raise click.BadParameter("write NAME=VALUE, with a number, true or false, or several of those") from None
 
 
-def _pins(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
-    if not all("=" in each for each in given):
-        raise click.BadParameter("write PATTERN=BACKEND")
-    return {pattern: backend for pattern, _equals, backend in (each.rpartition("=") for each in given)}
-
-
 def names_in(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
     return [name.strip() for each in given for name in each.split(",") if name.strip()]
 
@@ -110,7 +104,7 @@ _REPEATED = {
     "NAMES": names_in,
     "OLD=NEW": _pairs,
     "OUT=IN": _pairs,
-    "PATTERN=B": _pins,
+    "PATTERN=B": _pairs,
 }
 """By the placeholder in its usage, the parser of a flag that may be given several times."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from passwright.accuracy.budget import Accuracy
 from passwright.api.outcome import Outcome
 from passwright.base.wording import byte_size, counted, error_figure, listed, printable
 from passwright.planning import explain
@@ -75,10 +76,8 @@ def _print_details(summary: Summary, limit: int | None) -> None:
     if len(outcome.causes) > 1:
         say()
         print_causes(outcome.causes[:limit])
-    if outcome.accuracy is not None and (layers := outcome.accuracy.layers):
-        counts = ", ".join(f"{count} in {name}" for name, count in Counter(e.format for e in layers).most_common())
-        scores = [f"{name}: {each}" for name, each in outcome.accuracy.scores.items()]
-        _paragraph([f"layers: {counts}; {byte_size(sum(each.bytes for each in layers))} of weights", *scores[:limit]])
+    if outcome.accuracy is not None:
+        _print_quantised(outcome.accuracy, limit)
     if outcome.plan is not None and (len(outcome.plan.partitions) != 1 or outcome.level != "pass" or limit is None):
         for text in explain.lists(outcome.plan.placement, limit):
             if text.splitlines()[1:] != [f"  {outcome.next_step}"]:  # the verdict has said that
@@ -94,6 +93,15 @@ def _print_details(summary: Summary, limit: int | None) -> None:
         if not reasons:
             title = f"'{rule}' left no node alone: it fired on each, met none of its ops, or is no rule of the pipeline"
         _paragraph([title, *(f"  {node}: {reason}" for node, reason in reasons.items())])
+
+
+def _print_quantised(accuracy: Accuracy, limit: int | None) -> None:
+    """The layers are not known where the time limit ended their measuring, or a recipe spared it."""
+    lines = [f"{name}: {each}" for name, each in accuracy.scores.items()][:limit]
+    if layers := accuracy.layers:
+        counts = ", ".join(f"{count} in {name}" for name, count in Counter(e.format for e in layers).most_common())
+        lines.insert(0, f"layers: {counts}; {byte_size(sum(each.bytes for each in layers))} of weights")
+    _paragraph(lines)
 
 
 def print_causes(causes: Sequence[ErrorSource]) -> None:

@@ -58,9 +58,8 @@ def _compiled(models: Sequence[ir.Model], runtime: Backend, name: str) -> Iterat
             raise InputError(f"{runtime.name} can't precompile the model: {failure.detail}") from failure
         if not all(path.exists() for path in paths):
             raise InputError(f"{runtime.name} can't precompile the model: it compiles no part of it")
-        compiled = [
-            reader.from_proto(onnx.load(path)) for path in paths
-        ]  # the folder goes, so nothing may stay on disk
+        # The folder goes, so nothing may stay on disk.
+        compiled = [reader.from_proto(onnx.load(path)) for path in paths]
         for new, old in zip(compiled, models):
             new.metadata_props.update(old.metadata_props)
         yield compiled, folder

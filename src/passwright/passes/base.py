@@ -123,16 +123,17 @@ FOREIGN_PASSES: dict[tuple[str, str], Callable[[Any], Pass]] = {}
 """By the package and the name of another library's class, what makes a pass of one. It is filled on import."""
 
 
-def is_foreign(candidate: object) -> bool:
-    return any((kind.__module__.partition(".")[0], kind.__name__) in FOREIGN_PASSES for kind in type(candidate).__mro__)
+def adopter_of(candidate: object) -> Callable[[Any], Pass] | None:
+    """What makes a pass of it, if it is another library's."""
+    keys = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(candidate).__mro__)
+    return next((FOREIGN_PASSES[key] for key in keys if key in FOREIGN_PASSES), None)
 
 
 def as_pass(candidate: object) -> Pass:
     if isinstance(candidate, Pass):
         return candidate
-    for kind in type(candidate).__mro__:
-        if adopt := FOREIGN_PASSES.get((kind.__module__.partition(".")[0], kind.__name__)):
-            return adopt(candidate)
+    if adopt := adopter_of(candidate):
+        return adopt(candidate)
     if isinstance(candidate, type) and not takes_program(candidate):
         raise InputError(f"{candidate.__name__} is a class; put an instance in the pipeline: {candidate.__name__}()")
     if callable(candidate):

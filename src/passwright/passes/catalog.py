@@ -11,7 +11,7 @@ from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError, first_line
 from passwright.base.files import StrPath, read_text
 from passwright.base.wording import snake_case, suggestion
-from passwright.passes.base import Pass, as_pass, is_foreign
+from passwright.passes.base import Pass, adopter_of, as_pass
 from passwright.passes.dialect import dialect_named
 from passwright.passes.rules import Rule
 
@@ -87,7 +87,7 @@ def _offered(plugin: object) -> Iterator[tuple[str, object]]:
             foreign_pass = callable(member) and not isinstance(member, type) and hasattr(member, "ensures")
             if not variable.startswith("_") and (own_function or foreign_pass):
                 yield variable, member
-            elif not variable.startswith("_") and is_foreign(member):
+            elif not variable.startswith("_") and adopter_of(member):
                 yield from dict.fromkeys((variable, (adopted := as_pass(member)).name), adopted).items()
         yield from members(plugin)
     elif isinstance(plugin, type):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from passwright.base.errors import InputError
-from passwright.base.files import Draft, StrPath
+from passwright.base.files import DraftFile, StrPath
 
 
 class Fingerprint(NamedTuple):
@@ -76,7 +76,7 @@ class Dialect:
         """Mark a private copy, so that passes don't take the dimensions that share one of these names for equal."""
         return model
 
-    def draft(self, model: Any, path: StrPath) -> AbstractContextManager[Draft]:
+    def draft(self, model: Any, path: StrPath) -> AbstractContextManager[DraftFile]:
         """Write the model under a scratch name, from which it can be checked and then published as `path`."""
         raise NotImplementedError
 

@@ -14,7 +14,7 @@ from passwright.base.display import Displayable
 from passwright.base.errors import InputError
 from passwright.base.wording import counted, suggestion
 from passwright.passes import ordering
-from passwright.passes.base import Pass, as_pass, is_built_in, is_foreign
+from passwright.passes.base import Pass, adopter_of, as_pass, is_built_in
 from passwright.passes.catalog import Catalog
 from passwright.passes.context import Context
 from passwright.passes.dialect import dialect_of
@@ -212,8 +212,8 @@ def pipeline_from(passes: object, catalog: Catalog) -> Pipeline:
     """A new pipeline, from text, from one pass or from several."""
     if isinstance(passes, str):
         passes = parse_pipeline(passes, catalog)
-    elif is_foreign(passes):
-        passes = as_pass(passes)
+    elif adopt := adopter_of(passes):
+        passes = adopt(passes)
     if isinstance(passes, Pipeline) and is_plain(passes):
         passes = passes.passes
     return Pipeline(passes if isinstance(passes, Iterable) else [passes])

@@ -81,7 +81,7 @@ def objection(backend: Support, op: Op) -> Objection | None:
     return Objection(refused[0][1], frozenset(op_type for op_type, _ in refused)) if refused else None
 
 
-class Candidate(NamedTuple):
+class Scheduled(NamedTuple):
     lanes: list[int]
     """For each unit."""
     schedule: Schedule
@@ -114,13 +114,13 @@ class Assignment:
         """Whether no aim may send it to the fallback."""
         return self.require_all or unit in self.pinned
 
-    def candidates(self, options: aims.Options) -> Iterator[Candidate]:
+    def candidates(self, options: aims.LaneOptions) -> Iterator[Scheduled]:
         """The plan by priority, one with few partitions, and each backend alone with the fallback."""
         yield self.scheduled([next(iter(lanes), FALLBACK) for lanes in options])
         if len(used := sorted({lane for lanes in options for lane in lanes})) > 1:
             few = aims.few_partitions(self.units.predecessors, options)
             placed = [few.partitions[slot // 2] if slot % 2 else FALLBACK for slot in few.slots]
-            yield self.scheduled(placed) if self.undersized(few.slots) else Candidate(placed, few)
+            yield self.scheduled(placed) if self.undersized(few.slots) else Scheduled(placed, few)
             for only in used:
                 others = (
                     next(iter(lanes), FALLBACK) if self.is_held(unit) else FALLBACK
@@ -128,7 +128,7 @@ class Assignment:
                 )
                 yield self.scheduled([only if only in lanes else other for lanes, other in zip(options, others)])
 
-    def chosen(self, minimize: str | None, freed: Collection[int] = ()) -> Candidate:
+    def chosen(self, minimize: str | None, freed: Collection[int] = ()) -> Scheduled:
         """The plan by priority, or that with the fewest partitions and then the fewest units on the fallback.
 
         The first backend is supposed to take the `freed` units too.
@@ -141,14 +141,14 @@ class Assignment:
             key=lambda each: (len(each.schedule.partitions) or math.inf, each.lanes.count(FALLBACK)),
         )
 
-    def scheduled(self, lanes: Sequence[int]) -> Candidate:
+    def scheduled(self, lanes: Sequence[int]) -> Scheduled:
         """The earliest schedule, once partitions below the minimum size have gone to the fallback."""
         kept = list(lanes)
         while True:
             found = schedule.earliest(self.units.predecessors, kept)
             small = self.undersized(found.slots)
             if not small:
-                return Candidate(kept, found)
+                return Scheduled(kept, found)
             for unit in small:
                 kept[unit] = FALLBACK
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from passwright.planning.assign import Assignment, Candidate
+from passwright.planning.assign import Assignment, Scheduled
 from passwright.planning.costs import Costs
 from passwright.planning.scheduling import aims
 from passwright.planning.scheduling.schedule import FALLBACK
@@ -13,11 +13,11 @@ _CLEAR_GAIN = 0.95
 """A plan that mixes lanes rests on more guesses than the plain ones, so it must be predicted this much quicker."""
 
 
-def fastest(view: GraphView, assignment: Assignment, costs: Costs) -> Candidate:
+def fastest(view: GraphView, assignment: Assignment, costs: Costs) -> Scheduled:
     """Of the plans by priority, for fewest partitions, on each backend alone and on none; or one mixed by the costs."""
     flows, units = view.flows(), assignment.units
 
-    def predicted(candidate: Candidate) -> float:
+    def predicted(candidate: Scheduled) -> float:
         slots = [candidate.schedule.slots[unit] for unit in units.of]
         return costs.predicted(slots, candidate.schedule.partitions, flows, view.nbytes)
 

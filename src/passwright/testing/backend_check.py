@@ -23,7 +23,7 @@ from passwright.planning.view import Op
 from passwright.running.bisect_faults import FaultFinder
 from passwright.running.engine import handover_for, harness_for
 from passwright.running.faults import Record
-from passwright.testing.backend_report import BackendReport, Finding, Form
+from passwright.testing.backend_report import BackendReport, FailedProbe, NodeKind
 from passwright.testing.probes.probe import Probe, ValueKind, chains_of, variants_of
 from passwright.verification.harness import Harness, Members
 from passwright.verification.tolerance import Tolerance
@@ -87,7 +87,7 @@ class _Trial:
         rng: np.random.Generator,
     ) -> None:
         self._device, self._runtime, self._kinds, self._reproducer, self._rng = device, runtime, kinds, reproducer, rng
-        self.tried, self.findings, self.passed = 0, list[Finding](), dict[Probe, list[Form]]()
+        self.tried, self.findings, self.passed = 0, list[FailedProbe](), dict[Probe, list[NodeKind]]()
 
     def run(self, probes: Sequence[Probe], model: Any) -> None:
         """The backend is asked about all the probes of a model at once, and then runs each that it claims alone."""
@@ -114,14 +114,14 @@ class _Trial:
 
     def _findings(
         self, probe: Probe, members: Members, handover: Handover, feeds: dict[ValueKind, dict[str, Any]]
-    ) -> Iterator[Finding]:
+    ) -> Iterator[FailedProbe]:
         tolerance = self._runtime.tolerance or Tolerance()
         for kind, feed in feeds.items():
             finder = FaultFinder(handover, [feed], threads=1)
             for failing in finder.find([[node] for node in members], self._runtime, tolerance):
                 record = Record(handover, self._runtime, tolerance, self._reproducer, fresh=True)
                 record.add_fault(failing, finder.feeds(failing.window))
-                yield Finding(probe, kind, record.faults[failing.culprits[-1]])
+                yield FailedProbe(probe, kind, record.faults[failing.culprits[-1]])
 
 
 def _reference_runs(members: Members, handover: Handover, feeds: Sequence[dict[str, Any]]) -> bool:
@@ -142,7 +142,7 @@ def _nodes_behind_outputs(harness: Harness) -> Iterator[list[int]]:
         yield sorted(nodes)
 
 
-def _form(op: Op) -> Form:
+def _form(op: Op) -> NodeKind:
     operands = [each for each in (*op.inputs, *op.outputs) if each and not each.constant]
     dtypes = sorted({each.dtype for each in operands if each.dtype})
-    return Form(op.type, tuple(dtypes), frozenset(len(each.shape) for each in operands if each.shape is not None))
+    return NodeKind(op.type, tuple(dtypes), frozenset(len(each.shape) for each in operands if each.shape is not None))

@@ -13,7 +13,7 @@ from passwright.running.faults import Fault
 from passwright.testing.probes.probe import Probe, ValueKind
 
 
-class Finding(NamedTuple):
+class FailedProbe(NamedTuple):
     """A probe that the backend claims, and then refuses, crashes on or miscomputes."""
 
     probe: Probe
@@ -27,7 +27,7 @@ class Finding(NamedTuple):
         return printable(f"{self.probe}, on {self.values} values: {self.fault.reason}{shown}")
 
 
-class Form(NamedTuple):
+class NodeKind(NamedTuple):
     """One node, as a support table sees it."""
 
     op: str
@@ -42,8 +42,8 @@ class BackendReport:
     backend: str
     tried: int
     """How many probes the backend was asked about."""
-    findings: Sequence[Finding]
-    passed: Mapping[Probe, Sequence[Form]]
+    findings: Sequence[FailedProbe]
+    passed: Mapping[Probe, Sequence[NodeKind]]
     """The probes that it claims and gets right, with their nodes."""
 
     def __bool__(self) -> bool:

@@ -58,7 +58,7 @@ def never_cut_more(build: Build, options: Options) -> Build:
     assert build.unverified is not None
     if not _lowers_for_one_device(build):
         return build
-    device, pipeline, name = build.target.backends[0], build.pipeline, build.target.backends[0].name
+    device, name = build.target.backends[0], build.target.backends[0].name
     if (after := device.count_partitions(build.unverified.model)) is None:
         return build
     if len((view := build.frontend.view(build.model)).ops) > _QUICK_TO_COUNT:
@@ -71,14 +71,21 @@ def never_cut_more(build: Build, options: Options) -> Build:
         return build.noting(f"{name} fails on the original, so its partitions were not counted")
     if math.isinf(before):
         return build.noting(f"{name} fails on the original, and now makes {counted(int(after), 'partition')}")
-    unlowered = with_passes(pipeline, [each for each in pipeline.passes if each.name != "lower"])
-    for fewer, how in ((unlowered, ""), (Pipeline(), ", with no lowerings, which would make it worse")):
-        assert build.unverified is not None
-        after = device.count_partitions(build.unverified.model) if how else after
-        if after is not None and after <= before:
-            return build.noting(f"{name} makes {counted(int(after), 'partition')}, where it made {before}{how}")
-        build = run_passes(dataclasses.replace(build, pipeline=fewer), options)
-    return build.noting(f"no pass was run, as {name} would then fail, or make more than {before} partitions")
+    if after <= before:
+        return build.noting(f"{name} makes {counted(int(after), 'partition')}, where it made {before}")
+    return _without_lowerings(build, options, before)
+
+
+def _without_lowerings(build: Build, options: Options, before: float) -> Build:
+    """If the device still makes more partitions than `before`, run no pass at all."""
+    device, kept = build.target.backends[0], [each for each in build.pipeline.passes if each.name != "lower"]
+    build = run_passes(dataclasses.replace(build, pipeline=with_passes(build.pipeline, kept)), options)
+    assert build.unverified is not None
+    if (after := device.count_partitions(build.unverified.model)) is not None and after <= before:
+        counts = f"{counted(int(after), 'partition')}, where it made {before}"
+        return build.noting(f"{device.name} makes {counts}, with no lowerings, which would make it worse")
+    build = run_passes(dataclasses.replace(build, pipeline=Pipeline()), options)
+    return build.noting(f"no pass was run, as {device.name} would then fail, or make more than {before} partitions")
 
 
 def _lowers_for_one_device(build: Build) -> bool:

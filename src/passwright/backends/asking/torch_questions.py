@@ -18,7 +18,17 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from passwright.fx.analysis.inference import Inference
-from passwright.fx.graph.nodes import CALLS, SYMBOLS, bodies_of, layout, op_of, unpacks, value_of, with_unpackers
+from passwright.fx.graph.nodes import (
+    CALLS,
+    SYMBOLS,
+    bodies_of,
+    layout,
+    op_of,
+    quantises,
+    unpacks,
+    value_of,
+    with_unpackers,
+)
 from passwright.fx.graph.program import Program
 from passwright.fx.graph.torch_internals import pytree
 
@@ -32,7 +42,7 @@ def signature_of(node: Node, program: Program) -> Hashable:
     def described(argument: Any) -> str:
         if isinstance(argument, Node):
             return repr((program.state_behind(argument) is not None, layout(value_of(argument), strides=False)))
-        return "scale" if _quantises(node) and isinstance(argument, float) else repr(argument)
+        return "scale" if quantises(node) and isinstance(argument, float) else repr(argument)
 
     return node.target, repr(map_aggregate((node.args, node.kwargs), described))
 
@@ -112,7 +122,7 @@ def _around(
     starts: Collection[Node],
     neighbours: Callable[[Node], Iterable[Node]],
     reach: int = _REACH,
-    is_free: Callable[[Node], bool] = lambda node: _quantises(node) or unpacks(node),
+    is_free: Callable[[Node], bool] = lambda node: quantises(node) or unpacks(node),
 ) -> set[Node]:
     """The calls within reach. A step onto one that `is_free` does not count."""
     left = dict.fromkeys(starts, reach)
@@ -124,10 +134,6 @@ def _around(
                 left[other] = remaining
                 pending.append(other)
     return set(left)
-
-
-def _quantises(node: Node) -> bool:
-    return "quantize" in str(node.target) or "qparams" in str(node.target)
 
 
 def _is_scalar_or_tuple(node: Node) -> bool:

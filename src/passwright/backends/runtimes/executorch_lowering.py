@@ -75,20 +75,12 @@ class _Watcher(Partitioner):  # type: ignore[misc]
         calls = [n for n in tagged.graph.nodes if n.op == "call_function" and n.target is not operator.getitem]
         origins = {node: origin for node in calls if (origin := node.meta.get("custom", {}).get(_ORIGIN))}
         delegated = {origin for node, origin in origins.items() if "delegation_tag" in node.meta}
-        varying = _following_inputs(tagged)
+        varying = Exported(tagged).following_inputs()
         for node, origin in origins.items():
             is_ahead = origin in delegated and node not in varying  # such as the cast of a scalar, which cuts nothing
             if "delegation_tag" not in node.meta and not is_ahead and (origin not in self.refusals or node in said):
                 self.refusals[origin] = f"{names_of(node)[0]} is refused" + (f": {said[node]}" if node in said else "")
         raise _Seen
-
-
-def _following_inputs(program: ExportedProgram) -> set[Node]:
-    found = set(Exported(program).inputs())
-    for node in program.graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _lower(program: ExportedProgram, partitioner: Any) -> Any:

@@ -6,7 +6,9 @@ import onnx_ir as ir
 from passwright.onnx import Builder, rule
 from passwright.onnx.analysis.facts import static
 from passwright.onnx.graph.operators import attribute
+from passwright.onnx.lowering.indexing import from_the_front
 from passwright.onnx.rewriting.builder import Replacement
+from passwright.onnx.rewriting.conditions import inputs
 
 
 @rule("TopK")
@@ -23,10 +25,10 @@ def top_k_from_the_end(node: ir.Node, op: Builder) -> Replacement:
 @rule("Gather")
 def gather_from_the_front(node: ir.Node, op: Builder) -> Replacement:
     """Its quantised kernel does not count a negative index from the end."""
-    table, indices = node.inputs
+    table, indices = inputs(node)
     if op.dtype(table) != ir.DataType.FLOAT:
         return None
     (length,) = static([op.dims(table)[attribute(node, "axis", 0)]])
     if not op.is_constant(indices):
-        return op.copy(node, table, op.Where(op.Less(indices, 0), op.Add(indices, length), indices))
+        return op.copy(node, table, from_the_front(indices, length, op))
     return op.copy(node, table, op.array(indices) % length) if op.array(indices).min(initial=0) < 0 else None

@@ -65,9 +65,8 @@ class OtherForms(Moves):
             return
         view = OnnxView(current.prepared.model)
         device = self.testbed.devices[0].for_model(view)
-        refused = [
-            op for op in view.ops if op.name in left and device.check(op)
-        ]  # the others were lowered if they could be
+        # Those that it refuses alone were lowered already, if they could be.
+        refused = [op for op in view.ops if op.name in left and device.check(op)]
         for op_type in dict.fromkeys(op.type for op in refused):
             for other in self._reformed(current, [op.node for op in refused if op.type == op_type]):
                 yield Move(other, is_progress)

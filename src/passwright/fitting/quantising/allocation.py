@@ -14,7 +14,7 @@ import numpy as np
 
 from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
-from passwright.fitting.quantising.costs import Costs, costs_of_layers
+from passwright.fitting.quantising.costs import LayerCosts, costs_of_layers
 from passwright.onnx.precision.integers.formats import Integers
 from passwright.onnx.precision.integers.switchboard import CHOICE, switchboard
 from passwright.onnx.recipe import Widths
@@ -87,7 +87,7 @@ def _hull(choices: list[Choice]) -> Iterator[Choice]:
 
 
 def _squared_errors(
-    fitter: Fitter, prepared: Candidate, costs: Mapping[str, Costs]
+    fitter: Fitter, prepared: Candidate, costs: Mapping[str, LayerCosts]
 ) -> dict[tuple[str, Integers | None], float]:
     """On a few held-out samples. Rounding weights to 16 bits counts as no error."""
     choices = [(name, each) for name, own in costs.items() for each in own if each and each.weight_bits < 16]

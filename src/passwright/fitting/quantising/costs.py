@@ -19,7 +19,7 @@ from passwright.onnx.precision.integers.conversion import Quantise
 from passwright.onnx.precision.integers.formats import Integers
 from passwright.onnx.precision.integers.layers import Layer
 
-Costs = dict[Integers | None, float]
+LayerCosts = dict[Integers | None, float]
 """None stands for floats."""
 
 _SECONDS = 0.15
@@ -27,7 +27,7 @@ _WORTH_IT = 0.9
 """A kernel must take less than this share of the time of floats, as timing one layer alone flatters it."""
 
 
-def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> dict[str, Costs]:
+def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> dict[str, LayerCosts]:
     """By name, for each layer that is to be quantised."""
     calibration, wanted = prepared.recipe.calibration, set(fitter.wanted(prepared).get(general, ()))
     assert calibration is not None
@@ -45,10 +45,10 @@ def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> d
             layer.name: {rung: rung.size_of(layer) for rung in ladder if is_taken(layer, rung)} or {None: 0}
             for layer in layers
         }
-    runtime, timed = fitter.target.backends[0].runtime, dict[Hashable, Costs]()
+    runtime, timed = fitter.target.backends[0].runtime, dict[Hashable, LayerCosts]()
     kernels = [each for each in runtime.native_formats() if isinstance(each, Integers)]
     kernels = [each for each in kernels if each.weight_bits > 4 or general.weight_bits == 4]
-    costs: dict[str, Costs] = {}
+    costs: dict[str, LayerCosts] = {}
     for layer in layers:
         if layer.rows is None or layer.facts.tensor(layer.nodes[0].inputs[0]) is not None:
             costs[layer.name] = {None: 0}
@@ -60,10 +60,10 @@ def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> d
     return costs
 
 
-def _times(layer: Layer, kernels: Sequence[Integers], calibration: Calibration, runtime: Backend) -> Costs:
+def _times(layer: Layer, kernels: Sequence[Integers], calibration: Calibration, runtime: Backend) -> LayerCosts:
     """On one thread, in floats and in each kernel that the runtime has and that is faster."""
     report_progress(f"timing the kernels for '{layer.name}'")
-    node, costs = layer.nodes[0], Costs({None: 0})
+    node, costs = layer.nodes[0], LayerCosts({None: 0})
     rng, shape = np.random.default_rng(0), calibration.shape_read_by(layer)
     with contextlib.ExitStack() as files:
 

@@ -29,10 +29,9 @@ _KEEPING = frozenset({
 
 def thresholds_in(program: Program) -> Iterator[Threshold]:
     """Those on computed values that depend on the inputs."""
-    varying = set(program.inputs())
+    varying = program.following_inputs()
     for node in program.graph.nodes:
-        if node.op in CALLS and not varying.isdisjoint(node.all_input_nodes):
-            varying.add(node)
+        if node.op in CALLS and node in varying:
             for value, number in _bounds(node, program):
                 description = f"the bound {number:g} of the {_op(node)} '{node.name}'"
                 yield Threshold(value.name, number, description, _op(node) in ("eq", "ne"))

@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_arg
 
+from passwright.accuracy import ranges
 from passwright.base.errors import InputError
-from passwright.base.files import Draft, StrPath
+from passwright.base.files import DraftFile, StrPath
 from passwright.frontend.interface import Frontend
 from passwright.fx.analysis.effects import Effects
 from passwright.fx.analysis.inference import Inference
@@ -31,7 +32,7 @@ from passwright.fx.graph.nodes import (
     unpacks,
     value_of,
 )
-from passwright.fx.graph.program import INPUT_RANGES, Exported, Program, program_of
+from passwright.fx.graph.program import Exported, Program, program_of
 from passwright.fx.io import archives
 from passwright.passes.base import read_outcome, takes_program
 from passwright.passes.context import Context
@@ -143,7 +144,7 @@ class FxDialect(Frontend):
 
     def state_ranges(self, model: Any, text: str) -> None:
         meta = program_of(model).module.meta
-        meta["custom"] = {**meta.get("custom", {}), INPUT_RANGES: text}  # the only key that a file keeps
+        meta["custom"] = {**meta.get("custom", {}), ranges.METADATA_KEY: text}  # the only key that a file keeps
 
     def advice(self, model: Any) -> list[str]:
         return FxView(model).cautions()
@@ -159,7 +160,7 @@ class FxDialect(Frontend):
 
         return FxHarness(model)
 
-    def draft(self, model: Any, path: StrPath) -> AbstractContextManager[Draft]:
+    def draft(self, model: Any, path: StrPath) -> AbstractContextManager[DraftFile]:
         return archives.drafted(model, path)
 
     def _settle(self, model: Any) -> Any:

@@ -35,7 +35,7 @@ from passwright.fx.graph.nodes import (
     tensor_digest,
     value_of,
 )
-from passwright.fx.graph.program import INPUT_RANGES, Program, program_of
+from passwright.fx.graph.program import Program, program_of
 from passwright.fx.graph.subgraph import Subgraph, bind_inputs, subgraph
 from passwright.fx.graph.torch_internals import FakeTensor, pytree
 from passwright.fx.io import archives
@@ -104,7 +104,7 @@ class FxHarness(Harness):
         return any(isinstance(each, torch.SymInt) and free_unbacked_symbols(each) for each in sizes)
 
     def stated_ranges(self) -> dict[str, Interval]:
-        return ranges.from_text(self.program.module.meta.get("custom", {}).get(INPUT_RANGES, "{}"))
+        return ranges.from_text(self.program.module.meta.get("custom", {}).get(ranges.METADATA_KEY, "{}"))
 
     def interface_change(self) -> str | None:
         before, after = self.original.program, self.program

@@ -114,6 +114,11 @@ def names_of(node: Node) -> tuple[str, tuple[str, ...]]:
     return _names(registered_op(target))
 
 
+def quantises(node: Node) -> bool:
+    """Whether a call quantises, dequantises, or chooses the scale for that."""
+    return any(part in names_of(node)[0] for part in ("quantize", "choose_qparams"))
+
+
 @functools.lru_cache(maxsize=4096)
 def _names(target: Any) -> tuple[str, tuple[str, ...]]:
     if isinstance(target, OpOverload | OpOverloadPacket):

@@ -30,9 +30,6 @@ from passwright.fx.graph.torch_internals import MODULE_TABLES, input_tree, set_f
 
 Model = GraphModule | ExportedProgram
 
-INPUT_RANGES = "passwright.input_ranges"
-"""The key, in a module's `meta["custom"]`, of the ranges of inputs that it was made for."""
-
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 _OF_TRAINING = (OutputKind.LOSS_OUTPUT, OutputKind.GRADIENT_TO_PARAMETER, OutputKind.GRADIENT_TO_USER_INPUT)
 _ARGUMENTS = {torch.SymInt: SymIntArgument, torch.SymFloat: SymFloatArgument, torch.SymBool: SymBoolArgument}
@@ -80,6 +77,14 @@ class Program:
     def inputs(self) -> list[Node]:
         """The placeholders that the caller fills."""
         return list(self.graph.find_nodes(op="placeholder"))
+
+    def following_inputs(self) -> set[Node]:
+        """The inputs, and all nodes that are computed from them."""
+        found = set(self.inputs())
+        for node in self.graph.nodes:
+            if not found.isdisjoint(node.all_input_nodes):
+                found.add(node)
+        return found
 
     def state_behind(self, node: Node) -> Any:
         """The weight or other object that a node stands for; None for an input or a call."""

@@ -20,7 +20,7 @@ from torch.export.pt2_archive import PT2ArchiveReader
 from torch.fx import GraphModule
 
 from passwright.base.errors import InputError, first_line, logger_silenced, root_cause
-from passwright.base.files import Draft, StrPath, open_binary
+from passwright.base.files import DraftFile, StrPath, open_binary
 from passwright.fx.graph.torch_internals import LOADER_LOG, load_archive, register_quantised_ops, stand_in_for_tree_type
 from passwright.fx.io.vetting import hazards
 
@@ -102,14 +102,14 @@ def _read(file: BinaryIO, *, restricts_pickles: bool, imports: bool) -> Any:
 
 
 @contextlib.contextmanager
-def drafted(model: Any, path: StrPath) -> Iterator[Draft]:
+def drafted(model: Any, path: StrPath) -> Iterator[DraftFile]:
     """Write the program under a scratch name, from which it can be published as `path`."""
     if isinstance(model, GraphModule):
         raise InputError(
             f"cannot write {path}: a .pt2 file holds an ExportedProgram; make one with torch.export.export"
         )
     origin = getattr(model, _ORIGIN, _Origin([], {}))
-    with Draft(path, origin.files) as draft:
+    with DraftFile(path, origin.files) as draft:
         with draft.opened() as file, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No complete tensor found")  # said of any transposed weight
             try:

@@ -116,9 +116,8 @@ class Rewriter(Workspace):
             return False
         for old, new in pairs:
             same = layout(value_of(old)) == layout(value_of(new))
-            if self.program.in_autocast and getattr(value_of(old), "dtype", None) != getattr(
-                value_of(new), "dtype", None
-            ):
+            old_dtype, new_dtype = (getattr(value_of(each), "dtype", None) for each in (old, new))
+            if self.program.in_autocast and old_dtype != new_dtype:
                 return False  # autocast treats the new ops otherwise
             if not same and not (node is anchor and self.inference.tolerates(old, new, self.effects)):
                 return False

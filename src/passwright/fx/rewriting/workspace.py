@@ -22,10 +22,8 @@ class Workspace:
         """For a body, `around` holds the effects of the graphs that it is in."""
         self.program, self._around = program_of(model), around
         self.effects, self.inference = Effects(self.program), Inference(self.program.graph)
-        self.scope, self.is_edge = (
-            Scope(self.program),
-            is_edge(program_of(self.program.model).graph) or is_edge(self.program.graph),
-        )
+        self.scope = Scope(self.program)
+        self.is_edge = is_edge(program_of(self.program.model).graph) or is_edge(self.program.graph)
         self.orphans: set[str] = set()
         """The paths of weights and submodules that lost a reader."""
         self._held: set[str] = set()

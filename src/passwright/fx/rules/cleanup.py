@@ -1,20 +1,17 @@
 """Passes that remove work: dead code, and calls that were made before."""
 
-import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
-from passwright.fx.graph.nodes import CALLS, call_key, names_of
+from passwright.fx.graph.nodes import CALLS, call_key, quantises
 from passwright.fx.graph.torch_internals import is_erased
 from passwright.fx.rewriting.replace import Rewriter, in_each_graph
 from passwright.fx.rewriting.workspace import Draft
 from passwright.passes.base import Pass
 from passwright.passes.context import Context
-
-_QUANTISING = re.compile("quantize|choose_qparams")
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class ShareSubexpression(Pass):
             # What a module reads is not among its arguments, so any write may have changed it.
             if node in effects.impure or (node.op == "call_module" and effects.has_writes):
                 continue
-            if _QUANTISING.search(names_of(node)[0]):  # a backend takes each op with quantisers of its own
+            if quantises(node):  # a backend takes each op with quantisers of its own
                 continue
             twin, draft = seen.setdefault(call_key(node), node), Draft(rewriter, node)
             if twin is node:

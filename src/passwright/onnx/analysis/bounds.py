@@ -52,11 +52,11 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
 class Bounds:
     """`bounds[value]`, for the values of the main graph. Of what it can't follow, it knows only the dtype's range."""
 
-    def __init__(
-        self, facts: Facts, given: Mapping[ir.Value, Interval] | None = None, longest: float = math.inf
-    ) -> None:
-        """`given` is assumed of the inputs, and no dynamic dimension is taken to be above `longest`."""
-        self._facts, self._longest, self._known = facts, longest, dict(given or {})
+    def __init__(self, facts: Facts, ranges: Mapping[str, Interval] | None = None, longest: float = math.inf) -> None:
+        """The inputs are taken to be within their `ranges`, by name, and no dynamic dimension to be above `longest`."""
+        self._facts, self._longest = facts, longest
+        fed = {value.name: value for value in facts.model.graph.inputs}
+        self._known = {fed[name]: interval for name, interval in (ranges or {}).items() if name in fed}
         for node in facts.model.graph:
             for position, value in enumerate(node.outputs):
                 with contextlib.suppress(Unknown):

@@ -20,10 +20,24 @@ def downstream(starts: Iterable[ir.Value], graph: ir.Graph) -> set[ir.Value]:
     return found
 
 
+def upstream(ends: Iterable[ir.Value]) -> set[ir.Value]:
+    """These values, and all from whose contents they are computed."""
+    found = set(ends)
+    pending = list(found)
+    while pending:
+        if (maker := pending.pop().producer()) is not None and not reads_only_sizes(maker):
+            new = set(reads(maker)) - found
+            found |= new
+            pending += new
+    return found
+
+
+def following_contents(graph: ir.Graph) -> set[ir.Value]:
+    """The values that depend on the contents of some inputs, and not just on their sizes."""
+    return downstream((value for value in graph.inputs if not value.is_initializer()), graph)
+
+
 def inputs_behind(ends: Iterable[ir.Value], graph: ir.Graph) -> list[ir.Value]:
     """The inputs from whose contents these values are computed."""
-    found = set(ends)
-    for node in reversed(graph):
-        if not reads_only_sizes(node) and not found.isdisjoint(node.outputs):
-            found.update(reads(node))
+    found = upstream(ends)
     return [value for value in graph.inputs if value in found and not value.is_initializer()]

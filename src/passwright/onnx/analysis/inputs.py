@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from passwright.base.interval import EMPTY, Interval
 from passwright.onnx.analysis.facts import Facts
+from passwright.onnx.analysis.flows import following_contents, upstream
 from passwright.onnx.graph.operators import ARRAY_DTYPES, COMPARISONS, RESHAPES, attribute
-from passwright.onnx.graph.walk import is_standard, label, op_name, reads
+from passwright.onnx.graph.walk import is_standard, label, op_name
 from passwright.verification.harness import InputSpec, Threshold
 from passwright.verification.inputs.landmarks import LARGEST_BOUND, Line, landmarks, line_with_constant
 
@@ -170,13 +171,9 @@ def _multiplies_a_fill(start: ir.Value, facts: Facts) -> bool:
 
 def _behind_sizes(graph: ir.Graph) -> set[ir.Value]:
     """The values whose contents decide how large some tensor is, or how long a loop runs."""
-    found = set[ir.Value]()
-    for node in reversed(graph):
-        if node.op_type in _SIZING:
-            found.update(filter(None, node.inputs[_SIZING[node.op_type] :][: _SIZING_COUNT.get(node.op_type)]))
-        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.outputs):
-            found.update(reads(node))
-    return found
+    sizing = (node for node in graph if node.op_type in _SIZING)
+    operands = (node.inputs[_SIZING[node.op_type] :][: _SIZING_COUNT.get(node.op_type)] for node in sizing)
+    return upstream(value for each in operands for value in each if value is not None)
 
 
 def _landmarks(start: ir.Value, facts: Facts) -> tuple[float, ...]:
@@ -231,12 +228,3 @@ def thresholds_in(facts: Facts) -> Iterator[Threshold]:
                 yield Threshold(
                     value.name or "", number, f"{what} of the {node.op_type} '{label(node)}'", node.op_type == "Equal"
                 )
-
-
-def following_contents(graph: ir.Graph) -> set[ir.Value]:
-    """The values that depend on the contents of some inputs, and not just on their sizes."""
-    varying = {value for value in graph.inputs if not value.is_initializer()}
-    for node in graph:
-        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(reads(node)):
-            varying.update(node.outputs)
-    return varying

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import Facts
+from passwright.onnx.analysis.flows import inputs_behind
 from passwright.onnx.analysis.inputs import KEEP_VALUES
-from passwright.onnx.decoders.flows import inputs_behind
 from passwright.onnx.graph.operators import attribute
 from passwright.onnx.graph.walk import is_standard, op_name, subgraphs
 from passwright.onnx.rewriting.conditions import inputs

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from passwright.base.errors import InputError, first_line
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.facts import Facts
-from passwright.onnx.decoders.flows import downstream, reads_only_sizes
+from passwright.onnx.analysis.flows import downstream, reads_only_sizes
 from passwright.onnx.graph.operators import BROADCASTING, COMPARISONS
 from passwright.onnx.graph.walk import defined, label, op_name
 from passwright.onnx.io.reference_session import session_from
@@ -34,7 +34,7 @@ FactsAt = Callable[[int, int], Facts]
 """The facts when the cache has so many entries, and so many tokens are new."""
 
 
-class Table(NamedTuple):
+class PositionTable(NamedTuple):
     value: ir.Value
     uses: list[tuple[ir.Node, int]]
     rows: np.ndarray
@@ -43,7 +43,9 @@ class Table(NamedTuple):
     """The value's, for all the new tokens."""
 
 
-def position_tables(facts_at: FactsAt, ports: Sequence[Port], capacity: int, width: int, batch: int) -> list[Table]:
+def position_tables(
+    facts_at: FactsAt, ports: Sequence[Port], capacity: int, width: int, batch: int
+) -> list[PositionTable]:
     """For a cache that takes `width` tokens at a time. The `ports` are the model's own inputs for positions."""
     first, second = facts_at(_PROBED, 1), facts_at(_PROBED + 1, 1)
     graph, given = first.model.graph, {port.name: port for port in ports}
@@ -64,13 +66,15 @@ def position_tables(facts_at: FactsAt, ports: Sequence[Port], capacity: int, wid
     if any(each[value].shape != probes[0][value].shape for each in rows for value in chosen):
         raise InputError(f"the model has fewer than {capacity} positions; ask for a smaller cache")
     tables = (
-        Table(value, list(_uses(value, contents)), np.stack([each[value] for each in rows]), whole[value].shape)
+        PositionTable(value, list(_uses(value, contents)), np.stack([each[value] for each in rows]), whole[value].shape)
         for value in chosen
     )
     return [table for table in tables if (table.rows != table.rows[:1]).any()]
 
 
-def look_up(tables: Sequence[Table], positions: ir.Value, sizes: tuple[int, int], editor: Editor, facts: Facts) -> None:
+def look_up(
+    tables: Sequence[PositionTable], positions: ir.Value, sizes: tuple[int, int], editor: Editor, facts: Facts
+) -> None:
     """Make the readers of each value read its table at the `positions`. Those have the `sizes` of the `facts`."""
     for table in tables:
         made: dict[int, ir.Value] = {}
@@ -91,7 +95,9 @@ def _uses(value: ir.Value, contents: set[ir.Value]) -> Iterator[tuple[ir.Node, i
             yield node, position
 
 
-def _looked_up(table: Table, rank: int, positions: ir.Value, sizes: tuple[int, int], editor: Editor) -> ir.Value:
+def _looked_up(
+    table: PositionTable, rank: int, positions: ir.Value, sizes: tuple[int, int], editor: Editor
+) -> ir.Value:
     (batch, width), op, ones = sizes, editor.op, (1,) * (rank - len(table.shape))
     single, shape = (*ones, *table.rows.shape[1:]), (*ones, *table.shape)
     axes = [axis for axis, (one, all_) in enumerate(zip(single, shape)) if one != all_]

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from passwright.base.errors import InputError
 from passwright.onnx.analysis.facts import Facts
+from passwright.onnx.analysis.flows import downstream, inputs_behind
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.inputs import input_specs
 from passwright.onnx.decoders.carrying import Continued, continued_inputs, feeding
-from passwright.onnx.decoders.flows import downstream, inputs_behind
 from passwright.onnx.decoders.opening import Merged, open_up
 from passwright.onnx.editing.interface import named
 from passwright.onnx.graph.walk import is_standard

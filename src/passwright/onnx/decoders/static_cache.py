@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from passwright.base.errors import InputError
 from passwright.onnx.analysis.facts import Facts, static
+from passwright.onnx.analysis.flows import downstream, reads_only_sizes
 from passwright.onnx.analysis.inference import facts_about
-from passwright.onnx.decoders.flows import downstream, reads_only_sizes
 from passwright.onnx.decoders.fused_attention import closing
 from passwright.onnx.decoders.metadata import state_of, write_state
 from passwright.onnx.decoders.opening import is_idle

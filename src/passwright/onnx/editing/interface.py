@@ -21,10 +21,8 @@ from passwright.passes.base import Pass
 from passwright.verification.edits import Comparison, Edit, EditTrial
 from passwright.verification.executable import Values
 
-INPUT_RANGES = "passwright.input_ranges"
-"""The key, in a model's metadata, of the ranges of inputs that it was made for."""
 STATE = "passwright.state"
-"""The key of the roles that the inputs and outputs of a model with a static cache have."""
+"""The key, in a model's metadata, of the roles that the inputs and outputs of a model with a static cache have."""
 
 _MOST_SUGGESTED = 5000
 
@@ -105,8 +103,8 @@ class Rename(Edit):
                 value.name = taken.claim(str(value.name))
         for value, name in zip(renamed, self.names.values()):
             value.name = name
-        if (stated := model.metadata_props.get(INPUT_RANGES)) is not None:
-            model.metadata_props[INPUT_RANGES] = ranges.as_text(_renamed(ranges.from_text(stated), self.names))
+        if (stated := model.metadata_props.get(ranges.METADATA_KEY)) is not None:
+            model.metadata_props[ranges.METADATA_KEY] = ranges.as_text(_renamed(ranges.from_text(stated), self.names))
         if (state := model.metadata_props.get(STATE)) is not None:
             model.metadata_props[STATE] = json.dumps(_with_texts_renamed(json.loads(state), self.names))
         return any(old != new for old, new in self.names.items())

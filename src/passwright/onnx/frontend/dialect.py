@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 import onnx
+from passwright.accuracy import ranges
 from passwright.base.errors import InputError
-from passwright.base.files import Draft, StrPath
+from passwright.base.files import DraftFile, StrPath
 from passwright.base.gc import full_collections_deferred
 from passwright.frontend.interface import Frontend
 from passwright.onnx.analysis.facts import UNEQUAL_DIMENSIONS
 from passwright.onnx.analysis.view import OnnxView
-from passwright.onnx.editing.interface import INPUT_RANGES
 from passwright.onnx.frontend import fusing, pipelines
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.fingerprint import fingerprint
@@ -126,11 +126,11 @@ class OnnxDialect(Frontend):
 
         return OnnxHarness(model, files=[] if file is None else [Path(file)])
 
-    def draft(self, model: ir.Model, path: StrPath) -> AbstractContextManager[Draft]:
+    def draft(self, model: ir.Model, path: StrPath) -> AbstractContextManager[DraftFile]:
         return writer.drafted(model, path)
 
     def state_ranges(self, model: ir.Model, text: str) -> None:
-        model.metadata_props[INPUT_RANGES] = text
+        model.metadata_props[ranges.METADATA_KEY] = text
 
     def advice(self, model: ir.Model) -> list[str]:
         notes, defaults = [], sum(value.is_initializer() for value in model.graph.inputs)

@@ -22,7 +22,6 @@ from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.inputs import KEEP_VALUES, input_specs, thresholds_in
 from passwright.onnx.analysis.quantised import zero_point_of
 from passwright.onnx.analysis.view import PARTITION_DOMAIN, OnnxView
-from passwright.onnx.editing.interface import INPUT_RANGES
 from passwright.onnx.frontend.narrow_floats import (
     NARROW_FLOATS,
     mentioned_dtypes,
@@ -99,7 +98,7 @@ class OnnxHarness(Harness):
         return any(spec.sets_sizes and spec.dtype and is_float(spec.dtype) for spec in self.inputs)
 
     def stated_ranges(self) -> dict[str, Interval]:
-        return ranges.from_text(self.model.metadata_props.get(INPUT_RANGES, "{}"))
+        return ranges.from_text(self.model.metadata_props.get(ranges.METADATA_KEY, "{}"))
 
     def state(self, pairs: Mapping[str, str], sample: Values | None = None) -> State | None:
         from passwright.onnx.decoders.metadata import state_of

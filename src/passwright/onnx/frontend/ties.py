@@ -10,7 +10,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.analysis.inputs import following_contents
+from passwright.onnx.analysis.flows import following_contents
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.operators import attribute

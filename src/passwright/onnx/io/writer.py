@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 import onnx
 from passwright.base.errors import InputError
-from passwright.base.files import Draft, StrPath, atomic_write, is_scratch, locked, writing_to
+from passwright.base.files import DraftFile, StrPath, atomic_write, is_scratch, locked, writing_to
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import Copier
 from passwright.onnx.graph.names import names_of
@@ -38,7 +38,7 @@ def write(model: ir.Model, path: StrPath) -> None:
 
 
 @contextlib.contextmanager
-def drafted(model: ir.Model, path: StrPath) -> Iterator[Draft]:
+def drafted(model: ir.Model, path: StrPath) -> Iterator[DraftFile]:
     """Write the model under a scratch name, from which it can be published as `path`."""
     if model.meta.get(SHARED_FILES):
         raise InputError("the model shares its compiled code with another, so copy the files that `compile` wrote")
@@ -46,7 +46,7 @@ def drafted(model: ir.Model, path: StrPath) -> Iterator[Draft]:
     is_pair = _wants_data_file(model, large) and not is_text
     if (owner := other_reader(model, Path(path), [Path(path)])) is not None:
         raise InputError(f"cannot write {path}: {owner} keeps its weights there")
-    with _PairDraft(path, model) if is_pair else Draft(path, sources(model)) as draft:
+    with _PairDraft(path, model) if is_pair else DraftFile(path, sources(model)) as draft:
         try:
             with draft.opened() as file:
                 if isinstance(draft, _PairDraft):
@@ -179,7 +179,7 @@ def _write_embedded(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol]
     file.write(proto.SerializeToString())
 
 
-class _PairDraft(Draft):
+class _PairDraft(DraftFile):
     """A model and its data file. The two can't be replaced at once, so the data first has an interim name.
 
     At every moment, the target names data that is whole and its own.

@@ -87,11 +87,12 @@ def gather_elements_as_gather(node: ir.Node, op: Builder) -> Replacement:
         return None
     places = np.ix_(*(np.arange(1 if at == axis else size) for at, size in enumerate(picked)))
     starts = sum(place * math.prod(dims[at + 1 :]) for at, place in enumerate(places))
-    along = op.Cast(_from_the_front(indices, dims[axis], op), to=ir.DataType.INT64)
+    along = op.Cast(from_the_front(indices, dims[axis], op), to=ir.DataType.INT64)
     return op.Gather(op.Reshape(x, [-1]), op.Add(op.Mul(along, math.prod(dims[axis + 1 :])), np.asarray(starts)))
 
 
-def _from_the_front(indices: ir.Value, length: int, op: Builder) -> Any:
+def from_the_front(indices: ir.Value, length: int, op: Builder) -> Any:
+    """The same places along an axis, with no negative index."""
     return op.Where(op.Less(indices, 0), op.Add(indices, length), indices)
 
 
@@ -100,7 +101,7 @@ def gather_elements_from_the_front(node: ir.Node, op: Builder) -> Replacement:
     """A GatherElements is one whose negative indices have the length of the axis added."""
     x, indices = inputs(node)
     (length,) = static([op.dims(x)[_axis(node, op)]])
-    return op.copy(node, x, _from_the_front(indices, length, op))
+    return op.copy(node, x, from_the_front(indices, length, op))
 
 
 @lowering_rule("Split")

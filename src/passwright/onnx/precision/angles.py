@@ -48,10 +48,7 @@ class TabulateAngles(Pass):
         if not waves:
             return False
         editor, changed = Editor(model), False
-        given = {
-            value: self.input_ranges[str(value.name)] for value in model.graph.inputs if value.name in self.input_ranges
-        }
-        bounds = Bounds(editor.facts, given)
+        bounds = Bounds(editor.facts, self.input_ranges)
         for node in waves:
             with contextlib.suppress(Unknown):
                 angle = _linear(inputs(node)[0], editor.facts)

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from passwright.base.interval import Interval
 from passwright.onnx.analysis.arguments import reduced_axes
 from passwright.onnx.analysis.facts import MAX_ELEMENTS, Facts
+from passwright.onnx.analysis.flows import following_contents
 from passwright.onnx.analysis.inference import facts_about
-from passwright.onnx.analysis.inputs import following_contents
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.operators import COMPARISONS, attribute
 from passwright.onnx.graph.walk import inner_nodes, is_quantised, is_standard, reads, subgraphs

@@ -24,9 +24,8 @@ class Int32(Format):
 
     def limits(self, model: ir.Model, nodes: Collection[ir.Node], statistics: Statistics) -> Limits:
         """The nodes with a value that might not fit, for inputs within their ranges. The size of a tensor does fit."""
-        facts, stated = facts_about(model), statistics[Ranges()]
-        given = {value: stated[value.name] for value in model.graph.inputs if value.name in stated}
-        bounds = Bounds(facts, given, LONGEST_DIMENSION)
+        facts = facts_about(model)
+        bounds = Bounds(facts, statistics[Ranges()], LONGEST_DIMENSION)
 
         def fits(value: ir.Value | None) -> bool:
             elements = facts[value].elements if value else None

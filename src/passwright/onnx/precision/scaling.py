@@ -108,10 +108,10 @@ class Rescale(Pass):
 class _Scaler:
     def __init__(self, editor: Editor, peaks: Mapping[str, Interval], input_ranges: Mapping[str, Interval]) -> None:
         self._editor, self._facts, self._changed = editor, editor.facts, False
-        given = {value: input_ranges[str(value.name)] for value in editor.graph.inputs if value.name in input_ranges}
-        bounds, masked = Bounds(self._facts, given), Masks(self._facts, -FILL / 4).values
+        bounds, masked = Bounds(self._facts, input_ranges), Masks(self._facts, -FILL / 4).values
         # A mask that is fed may hold any fill, which its repair sorts out.
-        fed_masks = {copy for value, stated in given.items() if stated.low == -math.inf for copy in with_copies(value)}
+        unbounded = {name for name, stated in input_ranges.items() if stated.low == -math.inf}
+        fed_masks = {copy for value in editor.graph.inputs if value.name in unbounded for copy in with_copies(value)}
         self._peaks: dict[ir.Value, Peak] = {}
         for value in (*editor.graph.inputs, *(value for node in editor.nodes for value in node.outputs)):
             if self._facts[value].dtype == ir.DataType.FLOAT and value.name in peaks and value not in fed_masks:

@@ -10,9 +10,10 @@ import onnx_ir as ir
 from passwright.onnx.analysis.arguments import permutation, slices, static_slice
 from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.analysis.facts import static
+from passwright.onnx.analysis.flows import upstream
 from passwright.onnx.analysis.sizes import Dim
 from passwright.onnx.graph.operators import attribute
-from passwright.onnx.graph.walk import reads, use_count
+from passwright.onnx.graph.walk import use_count
 from passwright.onnx.rewriting.builder import Builder
 from passwright.onnx.rewriting.conditions import both_ways, inputs, made_by, private_to, scalar, uniform
 from passwright.onnx.rewriting.rounding import require_smooth_users
@@ -93,12 +94,7 @@ def match_attention(node: ir.Node, op: Builder) -> Attention:
 
 def _float_inputs_behind(value: ir.Value, op: Builder) -> set[ir.Value]:
     """The model's inputs from which a NaN could come. One that reaches the values too spoils the result anyway."""
-    seen, pending = {value}, [value]
-    while pending:
-        if (maker := pending.pop().producer()) is not None and maker.op_type not in ("Shape", "Size"):
-            pending += (new := [each for each in reads(maker) if each not in seen])
-            seen.update(new)
-    return {each for each in seen if each.is_graph_input() and op.dtype(each).is_floating_point()}
+    return {each for each in upstream([value]) if each.is_graph_input() and op.dtype(each).is_floating_point()}
 
 
 def _with_one_batch(operands: list[ir.Value], bias: ir.Value | None, node: ir.Node, op: Builder) -> list[ir.Value]:

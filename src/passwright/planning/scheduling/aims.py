@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 from passwright.planning.scheduling.schedule import FALLBACK, Edges, Schedule, reverse
 
-Options = Sequence[Sequence[int]]
+LaneOptions = Sequence[Sequence[int]]
 """For each unit, the lanes that take it, by priority. Empty for one that only the fallback has."""
 
 
-def few_partitions(predecessors: Edges, options: Options) -> Schedule:
+def few_partitions(predecessors: Edges, options: LaneOptions) -> Schedule:
     """Every unit that a backend takes is on one. Built from the start and from the end, whichever does better."""
     end = len(options) - 1
     forward = _longest_first(predecessors, options)
@@ -26,7 +26,7 @@ def few_partitions(predecessors: Edges, options: Options) -> Schedule:
     )
 
 
-def _longest_first(predecessors: Edges, options: Options) -> Schedule:
+def _longest_first(predecessors: Edges, options: LaneOptions) -> Schedule:
     """Open, each time, the best lane for the ready unit that has most partitions still ahead, and fill it."""
     successors = reverse(predecessors)
     # For each unit and each of its lanes, the partitions that must follow along some path.
@@ -71,7 +71,7 @@ def _longest_first(predecessors: Edges, options: Options) -> Schedule:
 
 def quickest_lanes(
     order: Sequence[int],
-    options: Options,
+    options: LaneOptions,
     seconds: Callable[[int, int], float],
     switch: Callable[[int, int, int], float],
 ) -> list[int]:

@@ -8,8 +8,6 @@ import numpy as np
 from passwright.base.spool import Spool
 from passwright.verification.executable import Values
 
-_HELD_OUT_ONE_IN = 4
-
 
 class Sample(NamedTuple):
     feed: Values

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from passwright.verification.executable import Values
-from passwright.verification.sequences.scripts import Run, Script, pasts_at
+from passwright.verification.sequences.scripts import Runnable, Script, pasts_at
 from passwright.verification.sequences.state import Past, State
 
-Stepper = tuple[State, Run]
+WithState = tuple[State, Runnable]
 """A model, with what it carries."""
 
 _PADDING = 2
@@ -23,7 +23,7 @@ def stops_for(state: State) -> list[int]:
 
 
 def stepwise_comparisons(
-    script: Script, original: Stepper, static: Stepper, takes_padding: bool
+    script: Script, original: WithState, static: WithState, takes_padding: bool
 ) -> Iterator[tuple[Values, Values]]:
     """Pairs of the expected and the actual outputs. If the original `takes_padding`, one sequence starts with some."""
     stops = stops_for(static[0])
@@ -36,7 +36,7 @@ def stepwise_comparisons(
             yield _compared(dataclasses.replace(past, is_open=is_open), script, original, static)
 
 
-def _compared(past: Past, script: Script, original: Stepper, static: Stepper) -> tuple[Values, Values]:
+def _compared(past: Past, script: Script, original: WithState, static: WithState) -> tuple[Values, Values]:
     (state, run), (static_state, run_static) = original, static
     decoder, static_decoder = state.decoder, static_state.decoder
     assert decoder is not None and static_decoder is not None and static_decoder.width and static_decoder.capacity

@@ -17,7 +17,7 @@ OWN_STEPS = 64
 """So many steps are derived one by one. A longer text then starts over."""
 _LONGEST_STRIDE = 128
 
-Run = Callable[[Values], Values]
+Runnable = Callable[[Values], Values]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Script:
         return self.fixed | {name: np.concatenate([each[name] for each in steps], 1) for name in steps[0]}
 
 
-def scripts_from(samples: Sequence[Values], state: State, run: Run, count: int, length: int) -> list[Script]:
+def scripts_from(samples: Sequence[Values], state: State, run: Runnable, count: int, length: int) -> list[Script]:
     """A decoder's samples are prompts, each the start of a text. Those of any other model are steps of one signal."""
     if state.decoder is not None:
         prompts = itertools.islice(itertools.cycle(samples), count)
@@ -48,7 +48,7 @@ def scripts_from(samples: Sequence[Values], state: State, run: Run, count: int, 
     return [Script(steps, {name: array for name, array in samples[0].items() if name in carried})]
 
 
-def pasts_at(stops: Iterable[int], script: Script, state: State, run: Run) -> Iterator[Past]:
+def pasts_at(stops: Iterable[int], script: Script, state: State, run: Runnable) -> Iterator[Past]:
     """What the sequence holds after each of these numbers of steps, which rise."""
     past, done = Past(), 0
     stride = 1 if state.decoder is None else state.decoder.width or _LONGEST_STRIDE
@@ -65,7 +65,7 @@ def pasts_at(stops: Iterable[int], script: Script, state: State, run: Run) -> It
         yield past
 
 
-def _continued(sample: Values, state: State, run: Run, length: int, seed: int) -> Script:
+def _continued(sample: Values, state: State, run: Runnable, length: int, seed: int) -> Script:
     """The sample's tokens, and then those that the model itself would draw. The sample's cache plays no part."""
     decoder = state.decoder
     assert decoder is not None

@@ -8,18 +8,18 @@ import onnx_ir as ir
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import RESHAPES, attribute, optional_input
 from passwright.onnx.graph.walk import is_standard, use_count
-from passwright.onnx.precision.integers.layers import Operand, weight_position
+from passwright.onnx.precision.integers.layers import OperandPlace, weight_position
 from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.errors import Unknown
 
 NORMS = ("LayerNormalization", "RMSNormalization")
 
-_Scaled = list[tuple[Operand, int]]
+_Scaled = list[tuple[OperandPlace, int]]
 """Constants, each with the axis along which it follows a value's channels, counted from the end."""
 
 
-def multiply(operand: Operand, factors: np.ndarray, axis: int, editor: Editor) -> None:
+def multiply(operand: OperandPlace, factors: np.ndarray, axis: int, editor: Editor) -> None:
     """Multiply a constant by a factor for each place along an axis, counted from the end."""
     spread, tensor = factors.reshape(-1, *[1] * (-axis - 1)), editor.facts.tensor(operand.value)
     assert tensor is not None and operand.value is not None
@@ -46,20 +46,20 @@ def absorbers(value: ir.Value, axis: int, editor: Editor) -> _Scaled | None:
         if node.op_type in RESHAPES:
             return through(0) if axis == -1 and facts.dims(node.inputs[0])[-1:] == (channels,) else None
         if node.op_type == "Mul" and constants:
-            return [(Operand(node, constants[0]), axis)]
+            return [(OperandPlace(node, constants[0]), axis)]
         if node.op_type == "Add" and len(constants) == 1:
             rest = through(1 - constants[0]) if facts.dims(node.inputs[1 - constants[0]])[axis] == channels else None
-            return rest and [(Operand(node, constants[0]), axis), *rest]
+            return rest and [(OperandPlace(node, constants[0]), axis), *rest]
     except (IndexError, Unknown):
         return None
     has_bias = optional_input(node, 2) is not None
     if 1 not in constants or (has_bias and 2 not in constants):
         return None
-    bias = [(Operand(node, 2), -1)] if has_bias else []
+    bias = [(OperandPlace(node, 2), -1)] if has_bias else []
     if node.op_type in NORMS:
-        return [(Operand(node, 1), -1), *bias] if axis == -1 else None
+        return [(OperandPlace(node, 1), -1), *bias] if axis == -1 else None
     if node.op_type == "Conv" and axis == 1 - len(facts.dims(value)):
-        return [(Operand(node, 1), axis - 1), *bias]
+        return [(OperandPlace(node, 1), axis - 1), *bias]
     if node.op_type in ("Gemm", "MatMul") and axis == -1 and weight_position(node, facts):
-        return [(Operand(node, 1), -2 if attribute(node, "transB", 0) else -1), *bias]
+        return [(OperandPlace(node, 1), -2 if attribute(node, "transB", 0) else -1), *bias]
     return None

@@ -52,7 +52,7 @@ class Calibration:
         self._facts, self.statistics, self._fits_samples = facts, statistics, fits_samples
         graph, self._stated = facts.model.graph, statistics[Ranges()]
         self._values = {value.name: value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
-        self._bounds = Bounds(facts, {v: self._stated[str(v.name)] for v in graph.inputs if v.name in self._stated})
+        self._bounds = Bounds(facts, self._stated)
         self._rounded: dict[tuple[object, ...], Rounded] = {}
 
     def grid(self, name: str | None, bits: int) -> Grid:

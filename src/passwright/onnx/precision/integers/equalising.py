@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from passwright.onnx.graph.walk import use_count
 from passwright.onnx.precision.integers.absorbing import absorbers, multiply
-from passwright.onnx.precision.integers.layers import Layer, Operand, layers_of
+from passwright.onnx.precision.integers.layers import Layer, OperandPlace, layers_of
 from passwright.onnx.precision.integers.observers import ChannelPeaks, Channels, ChannelSizes
 from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.editor import Editor
@@ -73,7 +73,7 @@ class EqualiseChannels(Pass):
             divided = value if earlier else editor.insert(layers[0].nodes[0], "Mul", value, 1 / factors)
             for layer in layers:
                 editor.set_input(layer.nodes[0], 0, divided)
-                multiply(Operand(layer.nodes[0], 1), factors, 1 - layer.output_axis - len(layer.shape), editor)
+                multiply(OperandPlace(layer.nodes[0], 1), factors, 1 - layer.output_axis - len(layer.shape), editor)
             changed = True
         editor.finish()
         return changed

@@ -24,7 +24,7 @@ from passwright.onnx.precision.floats import RoundingFormat
 from passwright.onnx.precision.integers.equalising import EqualiseChannels, watch_channels
 from passwright.onnx.precision.integers.grids import LARGEST_INT16, UNSIGNED, Grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of, weight_position
-from passwright.onnx.precision.integers.observers import OpenScores
+from passwright.onnx.precision.integers.observers import LEAST_FILL, OpenScores
 from passwright.onnx.precision.integers.operands import Role, float_outputs, is_quantisable, keeps_grid, roles
 from passwright.onnx.precision.integers.preparing import ScaleRows, SplitNormScales
 from passwright.onnx.precision.integers.rounding import Rounded
@@ -41,7 +41,6 @@ LayerBuilder = Callable[[ir.Node, ir.Value], Any]
 BLOCK = 32
 _CLOSED = 12
 """A score this far below another gets less than one 16-bit step of the Softmax."""
-_LEAST_FILL = 1000.0
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ class Integers(RoundingFormat):
             scores = scores.hull(each)
         # The repair levels all that lies below half of the fill, which no open score may reach.
         fill = -2 * (_CLOSED + 2 * scores.hull(Interval(0, 0)).peak)
-        masks = [ShiftMasks(fill), RepairMasks(fill, _LEAST_FILL)]
+        masks = [ShiftMasks(fill), RepairMasks(fill, LEAST_FILL)]
         return [*masks, TabulateAngles(statistics[Ranges()]), ScaleRows(), equalising, TameStreams(statistics)]
 
     def weight_from(self, layer: Layer, rounded: Rounded, op: Builder) -> tuple[ir.Value, ...]:

@@ -15,7 +15,7 @@ from passwright.onnx.precision.integers.observers import Rows
 _SMALLEST_TABLE = 4096
 
 
-class Operand(NamedTuple):
+class OperandPlace(NamedTuple):
     node: ir.Node
     position: int
 
@@ -86,15 +86,15 @@ class Layer:
         return Rows(kernel, dilations, tuple(attribute(node, "pads", halves * 2)))
 
     @property
-    def bias(self) -> Operand | None:
+    def bias(self) -> OperandPlace | None:
         """Where a constant for each channel can be added for free. Nothing need be there yet."""
         node, result = self.nodes[0], self.nodes[0].outputs[0]
         if len(self.nodes) > 1 or self.rows is None:
             return None
         if self.op_type != "MatMul":
-            place = Operand(node, 2)
+            place = OperandPlace(node, 2)
         elif use_count(result) == 1 and result.uses() and is_standard((use := next(iter(result.uses()))).node, "Add"):
-            place = Operand(use.node, 1 - use.idx)
+            place = OperandPlace(use.node, 1 - use.idx)
         else:
             return None
         tensor = self.facts.tensor(place.value)
