@@ -37,3 +37,10 @@ def test_a_pytorch_program():
     result = pw.compile(export(lambda x: (-x.relu()).relu() + 1, x), pw.ops("relu", "mul", "add"))
     assert len(result.plan.partitions) == 1 and result.verification
     torch.testing.assert_close(result.model.module()(x), torch.ones(2, 3))
+
+
+def test_the_next_step_names_an_approximation_that_would_mend_the_cut():
+    model = parse_model("(float[4,8] x) => (y) { a = Sigmoid(x) b = Erf(a) y = Sigmoid(b) }")
+    feed = {"x": normal(4, 8)}
+    assert pw.compile(model, "nnapi", inputs=feed).outcome.next_step.startswith("--approximate may replace Erf")
+    assert pw.compile(model, "nnapi", inputs=feed, approximate=True).outcome.level == "pass"

@@ -97,6 +97,8 @@ class Build:
     """Where the accuracy was measured."""
     measured: Measurement | None = None
     plan: Plan | None = None
+    remedies: Sequence[str] = ()
+    """The options that may put more of the plan's nodes on a device."""
     ranking: ErrorRanking | None = None
     is_written: bool = False
 
@@ -123,6 +125,7 @@ class Build:
             verification=self.verification,
             culprits=self.left_out,
             accuracy=self.accuracy,
+            remedies=self.remedies,
             plan=self.plan,
             notes=self.notes,
         )

@@ -53,7 +53,7 @@ class Outcome(Displayable):
     causes: Sequence[ErrorSource] = ()
     """The `op`, the `nodes` and the `error` of what causes most of an error that is over the budget."""
     remedies: Sequence[str] = ()
-    """What the part of the job that missed suggests."""
+    """What the part of the job that missed, or left nodes to the CPU, suggests."""
     plan: Plan | None = None
     notes: Sequence[str] = ()
 
@@ -147,7 +147,7 @@ class Outcome(Displayable):
         if kind == "partly_placed" and self.accuracy is not None and self.accuracy.kept:
             return "a larger --max-error or a narrower --range may free the nodes that stay in float32"
         if self.plan is not None and kind in ("not_placed", "partly_placed"):
-            return _toward_whole(self.plan, self.conditions)
+            return "; or ".join([*self.remedies, _toward_whole(self.plan, self.conditions)])
         return None
 
     def as_json(self) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from passwright.backends.device import Device
 from passwright.base.errors import InputError
 from passwright.base.progress import in_phase, report_progress
 from passwright.base.wording import counted
+from passwright.passes.catalog import rules_in
+from passwright.planning.plan import Plan
 from passwright.planning.planner import CoverageError, make_plan, with_inner_plans
 from passwright.verification.verdict import MismatchError
 
@@ -57,7 +59,19 @@ def place(build: Build, options: CompileOptions) -> Build:
         plan = plan_as_measured(view, target, build.measured.refusals, kept, options.require_all)
     if plan.fallback and not plan.partitions and options.minimize != "latency":
         raise CoverageError(plan)
-    return dataclasses.replace(build, plan=plan)
+    may_approximate = build.frontend.name == "onnx" and not options.approximate and len(plan.partitions) > 1
+    return dataclasses.replace(build, plan=plan, remedies=_by_approximating(plan) if may_approximate else ())
+
+
+def _by_approximating(plan: Plan) -> list[str]:
+    """A remedy, if there are approximations for the ops that cut the most."""
+    from passwright.onnx.lowering import approximations
+
+    replaceable = {root for rule in rules_in([approximations]) for root in rule.roots}
+    gains = plan.ranking()
+    if not gains or not replaceable.issuperset(gains[0].ops):
+        return []
+    return [f"--approximate may replace {' and '.join(gains[0].ops)}, within the error budget"]
 
 
 def fuse(build: Build, options: CompileOptions) -> Build:
