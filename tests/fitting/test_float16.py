@@ -42,6 +42,10 @@ MASKED = {
         "-inf",
         "m = Where(b, zero, fill) s = Add(x, m) p = Softmax(s) n = IsNaN(p) y = Where(n, zero, p)",
     ),
+    "an idle guard": (
+        "-3.4e38",
+        "m = Where(b, zero, fill) s = Add(x, m) p = Softmax(s) n = IsNaN(p) y = Where(n, zero, p)",
+    ),
 }
 
 

@@ -96,6 +96,16 @@ def test_a_chip_with_no_floats_gets_one_partition_within_the_budget(build, draw,
     onnx.checker.check_model(out, full_check=True)
 
 
+def test_a_guard_against_nans_that_a_finite_fill_never_makes_is_not_quantised():
+    model = parse_model("""(float[2,4,4] x, bool[2,1,4] seen) => (y) <float zero = {0}, float fill = {-3.4e38}> {
+        m = Where(seen, zero, fill) s = Add(x, m) p = Softmax(s) n = IsNaN(p) g = Where(n, zero, p)
+        y = MatMul(g, x) }""")
+    feed = {"x": normal(2, 4, 4), "seen": np.ones((2, 1, 4), bool)}
+    result = pw.optimize(model, precision="w8a16", inputs=feed)
+    assert "IsNaN" not in op_types(result.model)
+    assert worst(model, result.model, [feed | {"seen": np.arange(8).reshape(2, 1, 4) > 5}]) < 0.02
+
+
 def test_a_model_of_which_the_chip_takes_nothing_until_it_is_lowered_is_quantised(tmp_path):
     model = parse_model("""(float[1,32] x) => (y) <int64 hop = {4}, float[8] w = {0, 0.2, 0.6, 1, 1, 0.6, 0.2, 0}> {
         y = STFT(x, hop, w) }""")

@@ -58,9 +58,8 @@ class Masks:
             if not carried or is_standard(node, "IsInf", "IsNaN", "Shape"):
                 continue
             scores = 0 if is_standard(node, *_CLOSING) else 3 if is_standard(node, "Attention") else None
-            if (carried.keys() == {scores} and carried[scores or 0][0].least > 0) or self._drops_log_shares(
-                node, carried
-            ):
+            closes = carried.keys() == {scores} and carried[scores or 0][0].least > 0
+            if closes or self._drops_log_shares(node, carried):
                 ended += numbers
             elif (fill := self._result(node, {at: fill for at, (fill, _) in carried.items()})) is not None:
                 self._fills |= {
@@ -192,6 +191,8 @@ class RepairMasks(Pass):
             if is_standard(node, *SOFTMAXES) and (scores := node.inputs[0]) and (fill := masks.values.get(scores)):
                 if fill.is_infinite:
                     _find_closed_rows(node, fill, self.fill, editor)
+                else:
+                    _drop_nan_guards(node.outputs[0], editor)
                 if fill.is_blurred and not (fill.is_infinite and fill.least >= 2):
                     editor.set_input(node, 0, _levelled(scores, fill, self.fill, node, editor))
         editor.finish()
@@ -222,3 +223,12 @@ def _find_closed_rows(softmax: ir.Node, fill: Fill, unit: float, editor: Editor)
             )
             for user, position in users:
                 editor.set_input(user, position, is_closed)
+
+
+def _drop_nan_guards(shares: ir.Value, editor: Editor) -> None:
+    """A finite fill makes no NaN, so `Where(IsNaN(shares), 0, shares)` is idle. In integers, a compiler fails on it."""
+    for guard in [user for user in shares.consumers() if is_standard(user, "Where") and user.graph is editor.graph]:
+        test, result = made_by(guard.inputs[0], "IsNaN"), guard.outputs[0]
+        is_guard = test is not None and test.inputs[0] is guard.inputs[2] is shares
+        if is_guard and not shares.is_graph_output() and editor.facts[result].dims == editor.facts[shares].dims:
+            editor.replace(result, shares)
