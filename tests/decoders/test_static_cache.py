@@ -15,6 +15,7 @@ from decoders.tiny_decoders import (
     LONGEST,
     SIZE,
     TOKENS,
+    WEIGHTS,
     feed_of,
     from_text,
     from_torch,
@@ -130,6 +131,16 @@ def test_quantised_graphs_share_their_weights_and_keep_the_budget(precision, tmp
         return {tensor.raw_data for tensor in each.model.graph.initializer if np.prod(tensor.dims) > 1000}
 
     assert weights(result) == weights(result.prefill) != set()
+
+
+def test_a_first_token_whose_values_are_nearly_zero_is_no_miss_of_the_budget(tmp_path):
+    """Language models make such a token, for attention to rest on."""
+    model, first = multi_head(), WEIGHTS["table"][TOKENS[0, 0]]
+    silenced = WEIGHTS["wv"] - 0.999 * np.outer(first, first @ WEIGHTS["wv"]) / (first @ first)
+    next(each for each in model.graph.initializer if each.name == "wv").raw_data = silenced.tobytes()
+    ids = TOKENS[:1, :ROOM]
+    made(model, tmp_path, inputs={"ids": ids[:, :3]}, precision="w8a16", max_error=0.05)
+    assert worst_step(logits_by_hand(model, ids), generated(tmp_path / "m.onnx", ids)) < 0.05
 
 
 def test_tokens_alone_are_a_sample(tmp_path):

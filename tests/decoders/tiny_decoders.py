@@ -73,7 +73,7 @@ def multi_head():
         x = Gather(table, ids) q0 = MatMul(x, wq) k0 = MatMul(x, wk) v = MatMul(x, wv)
         q = com.microsoft.RotaryEmbedding(q0, at, cos, sin) k = com.microsoft.RotaryEmbedding(k0, at, cos, sin)
         y, a2, c2 = com.microsoft.MultiHeadAttention<num_heads={HEADS}, unidirectional=1>(q, k, v, , , , a, c)
-        logits = MatMul(y, head) }}""")
+        z = Add(x, y) logits = MatMul(z, head) }}""")
 
 
 def heads_of(name, source, matrix):

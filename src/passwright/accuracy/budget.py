@@ -104,6 +104,7 @@ class Budget:
         self.metric, self.max_error = metric, metric.max_error
         self._levels, self.is_fixed_point = levels, is_fixed_point
         self._carried = frozenset() if cases.state is None else cases.state.outputs
+        self._cache_entries = {each.output for each in cases.state.carried if each.is_static} if cases.state else set()
         self._per_token = cases.state.decoder.per_token if cases.state and cases.state.decoder else frozenset()
         self._profiles: dict[str, OutputProfile] = {}
         for case in cases:
@@ -173,11 +174,14 @@ class Budget:
         On an edge case that is the size on a sample, as an output may cancel to nearly nothing there.
         """
         fills, profile = fills_in(want), self._profiles.get(name, OutputProfile())
-        plain, typical = np.isfinite(want) & ~fills, profile.typical if profile.typical < math.inf else 0.0
+        plain, typical = np.isfinite(want) & ~fills, profile.least_size
         keeps_digits = case.is_faint and not (self.is_fixed_point or profile.is_probability)
         is_floored = (case.is_edge and not keeps_digits) or not want[plain].any()
         yield fills, 0
-        yield plain, typical if is_floored else 0
+        if name in self._cache_entries:  # they join a whole cache, in which the first token's may be nearly 0
+            yield plain, profile.overall_size
+        else:
+            yield plain, typical if is_floored else 0
         for channels, share in self._small.get(name, ()):
             if (chosen := channels.in_shape(want.shape)) is not None:
                 yield plain & chosen, share * typical

@@ -44,20 +44,30 @@ class OutputProfile:
     """What the original's values of one output are like, over many runs."""
 
     def __init__(self) -> None:
-        self.typical = math.inf
-        """Its least root mean square on a sample that gives more than zeros."""
+        self._sizes: list[float] = []
+        """Its root mean square on each sample that gives more than zeros."""
         self.is_probability = True
         self._squares: dict[tuple[int, int], np.ndarray] = {}
         """By axis and length, each channel's mean square as a share of its run's, summed over the runs."""
         self._filled: dict[tuple[int, int], np.ndarray] = {}
         """In the same way, by how much the share of each channel that is not 0 exceeds that of a rare one."""
 
+    @property
+    def least_size(self) -> float:
+        return min(self._sizes, default=0.0)
+
+    @property
+    def overall_size(self) -> float:
+        """The root mean square over all samples."""
+        return rms(np.array(self._sizes))
+
     def add(self, values: np.ndarray, *, is_sample: bool) -> None:
         plain = np.where(np.isfinite(values) & ~fills_in(values), values, 0)
         if not (size := rms(plain)):
             return
         self.is_probability &= bool(plain.min() >= 0 and plain.max() <= 1 + 1e-6)
-        self.typical = min(self.typical, size) if is_sample else self.typical
+        if is_sample:
+            self._sizes.append(size)
         squares = np.square(plain / size)
         for axis, length in enumerate(plain.shape):
             if length > 1:
