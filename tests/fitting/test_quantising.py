@@ -106,6 +106,17 @@ def test_a_guard_against_nans_that_a_finite_fill_never_makes_is_not_quantised():
     assert worst(model, result.model, [feed | {"seen": np.arange(8).reshape(2, 1, 4) > 5}]) < 0.02
 
 
+def test_a_last_layer_that_is_tied_to_the_embedding_is_quantised_too():
+    model = with_weights(
+        """(int64[1,8] ids, float[512,32] table) => (y) {
+        x = Gather(table, ids) h = Tanh(x) turned = Transpose(table) ["head"] y = MatMul(h, turned) }""",
+        table=normal(512, 32),
+    )
+    result = pw.optimize(model, precision="int8", inputs={"ids": np.arange(8)[None]})
+    assert "head" in [layer.node for layer in result.accuracy.layers]
+    assert len(as_proto(result.model).SerializeToString()) < 0.7 * len(as_proto(model).SerializeToString())
+
+
 def test_a_model_of_which_the_chip_takes_nothing_until_it_is_lowered_is_quantised(tmp_path):
     model = parse_model("""(float[1,32] x) => (y) <int64 hop = {4}, float[8] w = {0, 0.2, 0.6, 1, 1, 0.6, 0.2, 0}> {
         y = STFT(x, hop, w) }""")

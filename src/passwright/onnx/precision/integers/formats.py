@@ -26,7 +26,7 @@ from passwright.onnx.precision.integers.grids import LARGEST_INT16, UNSIGNED, Gr
 from passwright.onnx.precision.integers.layers import Layer, layers_of, weight_position
 from passwright.onnx.precision.integers.observers import LEAST_FILL, OpenScores
 from passwright.onnx.precision.integers.operands import Role, float_outputs, is_quantisable, keeps_grid, roles
-from passwright.onnx.precision.integers.preparing import ScaleRows, SplitNormScales
+from passwright.onnx.precision.integers.preparing import ScaleRows, SplitNormScales, TransposeWeights
 from passwright.onnx.precision.integers.rounding import Rounded
 from passwright.onnx.precision.integers.streams import TameStreams, watch_streams
 from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
@@ -132,8 +132,8 @@ class Integers(RoundingFormat):
 
     def repairs(self) -> Sequence[Pass]:
         if self.activation_bits is None:
-            return ()
-        return [UnfoldMasks(), SplitFedMasks(), *([] if self.has_int16 else [SplitNormScales()])]
+            return [TransposeWeights()]
+        return [TransposeWeights(), UnfoldMasks(), SplitFedMasks(), *([] if self.has_int16 else [SplitNormScales()])]
 
     def watch(self, model: ir.Model) -> Watch:
         scores = (node.inputs[0] for node in model.graph if is_standard(node, *SOFTMAXES))
@@ -144,7 +144,8 @@ class Integers(RoundingFormat):
 
     def scalings(self, statistics: Statistics) -> Sequence[Pass]:
         # Headroom takes some of 16 bits, and the layers that matter get wider weights.
-        equalising = EqualiseChannels(statistics, self.weight_bits, 11 if self.activation_bits == 16 else 8)
+        weight_bits = 8 if self.adapts else self.weight_bits
+        equalising = EqualiseChannels(statistics, weight_bits, 11 if self.activation_bits == 16 else 8)
         if self.activation_bits is None:
             return [equalising]
         scores = EMPTY

@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from passwright.onnx.analysis.arguments import permutation
+from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import optional_input
 from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.integers.absorbing import NORMS
@@ -10,6 +12,30 @@ from passwright.onnx.precision.integers.layers import layers_of
 from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
+
+
+class TransposeWeights(Pass):
+    """Store a weight that is read through a Transpose as it is read, however large it is, so that it makes a layer.
+
+    A language model's last layer often reads the embedding so, and would else keep all of it in float32.
+    """
+
+    def run(self, model: ir.Model) -> bool:
+        editor, changed = Editor(model), False
+        for node in [node for node in editor.nodes if is_standard(node, "Transpose")]:
+            weight, result = editor.facts.tensor(node.inputs[0]), node.outputs[0]
+            products = [
+                user for user, position in result.uses() if is_standard(user, "Gemm", "MatMul") and position == 1
+            ]
+            if weight is None or not products or permutation(node, editor.facts) != [1, 0]:
+                continue
+            turned = weights.derived(np.transpose, [weight], weight.dtype, weight.shape.numpy()[::-1])
+            stored = editor.store(editor.op.constant(turned), f"{result.name}_stored")
+            for product in products:
+                editor.set_input(product, 1, stored)
+            changed = True
+        editor.finish()
+        return changed
 
 
 class ScaleRows(Pass):
