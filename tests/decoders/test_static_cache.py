@@ -135,7 +135,7 @@ def test_quantised_graphs_share_their_weights_and_keep_the_budget(precision, tmp
 
 def test_a_first_token_whose_values_are_nearly_zero_is_no_miss_of_the_budget(tmp_path):
     """Language models make such a token, for attention to rest on."""
-    model, first = multi_head(), WEIGHTS["table"][TOKENS[0, 0]]
+    model, first = multi_head(has_residual=True), WEIGHTS["table"][TOKENS[0, 0]]
     silenced = WEIGHTS["wv"] - 0.999 * np.outer(first, first @ WEIGHTS["wv"]) / (first @ first)
     next(each for each in model.graph.initializer if each.name == "wv").raw_data = silenced.tobytes()
     ids = TOKENS[:1, :ROOM]

@@ -68,12 +68,13 @@ def grouped(attributes=""):
         logits = com.microsoft.MatMulNBits<K={WIDTH}, N={VOCABULARY}, bits=4, block_size=32>(z, levels, steps) }}""")
 
 
-def multi_head():
+def multi_head(*, has_residual=False):
+    ending = "z = Add(x, y) logits = MatMul(z, head)" if has_residual else "logits = MatMul(y, head)"
     return from_text(f"""{interface(HEADS, "int64[b,n] at")} {{
         x = Gather(table, ids) q0 = MatMul(x, wq) k0 = MatMul(x, wk) v = MatMul(x, wv)
         q = com.microsoft.RotaryEmbedding(q0, at, cos, sin) k = com.microsoft.RotaryEmbedding(k0, at, cos, sin)
         y, a2, c2 = com.microsoft.MultiHeadAttention<num_heads={HEADS}, unidirectional=1>(q, k, v, , , , a, c)
-        z = Add(x, y) logits = MatMul(z, head) }}""")
+        {ending} }}""")
 
 
 def heads_of(name, source, matrix):
