@@ -44,8 +44,9 @@ class OutputProfile:
     """What the original's values of one output are like, over many runs."""
 
     def __init__(self) -> None:
-        self._sizes: list[float] = []
-        """Its root mean square on each sample that gives more than zeros."""
+        self.least_size = 0.0
+        """Its least root mean square on a sample that gives more than zeros, or 0 if there is none."""
+        self._sample_count, self._sum_of_mean_squares = 0, 0.0
         self.is_probability = True
         self._squares: dict[tuple[int, int], np.ndarray] = {}
         """By axis and length, each channel's mean square as a share of its run's, summed over the runs."""
@@ -53,13 +54,9 @@ class OutputProfile:
         """In the same way, by how much the share of each channel that is not 0 exceeds that of a rare one."""
 
     @property
-    def least_size(self) -> float:
-        return min(self._sizes, default=0.0)
-
-    @property
     def overall_size(self) -> float:
-        """The root mean square over all samples."""
-        return rms(np.array(self._sizes))
+        """The root mean square over all those samples."""
+        return math.sqrt(self._sum_of_mean_squares / self._sample_count) if self._sample_count else 0.0
 
     def add(self, values: np.ndarray, *, is_sample: bool) -> None:
         plain = np.where(np.isfinite(values) & ~fills_in(values), values, 0)
@@ -67,7 +64,9 @@ class OutputProfile:
             return
         self.is_probability &= bool(plain.min() >= 0 and plain.max() <= 1 + 1e-6)
         if is_sample:
-            self._sizes.append(size)
+            self.least_size = min(self.least_size, size) if self._sample_count else size
+            self._sample_count += 1
+            self._sum_of_mean_squares += size * size
         squares = np.square(plain / size)
         for axis, length in enumerate(plain.shape):
             if length > 1:

@@ -87,8 +87,8 @@ def _offered(plugin: object) -> Iterator[tuple[str, object]]:
             foreign_pass = callable(member) and not isinstance(member, type) and hasattr(member, "ensures")
             if not variable.startswith("_") and (own_function or foreign_pass):
                 yield variable, member
-            elif not variable.startswith("_") and adopter_of(member):
-                yield from dict.fromkeys((variable, (adopted := as_pass(member)).name), adopted).items()
+            elif not variable.startswith("_") and (adopt := adopter_of(member)):
+                yield from dict.fromkeys((variable, (adopted := adopt(member)).name), adopted).items()
         yield from members(plugin)
     elif isinstance(plugin, type):
         yield snake_case(plugin.__name__), plugin

@@ -106,7 +106,7 @@ class _Trial:
             if finding := next(self._findings(probe, members, handover, feeds), None):
                 self.findings.append(finding)
             else:
-                self.passed[probe] = [_form(handover.view.ops[node]) for node in members]
+                self.passed[probe] = [_kind_of(handover.view.ops[node]) for node in members]
 
     def _feed(self, probes: Sequence[Probe], kind: ValueKind) -> dict[str, np.ndarray]:
         operands = (probe.operands(kind, self._rng, self._runtime.exact_integers or _LARGE_INTEGER) for probe in probes)
@@ -142,7 +142,7 @@ def _nodes_behind_outputs(harness: Harness) -> Iterator[list[int]]:
         yield sorted(nodes)
 
 
-def _form(op: Op) -> NodeKind:
+def _kind_of(op: Op) -> NodeKind:
     operands = [each for each in (*op.inputs, *op.outputs) if each and not each.constant]
     dtypes = sorted({each.dtype for each in operands if each.dtype})
     return NodeKind(op.type, tuple(dtypes), frozenset(len(each.shape) for each in operands if each.shape is not None))

@@ -116,9 +116,10 @@ class Rewriter(Workspace):
             return False
         for old, new in pairs:
             same = layout(value_of(old)) == layout(value_of(new))
-            old_dtype, new_dtype = (getattr(value_of(each), "dtype", None) for each in (old, new))
-            if self.program.in_autocast and old_dtype != new_dtype:
-                return False  # autocast treats the new ops otherwise
+            if self.program.in_autocast:
+                old_dtype, new_dtype = (getattr(value_of(each), "dtype", None) for each in (old, new))
+                if old_dtype != new_dtype:
+                    return False  # autocast treats the new ops otherwise
             if not same and not (node is anchor and self.inference.tolerates(old, new, self.effects)):
                 return False
         behaviour = behaviour_with_bodies(node)
