@@ -9,7 +9,6 @@ from passwright.base.display import Displayable
 from passwright.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from passwright.accuracy.budget import Accuracy, BudgetError
     from passwright.api.jobs import Compilation, Diagnosis, Optimized, compile, diagnose, optimize
     from passwright.api.models import fuse, load, load_plan, partition, save
     from passwright.api.outcome import Outcome
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from passwright.backends.base import Backend
     from passwright.backends.device import Device
     from passwright.base.errors import InputError, PasswrightError
+    from passwright.measuring.budget import Accuracy, BudgetError
     from passwright.onnx.precision.formats import Format, Limits
     from passwright.onnx.precision.integers.formats import Integers
     from passwright.passes.base import Pass, make_pass
@@ -63,7 +63,7 @@ else:
             "planning.view": "Op",
             "running.faults": "Fault",
             "running.sequence": "Sequence",
-            "accuracy.budget": "Accuracy BudgetError",
+            "measuring.budget": "Accuracy BudgetError",
             "verification.observers": "Observer Ranges",
             "verification.tolerance": "Tolerance",
             "verification.verdict": "Culprit InconclusiveError MismatchError Verification",

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from passwright.accuracy.budget import Accuracy
 from passwright.api.conditions import conditions_of
 from passwright.api.options import OptimizeOptions, Options, prefill_path
 from passwright.api.outcome import MISSES, Outcome
@@ -19,6 +18,7 @@ from passwright.base.files import StrPath, is_same_file
 from passwright.base.files_in_use import inputs_protected, note_output
 from passwright.base.progress import report_progress
 from passwright.frontend.interface import Frontend, frontend_of
+from passwright.measuring.budget import Accuracy
 from passwright.passes.catalog import Catalog
 from passwright.passes.instrument import Step
 from passwright.passes.pipeline import Pipeline, Result, pipeline_from
@@ -33,9 +33,9 @@ from passwright.verification.verifier import Verifier
 if TYPE_CHECKING:
     from passwright.fitting.fitter import Candidate
     from passwright.fitting.recipe_files import StoredRecipe, Subject
+    from passwright.measuring.measurement import Measurement
+    from passwright.measuring.testbed import Testbed
     from passwright.onnx.precision.formats import Format
-    from passwright.running.judging import Measurement
-    from passwright.running.testbed import Testbed
     from passwright.verification.sequences.scripts import Script
 
 _O = TypeVar("_O", bound=Options)

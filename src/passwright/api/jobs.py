@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from passwright.accuracy.budget import Accuracy
 from passwright.api import exporting
 from passwright.api.build import Build, run_phases
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
@@ -15,6 +14,7 @@ from passwright.api.phases import decoders, delivering, editing, exact, inexact,
 from passwright.base.declarations import takes
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
+from passwright.measuring.budget import Accuracy
 from passwright.passes.pipeline import Result
 from passwright.planning.plan import Plan
 from passwright.verification.diagnosis import ErrorRanking

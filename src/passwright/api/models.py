@@ -53,7 +53,7 @@ def priced(target: Target[Device], view: GraphView, inputs: object) -> Target[De
         LOG.warning(printable(caution))
     if target.minimize != "latency":
         return target
-    from passwright.api.measuring import with_costs
+    from passwright.api.timing import with_costs
 
     return with_costs(target, view, inputs)
 

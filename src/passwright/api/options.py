@@ -11,11 +11,11 @@ from dataclasses import KW_ONLY, MISSING, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from passwright.accuracy.metrics import DEFAULT_MAX_ERROR, metric_from
 from passwright.base.declarations import option
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath, check_folder, check_writable, is_same_file
 from passwright.base.wording import as_names
+from passwright.measuring.metrics import DEFAULT_MAX_ERROR, metric_from
 from passwright.planning.assign import Target
 
 if TYPE_CHECKING:

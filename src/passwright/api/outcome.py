@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from passwright.accuracy.budget import Accuracy, BudgetError
 from passwright.api.conditions import Conditions
 from passwright.base.display import Displayable
 from passwright.base.wording import counted, listed, printable
+from passwright.measuring.budget import Accuracy, BudgetError
 from passwright.planning import explain
 from passwright.planning.plan import Plan
 from passwright.planning.planner import CoverageError

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any, Literal
 
-from passwright.api.measuring import node_seconds
+from passwright.api.timing import node_seconds
 from passwright.api.verifying import verify
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath, atomic_folder, check_folder

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from passwright.accuracy.budget import Accuracy
 from passwright.api.outcome import Outcome
 from passwright.base.wording import byte_size, counted, error_figure, listed, printable
+from passwright.measuring.budget import Accuracy
 from passwright.planning import explain
 from passwright.report.summary import Summary
 from passwright.verification.diagnosis import ErrorSource

@@ -5,9 +5,9 @@ import math
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.wording import counted
-from passwright.fitting.attribution import Share
 from passwright.fitting.fitter import Fitter
 from passwright.fitting.search import Search, plain_recipe
+from passwright.measuring.attribution import Share
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.walk import label
 from passwright.onnx.precision.floats import Float16

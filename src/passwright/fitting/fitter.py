@@ -10,8 +10,10 @@ import onnx_ir as ir
 from passwright.backends.device import Device
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
-from passwright.fitting.attribution import Attribution
 from passwright.fitting.placing import Footprint, footprint_of
+from passwright.measuring.attribution import Attribution
+from passwright.measuring.measurement import Measurement
+from passwright.measuring.testbed import Testbed
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.copying import copy_model
@@ -29,8 +31,6 @@ from passwright.passes.runner import PassRunner
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
 from passwright.planning.support import modules, names
-from passwright.running.judging import Measurement
-from passwright.running.testbed import Testbed
 from passwright.verification.observers import Statistics, Watch, joined, overlaid
 
 

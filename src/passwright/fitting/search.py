@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from passwright.accuracy.budget import Accuracy
 from passwright.backends import trials
 from passwright.backends.piece import on_disk
 from passwright.base.errors import Terminated
@@ -18,6 +17,7 @@ from passwright.fitting.moves.forms import OtherForms
 from passwright.fitting.moves.harm import WithoutHarm
 from passwright.fitting.moves.widening import Wider, WithoutRepairs
 from passwright.fitting.quantising.allocation import Allocation
+from passwright.measuring.budget import Accuracy
 from passwright.onnx.precision.choosing import integers_among
 from passwright.onnx.precision.integers.formats import Integers
 from passwright.onnx.recipe import Recipe, Widths

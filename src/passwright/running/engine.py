@@ -6,19 +6,19 @@ import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from passwright.accuracy.ranges import check_in_range
 from passwright.backends.handover import Handover
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
 from passwright.planning.plan import Plan
 from passwright.running.checking import Checker, Settings
 from passwright.running.compiled_plan import CompiledPlan
+from passwright.running.costs import measured_costs
 from passwright.running.faults import Fault, magnitudes
-from passwright.running.measuring import measured_costs
 from passwright.running.streaming import Pending
 from passwright.running.timing import tuned
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness
+from passwright.verification.inputs.stated_ranges import check_in_range
 from passwright.verification.sequences.state import State
 
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from passwright.accuracy.cases import script_count
 from passwright.api.build import Build
 from passwright.api.options import OptimizeOptions, Options
 from passwright.api.phases.editing import edited
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.progress import in_phase
+from passwright.measuring.inputs.cases import script_count
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness, InputSpec
 from passwright.verification.inputs.feeds import given_feeds, partial_feeds

@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from passwright.accuracy import ranges
 from passwright.api.build import Build
 from passwright.api.models import priced
 from passwright.api.options import CompileOptions, OptimizeOptions, prefill_path
@@ -15,6 +14,7 @@ from passwright.base.wording import counted
 from passwright.passes.catalog import rules_in
 from passwright.planning.plan import Plan
 from passwright.planning.planner import CoverageError, make_plan, with_inner_plans
+from passwright.verification.inputs import stated_ranges
 from passwright.verification.verdict import MismatchError
 
 
@@ -105,7 +105,7 @@ def fuse(build: Build, options: CompileOptions) -> Build:
 def state_ranges(build: Build, options: OptimizeOptions) -> Build:
     """Write the ranges of inputs that an inexact model was made for into its metadata."""
     if build.accuracy is not None and build.accuracy.ranges:
-        build.frontend.state_ranges(build.model, ranges.as_text(build.accuracy.ranges))
+        build.frontend.state_ranges(build.model, stated_ranges.as_text(build.accuracy.ranges))
     return build
 
 

@@ -7,9 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from passwright.accuracy.budget import Budget
-from passwright.accuracy.cases import Cases, Sequences, cases_for, script_count
-from passwright.accuracy.metrics import Metric, metric_from
 from passwright.api.build import Build
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions, Options
 from passwright.api.phases.editing import edited
@@ -17,6 +14,9 @@ from passwright.api.phases.exact import verifier_of
 from passwright.backends.device import Device
 from passwright.base.errors import InputError
 from passwright.base.progress import in_phase
+from passwright.measuring.budget import Budget
+from passwright.measuring.inputs.cases import Cases, Sequences, cases_for, script_count
+from passwright.measuring.metrics import Metric, metric_from
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.verification.diagnosis import ErrorSource
 from passwright.verification.inputs.samples import Samples
@@ -24,8 +24,8 @@ from passwright.verification.verifier import Verifier
 
 if TYPE_CHECKING:
     from passwright.fitting.fitter import Fitter
+    from passwright.measuring.testbed import Testbed
     from passwright.onnx.precision.formats import Format
-    from passwright.running.testbed import Testbed
 
 
 def prepare_to_quantise(build: Build, options: Options) -> Build:
@@ -106,8 +106,8 @@ def approximate(build: Build, options: OptimizeOptions) -> Build:
 def attribute_error(build: Build, options: DiagnoseOptions) -> Build:
     """Run the model in the formats that the devices need, with no repairs, and rank its nodes by their error."""
     from passwright.fitting.diagnosing import diagnosis, diagnosis_of_layers
+    from passwright.measuring.emulation import testbed_for
     from passwright.onnx.precision.choosing import integers_among
-    from passwright.running.emulation import testbed_for
 
     original, formats = (verifier := verifier_of(build, options)).harness, _formats(build)
     if quantises := integers_among(formats) is not None:
@@ -143,8 +143,8 @@ def _testbed(
     formats: Sequence[Format] = (),
 ) -> Testbed:
     from passwright.fitting.quantising.preparing import check_samples
+    from passwright.measuring.emulation import testbed_for
     from passwright.onnx.precision.choosing import integers_among
-    from passwright.running.emulation import testbed_for
 
     original, samples = verifier.harness, _samples(verifier)
     if quantises := integers_among(formats) is not None:

@@ -59,8 +59,8 @@ def save_recipe(build: Build, options: OptimizeOptions) -> Build:
     lead = build.prefill or build
     if options.save_recipe is None or lead.subject is None:
         return build
-    from passwright.accuracy.metrics import metric_from
     from passwright.fitting.recipe_files import NO_CHOICES, StoredRecipe, choices_of
+    from passwright.measuring.metrics import metric_from
 
     precision, metric = options.precision or options.default_precision, metric_from(options.metric, options.max_error)
     max_error = metric.max_error if metric.function is None else None

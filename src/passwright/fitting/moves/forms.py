@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
-from passwright.fitting.attribution import Share, with_those_before
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.measuring.attribution import Share, with_those_before
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxView

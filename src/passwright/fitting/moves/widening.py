@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import onnx_ir as ir
 
 from passwright.base.progress import report_progress
-from passwright.fitting.attribution import Share
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.measuring.attribution import Share
 from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.precision.choosing import integers_among
 

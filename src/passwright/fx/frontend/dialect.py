@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_arg
 
-from passwright.accuracy import ranges
 from passwright.base.errors import InputError
 from passwright.base.files import DraftFile, StrPath
 from passwright.frontend.interface import Frontend
@@ -40,6 +39,7 @@ from passwright.passes.dialect import Fingerprint
 from passwright.passes.rules import Rule
 from passwright.planning.plan import Plan
 from passwright.verification.harness import Harness
+from passwright.verification.inputs import stated_ranges
 
 
 class FxDialect(Frontend):
@@ -144,7 +144,7 @@ class FxDialect(Frontend):
 
     def state_ranges(self, model: Any, text: str) -> None:
         meta = program_of(model).module.meta
-        meta["custom"] = {**meta.get("custom", {}), ranges.METADATA_KEY: text}  # the only key that a file keeps
+        meta["custom"] = {**meta.get("custom", {}), stated_ranges.METADATA_KEY: text}  # the only key that a file keeps
 
     def advice(self, model: Any) -> list[str]:
         return FxView(model).cautions()

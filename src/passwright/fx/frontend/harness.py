@@ -13,7 +13,6 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from passwright.accuracy import ranges
 from passwright.base.errors import InputError, first_line
 from passwright.base.interval import Interval
 from passwright.base.wording import counted
@@ -42,6 +41,7 @@ from passwright.fx.io import archives
 from passwright.fx.io.arrays import to_numpy, to_tensor
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Threshold
+from passwright.verification.inputs import stated_ranges
 from passwright.verification.observers import Statistics, Watch, merged, statistics_of, watched_names
 
 _CALLS_WITH_STATE = 4
@@ -104,7 +104,7 @@ class FxHarness(Harness):
         return any(isinstance(each, torch.SymInt) and free_unbacked_symbols(each) for each in sizes)
 
     def stated_ranges(self) -> dict[str, Interval]:
-        return ranges.from_text(self.program.module.meta.get("custom", {}).get(ranges.METADATA_KEY, "{}"))
+        return stated_ranges.from_text(self.program.module.meta.get("custom", {}).get(stated_ranges.METADATA_KEY, "{}"))
 
     def interface_change(self) -> str | None:
         before, after = self.original.program, self.program

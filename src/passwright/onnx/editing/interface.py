@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from passwright.accuracy import ranges
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
 from passwright.onnx.analysis.inference import facts_about
@@ -20,6 +19,7 @@ from passwright.onnx.rules.cleanup import DeadCode
 from passwright.passes.base import Pass
 from passwright.verification.edits import Comparison, Edit, EditTrial
 from passwright.verification.executable import Values
+from passwright.verification.inputs import stated_ranges
 
 STATE = "passwright.state"
 """The key, in a model's metadata, of the roles that the inputs and outputs of a model with a static cache have."""
@@ -103,8 +103,10 @@ class Rename(Edit):
                 value.name = taken.claim(str(value.name))
         for value, name in zip(renamed, self.names.values()):
             value.name = name
-        if (stated := model.metadata_props.get(ranges.METADATA_KEY)) is not None:
-            model.metadata_props[ranges.METADATA_KEY] = ranges.as_text(_renamed(ranges.from_text(stated), self.names))
+        if (stated := model.metadata_props.get(stated_ranges.METADATA_KEY)) is not None:
+            model.metadata_props[stated_ranges.METADATA_KEY] = stated_ranges.as_text(
+                _renamed(stated_ranges.from_text(stated), self.names)
+            )
         if (state := model.metadata_props.get(STATE)) is not None:
             model.metadata_props[STATE] = json.dumps(_with_texts_renamed(json.loads(state), self.names))
         return any(old != new for old, new in self.names.items())

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 import onnx
-from passwright.accuracy import ranges
 from passwright.base.errors import InputError
 from passwright.base.files import DraftFile, StrPath
 from passwright.base.gc import full_collections_deferred
@@ -30,6 +29,7 @@ from passwright.passes.context import Context
 from passwright.passes.dialect import Fingerprint
 from passwright.passes.rules import Rule
 from passwright.planning.plan import Plan
+from passwright.verification.inputs import stated_ranges
 
 if TYPE_CHECKING:
     from passwright.verification.harness import Harness
@@ -130,7 +130,7 @@ class OnnxDialect(Frontend):
         return writer.drafted(model, path)
 
     def state_ranges(self, model: ir.Model, text: str) -> None:
-        model.metadata_props[ranges.METADATA_KEY] = text
+        model.metadata_props[stated_ranges.METADATA_KEY] = text
 
     def advice(self, model: ir.Model) -> list[str]:
         notes, defaults = [], sum(value.is_initializer() for value in model.graph.inputs)

@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
-from passwright.accuracy import ranges
 from passwright.base.errors import InputError
 from passwright.base.interval import Interval
 from passwright.onnx.analysis.boundary import Cutter
@@ -49,6 +48,7 @@ from passwright.onnx.io.writer import model_digest
 from passwright.onnx.rules.control import inline_functions
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Place, Threshold
+from passwright.verification.inputs import stated_ranges
 from passwright.verification.inputs.feeds import conformed
 from passwright.verification.inputs.generated import is_mask
 from passwright.verification.sequences.state import State
@@ -98,7 +98,7 @@ class OnnxHarness(Harness):
         return any(spec.sets_sizes and spec.dtype and is_float(spec.dtype) for spec in self.inputs)
 
     def stated_ranges(self) -> dict[str, Interval]:
-        return ranges.from_text(self.model.metadata_props.get(ranges.METADATA_KEY, "{}"))
+        return stated_ranges.from_text(self.model.metadata_props.get(stated_ranges.METADATA_KEY, "{}"))
 
     def state(self, pairs: Mapping[str, str], sample: Values | None = None) -> State | None:
         from passwright.onnx.decoders.metadata import state_of

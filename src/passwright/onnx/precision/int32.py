@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from passwright.accuracy.ranges import LONGEST_DIMENSION
 from passwright.base.interval import Interval
 from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.analysis.facts import Facts
@@ -13,6 +12,7 @@ from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.formats import Format, Limits
 from passwright.onnx.precision.signatures import narrow_signature
+from passwright.verification.inputs.stated_ranges import LONGEST_DIMENSION
 from passwright.verification.observers import Ranges, Statistics
 
 _RANGE = Interval(-(2**31), 2**31 - 1)

@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from passwright.accuracy.range_edges import Edge, edge_feeds, mapped_onto, within
-from passwright.accuracy.ranges import InputRanges, checked_ranges, input_ranges, require_ranges, typical_value
-from passwright.accuracy.runs import Run, runs_along, sampled_steps
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.interval import Interval
 from passwright.base.progress import report_progress, with_progress
 from passwright.base.spool import Spool
+from passwright.measuring.inputs.edges import Edge, edge_feeds, mapped_onto, within
+from passwright.measuring.inputs.ranges import checked_ranges, input_ranges, require_ranges, typical_value
+from passwright.measuring.inputs.runs import Run, runs_along, sampled_steps
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Harness
 from passwright.verification.inputs.samples import Sample, Samples
+from passwright.verification.inputs.stated_ranges import InputRanges
 from passwright.verification.observers import Ranges, Statistics, Watch, merged, watched_names
 from passwright.verification.sequences.scripts import OWN_STEPS, Script, scripts_from
 from passwright.verification.sequences.state import State

@@ -8,8 +8,8 @@ from passwright.base.errors import InputError
 from passwright.planning.assign import Target
 from passwright.planning.view import GraphView
 from passwright.running.checking import Checker, Settings
+from passwright.running.costs import fallback_seconds, measured_costs
 from passwright.running.engine import Engine, harness_for
-from passwright.running.measuring import fallback_seconds, measured_costs
 from passwright.verification.executable import Values
 from passwright.verification.verifier import Verifier
 

@@ -15,15 +15,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from passwright.accuracy.cases import Case
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
+from passwright.measuring.inputs.cases import Case
+from passwright.measuring.testbed import Testbed
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.walk import is_standard, label, op_name, reads
 from passwright.onnx.rewriting.editor import Editor
-from passwright.running.testbed import Testbed
 from passwright.verification.diagnosis import ErrorSource
 from passwright.verification.executable import Executable, Values
 

@@ -1,6 +1,5 @@
 """The range of each input: the values on which an inexact model is made, measured and allowed to run."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -9,19 +8,13 @@ import numpy as np
 from passwright.base.errors import InputError
 from passwright.base.interval import EMPTY, Interval
 from passwright.base.wording import listed, suggestion
-from passwright.verification.executable import Values
 from passwright.verification.harness import InputSpec
 from passwright.verification.inputs.generated import is_mask
 from passwright.verification.inputs.samples import Sample
+from passwright.verification.inputs.stated_ranges import InputRanges
 from passwright.verification.observers import Ranges
 from passwright.verification.tolerance import is_float
 
-InputRanges = Mapping[str, Interval]
-
-METADATA_KEY = "passwright.input_ranges"
-"""Where a model of either IR holds the ranges that it was made for."""
-LONGEST_DIMENSION = 2**24
-"""What an inexact model allows a dynamic dimension to be. Sizes and counts then fit in int32."""
 UNIT = Interval(0, 1)
 
 _HEADROOM, _HEADROOM_OF_FEW, _FEW = 2, 4, 32
@@ -89,39 +82,6 @@ def typical_value(spec: InputSpec, sample: Sample) -> np.ndarray | None:
 
 def is_numeric(spec: InputSpec) -> bool:
     return spec.dtype is not None and spec.dtype.kind != "c" and (spec.dtype.kind in "iu" or is_float(spec.dtype))
-
-
-def check_in_range(feed: Values, ranges: InputRanges) -> None:
-    """Refuse a feed that an inexact model was not made for."""
-    for name, allowed in ranges.items():
-        if (array := feed.get(name)) is None or not np.size(array):
-            continue
-        found = Ranges().measure(np.asarray(array))
-        # The ends were given in decimal, and the input is rounded to its dtype.
-        if not allowed.widened(1 + 1e-6).covers(found):
-            raise InputError(
-                f"'{name}' holds values from {found.low:g} to {found.high:g}, but the model was made for "
-                f"{allowed.low:g} to {allowed.high:g}; make it again with a wider --range"
-            )
-        if max(np.shape(array), default=0) > LONGEST_DIMENSION:
-            raise InputError(
-                f"'{name}' has an axis longer than {LONGEST_DIMENSION:,}, which the model was not made for"
-            )
-
-
-def as_text(ranges: InputRanges) -> str:
-    """For a model's metadata: a JSON object of pairs, with null for an open end."""
-    return json.dumps({name: [end if math.isfinite(end) else None for end in ends] for name, ends in ranges.items()})
-
-
-def from_text(text: str) -> dict[str, Interval]:
-    try:
-        return {
-            name: Interval(-math.inf if low is None else float(low), math.inf if high is None else float(high))
-            for name, (low, high) in json.loads(text).items()
-        }
-    except (AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"the input ranges in the model's metadata are damaged: {text[:80]!r}") from error
 
 
 def _may_continue(output: object, state: np.ndarray) -> bool:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from passwright.accuracy.ranges import UNIT, InputRanges
 from passwright.base.interval import Interval
+from passwright.measuring.inputs.ranges import UNIT
 from passwright.verification.executable import Values
 from passwright.verification.harness import InputSpec
+from passwright.verification.inputs.stated_ranges import InputRanges
 from passwright.verification.tolerance import is_float
 
 _QUIETER = 32

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from passwright.accuracy.cases import Case, Cases
-from passwright.accuracy.metrics import ErrorFunction, Metric, Scores
-from passwright.accuracy.output_parts import OutputProfile, fills_in, rms
 from passwright.base.interval import Interval
 from passwright.base.wording import counted, listed
+from passwright.measuring.inputs.cases import Case, Cases
+from passwright.measuring.metrics import ErrorFunction, Metric, Scores
+from passwright.measuring.output_parts import OutputProfile, fills_in, rms
 from passwright.verification.diagnosis import Attempt, ErrorSource, LayerFormat
 from passwright.verification.executable import Values
 from passwright.verification.tolerance import is_float

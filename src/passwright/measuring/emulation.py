@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from passwright.accuracy.budget import Budget
-from passwright.accuracy.cases import Cases
 from passwright.backends.device import Device
 from passwright.backends.isolated import Loaded
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
+from passwright.measuring.budget import Budget
+from passwright.measuring.inputs.cases import Cases
+from passwright.measuring.measurement import CaseError, Judge, Measurement, worst_by_slack
+from passwright.measuring.testbed import Testbed
 from passwright.onnx.analysis.quantised import is_edge_quantiser
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.frontend.fusing import fuse
@@ -27,8 +29,6 @@ from passwright.onnx.graph.walk import is_quantised
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
 from passwright.planning.support import predicate
-from passwright.running.judging import CaseError, Judge, Measurement, worst_by_slack
-from passwright.running.testbed import Testbed
 from passwright.verification.harness import Harness
 
 _EMULATED_WORK, _MOST_EMULATED = 4e7, 16

@@ -13,20 +13,20 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from passwright.accuracy.budget import Accuracy, Budget
-from passwright.accuracy.cases import Case, Cases
-from passwright.accuracy.metrics import Scores, scores_of
 from passwright.backends.base import Backend
 from passwright.backends.device import Device
 from passwright.backends.isolated import Loaded, in_child
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError, PasswrightError, first_line
 from passwright.base.progress import report_progress, with_progress
+from passwright.measuring.budget import Accuracy, Budget
+from passwright.measuring.inputs.cases import Case, Cases
+from passwright.measuring.measurement import CaseError, Judge, Measurement, steps_along, worst_by_slack
+from passwright.measuring.metrics import Scores, scores_of
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.precision.integers.folding import with_weights_in_floats
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
-from passwright.running.judging import CaseError, Judge, Measurement, steps_along, worst_by_slack
 from passwright.verification.diagnosis import ErrorSource
 from passwright.verification.executable import Chain, Executable, Values
 from passwright.verification.harness import Harness, Members

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from passwright.accuracy.budget import Budget
-from passwright.accuracy.cases import Case, Cases, step_description
-from passwright.accuracy.metrics import Metric
 from passwright.backends.isolated import Loaded
 from passwright.base.child_process import Failure
+from passwright.measuring.budget import Budget
+from passwright.measuring.inputs.cases import Case, Cases, step_description
+from passwright.measuring.metrics import Metric
+from passwright.measuring.ties import Ties
 from passwright.onnx.frontend.harness import OnnxHarness
-from passwright.onnx.frontend.ties import Ties
 from passwright.verification.executable import Executable, Values
 
 Loader = Callable[[Any], AbstractContextManager[Loaded]]

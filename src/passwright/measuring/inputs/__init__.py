@@ -1,0 +1,1 @@
+"""The inputs on which an inexact model is made and judged."""
