@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from passwright.backends.base import Backend
     from passwright.backends.device import Device
     from passwright.base.errors import InputError, PasswrightError
-    from passwright.measuring.budget import Accuracy, BudgetError
+    from passwright.measuring.accuracy import Accuracy, BudgetError
     from passwright.onnx.precision.formats import Format, Limits
     from passwright.onnx.precision.integers.formats import Integers
     from passwright.passes.base import Pass, make_pass
@@ -63,7 +63,7 @@ else:
             "planning.view": "Op",
             "running.faults": "Fault",
             "running.sequence": "Sequence",
-            "measuring.budget": "Accuracy BudgetError",
+            "measuring.accuracy": "Accuracy BudgetError",
             "verification.observers": "Observer Ranges",
             "verification.tolerance": "Tolerance",
             "verification.verdict": "Culprit InconclusiveError MismatchError Verification",

@@ -62,3 +62,32 @@ def test_quantised_outputs_count_as_numbers():
         t = Tanh(x) y = QuantizeLinear(t, s, z) }""")
     result = pw.optimize(model, precision="float16", inputs={"x": normal(500)})
     assert (wide_ops(result.model), 0 < result.accuracy.error < 0.02) == ([], True)
+
+
+def largest_difference(expected, actual):
+    return np.abs(expected - actual).max()
+
+
+class Wrong(pw.backends.Toolchain):
+    """Its last output is one too high."""
+
+    runs_on = "device"
+
+    def compile(self, piece, chip):
+        return pw.backends.Artifact(handle=pw.backends.OnnxRuntime().compile(piece))
+
+    def load(self, artifact):
+        def call(feed):
+            *others, last = artifact.handle(feed)
+            return [*others, last + 1 if last.dtype == np.int64 else last]
+
+        return call
+
+
+@pytest.mark.parametrize("budget", [{"max_error": 0.5, "metric": largest_difference}, {"max_error": 3}])
+def test_no_budget_allows_a_wrong_choice(budget):
+    model = parse_model("(float[1,8] x) => (y) { t = Relu(x) y = ArgMax<axis = 1>(t) }")
+    scores = np.float32([[0, 1, 10, 9, 2, 3, 4, 5]])  # the runner-up is behind by a quarter of their spread
+    device = pw.backends.Accelerator(Wrong(), pw.backends.Chip(name="wrong"))
+    with pytest.raises(pw.BudgetError):
+        pw.compile(model, device, inputs={"x": scores}, ranges={"x": (1, 10)}, **budget)

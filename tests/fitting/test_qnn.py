@@ -7,6 +7,7 @@ import onnx
 import passwright as pw
 from fitting.fitting_models import decoder_block, distance, with_weights
 from fitting.npu import QNN, compiled, error_alone, on_npu, qnn
+from passwright.backends.runtimes.qnn.toolchain import own_chip
 from passwright.testing import parse_model
 from support import command, normal, run
 
@@ -74,10 +75,10 @@ def test_a_missing_or_unknown_chip_or_option_is_refused(backend, cause):
 
 @pytest.mark.parametrize("name", ["SM8850", "SM8450", "SM8635", "SM7325"])
 def test_a_device_that_is_asked_gives_the_formats_that_are_listed_for_its_chip(name):
-    listed = (device := pw.backends.Qnn(name.lower())).chip
-    device.is_emulated = False
-    asked = device._own_chip()
-    assert (asked.has_float16, asked.has_16_bit_weights) == (listed.has_float16, listed.has_16_bit_weights)
+    listed = pw.backends.Qnn(name.lower()).chip
+    options = {"backend_path": qnn.get_qnn_htp_path(), **listed.options}
+    asked = own_chip(pw.backends.OnnxRuntime(qnn.EP_NAME, library=qnn.get_library_path(), **options))
+    assert (asked.floats, asked.integers) == (listed.floats, listed.integers)
 
 
 def test_it_is_asked_about_the_nodes_of_a_pytorch_program():

@@ -277,7 +277,11 @@ def test_a_recipe_for_another_graph_or_a_damaged_one_is_refused(folder, capsys):
     other = quantise(capsys, folder, "b.onnx", "--recipe", recipe, model="new.onnx")
     assert (other.status, "'in.onnx'" in other.err, "'new.onnx'" in other.err) == (2, True, True)
     text = recipe.read_text()
-    for old, new, cause in (("w8a16", "w8a17", "did you mean"), ('"repairs"', '"repair"', "lacks 'repairs'")):
+    for old, new, cause in (
+        ("w8a16", "w8a17", "did you mean"),
+        ('"repairs"', '"repair"', "did you mean 'repairs'"),
+        ('"in_float32": []', '"in_float32": ["nowhere"]', "no node has that name"),
+    ):
         recipe.write_text(text.replace(old, new))
         printed = quantise(capsys, folder, "b.onnx", "--recipe", recipe)
         assert (printed.status, cause in printed.err, (folder / "b.onnx").exists()) == (2, True, False)

@@ -204,24 +204,25 @@ def test_a_float16_table_takes_both_branches(tmp_path):
     assert {each.op for each in pw.compile(parse_model(SWITCH), table, inputs=feeds).plan.fallback} == {"Cast"}
 
 
-class Slow(pw.backends.OnnxRuntime):
-    """It rounds, and takes long over any model that shows its inner values."""
+class Slow(pw.backends.Toolchain):
+    """It errs by 1.5%, and takes long over any model that shows its inner values."""
 
-    def __init__(self):
-        super().__init__()
-        self.skips_roundings, self.precision = False, "float16"
+    runs_on = "device"
 
-    def compile_whole(self, piece):
-        time.sleep(300 if len(piece.outputs) > 1 else 0)
-        run, refusals = super().compile_whole(piece)
-        return lambda feed: [each * np.float32(1.015) for each in run(feed)], refusals
+    def compile(self, piece, chip):
+        time.sleep(300 if {"a", "y"} <= set(piece.outputs) else 0)
+        return pw.backends.Artifact(handle=pw.backends.OnnxRuntime().compile(piece))
+
+    def load(self, artifact):
+        return lambda feed: [each * np.float32(1.015) for each in artifact.handle(feed)]
 
 
+SLOW = pw.backends.Accelerator(Slow(), pw.backends.Chip(name="slow", floats=("float16",)))
 CHAIN = "(float[8] x) => (y) { a = Tanh(x) y = Mul(a, x) }"
 
 
 def test_the_time_limit_ends_a_call_that_is_under_way_and_keeps_the_best():
-    result = pw.compile(parse_model(CHAIN), Slow(), inputs={"x": normal(8)}, time_limit=2)
+    result = pw.compile(parse_model(CHAIN), SLOW, inputs={"x": normal(8)}, time_limit=2)
     assert 0.014 < result.accuracy.error < 0.02
     assert "the search ended at its time limit, with the best model so far" in result.notes
 
@@ -234,7 +235,7 @@ def test_ctrl_c_delivers_the_best_if_that_is_within_the_budget(max_error):
 
     with progress_shown(interrupt):
         try:
-            notes = pw.compile(parse_model(CHAIN), Slow(), inputs={"x": normal(8)}, max_error=max_error).notes
+            notes = pw.compile(parse_model(CHAIN), SLOW, inputs={"x": normal(8)}, max_error=max_error).notes
         except KeyboardInterrupt:
             notes = []
     assert any("Ctrl-C" in note for note in notes) == (max_error == 0.02)

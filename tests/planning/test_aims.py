@@ -100,7 +100,7 @@ def test_only_the_nodes_that_pay_for_their_crossing_are_moved(tmp_path):
 
 @pytest.mark.parametrize("line", ["gflops = 0", "crossing_ms = -1", 'transfer_gbps = "fast"', "gflops = nan"])
 def test_a_speed_must_be_a_number(tmp_path, line):
-    with pytest.raises(pw.InputError, match="must be a number above 0"):
+    with pytest.raises(pw.InputError, match=f"'{line.split()[0]}', expected a number"):
         pw.table(table(tmp_path, "npu", f'ops = ["Relu"]\n{line}'))
 
 

@@ -6,44 +6,67 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from passwright.api.conditions import conditions_of
-from passwright.api.options import OptimizeOptions, Options, prefill_path
+from passwright.api.options import Graph, Options
 from passwright.api.outcome import MISSES, Outcome
 from passwright.backends.device import Device
 from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
-from passwright.base.files import StrPath, is_same_file
+from passwright.base.files import StrPath
 from passwright.base.files_in_use import inputs_protected, note_output
 from passwright.base.progress import report_progress
+from passwright.base.wording import as_names
 from passwright.frontend.interface import Frontend, frontend_of
-from passwright.measuring.budget import Accuracy
+from passwright.measuring.accuracy import Accuracy
 from passwright.passes.catalog import Catalog
 from passwright.passes.instrument import Step
 from passwright.passes.pipeline import Pipeline, Result, pipeline_from
 from passwright.passes.runner import PassRunner
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
-from passwright.verification.diagnosis import ErrorRanking
+from passwright.verification.inputs.feeds import GENERATED, Feeds, read_feeds
 from passwright.verification.rewrite_checks import RewriteChecks
 from passwright.verification.verdict import Culprit, Verification
 from passwright.verification.verifier import Verifier
 
 if TYPE_CHECKING:
     from passwright.fitting.fitter import Candidate
-    from passwright.fitting.recipe_files import StoredRecipe, Subject
+    from passwright.fitting.recipe_files import Subject
     from passwright.measuring.measurement import Measurement
     from passwright.measuring.testbed import Testbed
+    from passwright.onnx.precision.choices import Choices
     from passwright.onnx.precision.formats import Format
     from passwright.verification.sequences.scripts import Script
 
-_O = TypeVar("_O", bound=Options)
+
+class Fit(NamedTuple):
+    """An inexact model, as it was measured."""
+
+    accuracy: Accuracy
+    testbed: Testbed
+    measured: Measurement
+    candidate: Candidate | None = None
+    """What the search chose, if there was one."""
+    seconds: float = 0
+    """How long that took."""
+
+
+class Precedent(NamedTuple):
+    """What is settled before a graph is built: by a stored recipe, or by the job's first graph."""
+
+    fusions: list[str] | None
+    choices: Choices | None = None
+    """Those of a recipe, which are taken as they are."""
+    fit: Fit | None = None
+    """That of the first graph, whose choices are tried first."""
+    scripts: Sequence[Script] = ()
 
 
 @dataclass(frozen=True)
 class Build:
-    """The model as it now is, what is known about it, and the settings that were looked up from the options."""
+    """One graph as it now is, what is known about it, and the settings that were looked up from the options."""
 
     frontend: Frontend
     catalog: Catalog
@@ -56,22 +79,18 @@ class Build:
     pipeline: Pipeline
     """The exact passes."""
 
+    graph: Graph
+    precedent: Precedent | None
     model: Any
     owns_model: bool
     """Whether passes may change the model itself. If not, they get a copy."""
     file: StrPath | None
     """A file that holds the model as it now is."""
-    inputs: object
-    """Samples for the model as it now is, in any form that users may give them."""
-    trace: Sequence[Step] = ()
-    notes: Sequence[str] = ()
-
-    is_prefill: bool = False
-    """Whether this is the graph for several tokens a call, of the two that a decoder may get."""
-    prefill: Build | None = None
-    """For the other one, the finished build of that graph."""
+    feeds: Feeds
     scripts: Sequence[Script] = ()
     """The sequences that were derived from the samples before the cache was made static."""
+    trace: Sequence[Step] = ()
+    notes: Sequence[str] = ()
 
     doubt: str | None = None
     """Why the check of an edit was inconclusive. Verification is then inconclusive too."""
@@ -85,22 +104,23 @@ class Build:
 
     subject: Subject | None = None
     """The graph that a recipe is for, if one is read or written."""
-    recipe: StoredRecipe | None = None
     fusions: list[str] | None = None
     """The kinds of the backend's own fusions that were made, if it was asked for those."""
-    fitted: Candidate | None = None
-    """What fitting chose."""
     must_measure: bool = False
     """Whether the result must be measured on the device even if no node is converted."""
-    accuracy: Accuracy | None = None
-    testbed: Testbed | None = None
-    """Where the accuracy was measured."""
-    measured: Measurement | None = None
+    fit: Fit | None = None
     plan: Plan | None = None
     remedies: Sequence[str] = ()
     """The options that may put more of the plan's nodes on a device."""
-    ranking: ErrorRanking | None = None
+    is_checked: bool = True
+    """False for compiled code that can't be loaded on this machine."""
     is_written: bool = False
+
+    @property
+    def formats_offered(self) -> list[Format]:
+        """The one that the user wants, and those that the devices have."""
+        offered = (self.everywhere, *(each for device in self.target.backends for each in device.formats))
+        return [each for each in offered if each is not None] if self.narrows else []
 
     def after(self, result: Result, **changes: Any) -> Build:
         """The build with the model that some passes made, and with their steps and notes."""
@@ -118,40 +138,46 @@ class Build:
             conditions = conditions_of(devices, self.frontend.harness(self.model).inputs if devices else (), None)
         else:
             conditions = conditions_of(devices, verifier.harness.inputs, verifier.samples)
-        if self.scripts and verifier is not None:
-            conditions = conditions._replace(given_samples=None, is_sequence=True)
         return Outcome(
             conditions=conditions,
             verification=self.verification,
             culprits=self.left_out,
-            accuracy=self.accuracy,
+            accuracy=self.fit.accuracy if self.fit else None,
             remedies=self.remedies,
             plan=self.plan,
             notes=self.notes,
         )
 
 
-def run_phases(phases: Iterable[Callable[[Build, _O], Build]], options: _O, **start: Any) -> Build:
-    """`start` sets fields of the first build."""
+_O = TypeVar("_O", bound=Options)
+
+
+def run_job(
+    phases: Iterable[Callable[[Build, _O], Build]],
+    finishing: Iterable[Callable[[list[Build], _O], list[Build]]],
+    options: _O,
+) -> list[Build]:
+    """Run the `phases` on each of the job's graphs in turn, and then the `finishing` ones on all of them together."""
+    builds: list[Build] = []
     with inputs_protected():
-        if isinstance(options, OptimizeOptions) and options.output and not is_same_file(options.model, options.output):
-            note_output(options.output)
-        if isinstance(options, OptimizeOptions) and options.output and options.prefill:
-            note_output(prefill_path(options.output))
-        if isinstance(options, OptimizeOptions) and options.save_recipe:
-            note_output(options.save_recipe)
-        build = dataclasses.replace(_load(options), **start)
+        for path in options.files_written():
+            note_output(path)
         try:
-            for phase in phases:
-                build = phase(build, options)
+            for graph in options.graphs():
+                build = _load(options, graph, builds[0] if builds else None)
+                for phase in phases:
+                    build = phase(build, options)
+                builds.append(build)
+            for finish in finishing:
+                builds = finish(builds, options)
         except MISSES as error:
             error.outcome = build.outcome().missed(error)
             raise
-    return build
+    return builds
 
 
-def _load(options: Options) -> Build:
-    """Look up the names in the options, and read the model."""
+def _load(options: Options, graph: Graph, first: Build | None) -> Build:
+    """Look up the names in the options, and read the model and its samples."""
     frontend = frontend_of(options.model)
     catalog = Catalog(frontend.name, options.plugins)
     devices = [] if options.backend is None else devices_from(options.backend)
@@ -160,12 +186,14 @@ def _load(options: Options) -> Build:
         devices = [Device(each, formats=[]) for each in devices]
     everywhere = None if precision in ("auto", "float32") else _format(precision, frontend)
     if everywhere is not None and devices:
-        everywhere = devices[0].tuned(everywhere)
+        everywhere = everywhere.for_chip(devices[0].chip)
     narrows = everywhere is not None or (precision == "auto" and bool(devices) and frontend.name == "onnx")
     pipeline = pipeline_from(options.passes, catalog)
     report_progress("reading the model")
     model = frontend.open(options.model, private=False, trust=options.trust)
     file = options.model if isinstance(options.model, str | os.PathLike) else None
+    later_inputs = [*(options.rename or {}).values(), *as_names(options.keep_inputs)]
+    feeds = GENERATED if options.inputs is None else read_feeds(options.inputs, frontend.harness(model), later_inputs)
     return Build(
         frontend,
         catalog,
@@ -174,10 +202,12 @@ def _load(options: Options) -> Build:
         everywhere,
         PassRunner(frontend, tuple(options.instruments)),
         pipeline,
+        graph,
+        None if first is None else Precedent(first.fusions, fit=first.fit, scripts=first.scripts),
         model,
         owns_model=file is not None,
         file=file,
-        inputs=options.inputs,
+        feeds=feeds,
         notes=[] if options.freeze_inputs else frontend.advice(model),
     )
 

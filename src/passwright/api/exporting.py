@@ -16,7 +16,7 @@ from passwright.base.errors import InputError, first_line
 from passwright.base.progress import report_progress
 from passwright.frontend.interface import frontend_of
 from passwright.passes.dialect import dialect_of
-from passwright.verification.inputs.feeds import given_feeds
+from passwright.verification.inputs.feeds import Feeds, read_feeds
 from passwright.verification.tolerance import differences
 from passwright.verification.verdict import MismatchError, Verification
 from passwright.verification.verifier import Verifier
@@ -33,8 +33,7 @@ def goes_through_onnx(options: CompileOptions) -> bool:
         return False
     if options.output is not None:
         return Path(options.output).suffix.lower() != ".pt2"
-    runtimes = [device.runtime for device in devices_from(options.backend)]
-    return _is_plain_module(options.model) or any(each.places_nodes and not each.on_host for each in runtimes)
+    return _is_plain_module(options.model) or any(device.toolchain for device in devices_from(options.backend))
 
 
 def exported(options: CompileOptions) -> tuple[CompileOptions, str]:
@@ -44,14 +43,16 @@ def exported(options: CompileOptions) -> tuple[CompileOptions, str]:
     report_progress("exporting to ONNX")
     harness = FxHarness(_program(options))
     model = _as_onnx(harness)
-    feeds = harness.examples() if options.inputs is None else list(given_feeds(options.inputs, harness))
+    given = read_feeds(options.inputs, harness)
+    feeds = list(given.for_model(harness)) or harness.examples()
     note = "it was exported to ONNX, which was not compared with PyTorch"
     if options.verify:
-        verifier = Verifier(harness, options.inputs, options.shapes, options.tolerance)
+        verifier = Verifier(harness, given, options.shapes, options.tolerance)
         note = f"it was exported to ONNX, which {_agreement(model, harness.output_names, verifier)}"
     fed = {value.name for value in model.graph.inputs}
     inputs = [{name: array for name, array in feed.items() if name in fed} for feed in feeds]
-    return dataclasses.replace(options, model=model, inputs=inputs or None, in_place=False), note
+    samples = Feeds(inputs, "stored" if options.inputs is None else "given") if inputs else None
+    return dataclasses.replace(options, model=model, inputs=samples, in_place=False), note
 
 
 def _is_plain_module(model: object) -> bool:

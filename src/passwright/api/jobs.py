@@ -1,35 +1,35 @@
 """`optimize`, `compile` and `diagnose`. Each is a list of phases."""
 
 import dataclasses
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from passwright.api import exporting
-from passwright.api.build import Build, run_phases
+from passwright.api.build import Build, run_job
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
 from passwright.api.outcome import Outcome
 from passwright.api.phases import decoders, delivering, editing, exact, inexact, recipes
 from passwright.base.declarations import takes
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
-from passwright.measuring.budget import Accuracy
+from passwright.measuring.accuracy import Accuracy
 from passwright.passes.pipeline import Result
 from passwright.planning.plan import Plan
 from passwright.verification.diagnosis import ErrorRanking
 from passwright.verification.verdict import Culprit, Verification
-
-_O = TypeVar("_O", bound=OptimizeOptions)
 
 OPTIMIZE = (
     editing.take_over_model,
     editing.aim_at_devices,
     editing.leave_out_skipped,
     editing.edit,
+    editing.store_weights,
     decoders.make_cache_static,
     recipes.open_recipe,
-    inexact.prepare_to_quantise,
+    inexact.make_way_for_formats,
+    inexact.offer_kernels,
+    editing.settle_opset,
     exact.run_original,
     exact.run_passes,
     exact.never_cut_more,
@@ -38,18 +38,19 @@ OPTIMIZE = (
     inexact.fit,
     inexact.approximate,
     delivering.state_ranges,
-    delivering.write,
-    recipes.save_recipe,
 )
 COMPILE = (
     delivering.take_demands,
     editing.aim_at_devices,
     editing.leave_out_skipped,
     editing.edit,
+    editing.store_weights,
     decoders.make_cache_static,
     editing.fix_sample_shapes,
     recipes.open_recipe,
-    inexact.prepare_to_quantise,
+    inexact.make_way_for_formats,
+    inexact.offer_kernels,
+    editing.settle_opset,
     exact.run_original,
     exact.run_passes,
     exact.never_cut_more,
@@ -61,20 +62,20 @@ COMPILE = (
     delivering.place,
     delivering.fuse,
     delivering.state_ranges,
-    delivering.write,
-    recipes.save_recipe,
 )
 DIAGNOSE = (
     editing.leave_out_skipped,
     editing.edit,
     decoders.make_cache_static,
     editing.fix_sample_shapes,
-    inexact.prepare_to_quantise,
+    inexact.make_way_for_formats,
+    editing.settle_opset,
     exact.run_original,
     exact.run_passes,
     exact.verify,
-    inexact.attribute_error,
 )
+DELIVER = (delivering.write, recipes.save_recipe)
+"""These take all graphs of a job together."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,8 @@ def optimize(options: OptimizeOptions) -> Optimized:
     default, and "auto" if `max_error` is given. Edits come first, so `inputs` and `shapes` describe the edited model.
     Raises a `MismatchError` if the results change, or miss the budget.
     """
-    return _result(Optimized, _built(OPTIMIZE, options), options)  # type: ignore[no-any-return]
+    options = recipes.following_recipe(options)
+    return _result(Optimized, run_job(OPTIMIZE, DELIVER, options), options)
 
 
 @takes(CompileOptions)
@@ -136,7 +138,9 @@ def compile(options: CompileOptions) -> Compilation:
     if exporting.goes_through_onnx(options):
         options, note = exporting.exported(options)
         notes.append(note)
-    return _result(Compilation, _built(COMPILE, options).noting(*notes), options)  # type: ignore[no-any-return]
+    options = recipes.following_recipe(options)
+    *others, main = run_job(COMPILE, (delivering.precompile, *DELIVER), options)
+    return _result(Compilation, [*others, main.noting(*notes)], options)
 
 
 @takes(DiagnoseOptions)
@@ -148,10 +152,8 @@ def diagnose(options: DiagnoseOptions) -> Diagnosis:
     """
     if frontend_of(options.model).name != "onnx":
         raise InputError("diagnose is for ONNX models only")
-    build = run_phases(DIAGNOSE, options)
-    found = build.ranking
-    assert found is not None
-    accuracy = Accuracy(found.error, options.max_error, found.backend, on_generated_inputs=build.inputs is None)
+    (build,) = run_job(DIAGNOSE, (), options)
+    found, accuracy = inexact.diagnosis_of(build, options)
     causes = () if accuracy.is_within_budget else found.nodes[:1]
     outcome = dataclasses.replace(
         build.outcome(), accuracy=accuracy, causes=causes, remedies=[_advice_on(found)], notes=found.notes
@@ -167,27 +169,22 @@ def _advice_on(found: ErrorRanking) -> str:
     return "run compile, which tries other forms of the worst nodes, and else keeps them in float32"
 
 
-def _built(phases: Sequence[Callable[[Build, _O], Build]], options: _O) -> Build:
-    """A prefill graph is built first, as it sees more tokens. The graph for one token then follows its recipe."""
-    options = recipes.following_recipe(options)
-    if options.prefill is None:
-        return run_phases(phases, options)
-    start = time.monotonic()
-    prefill = run_phases(phases[: phases.index(delivering.write)], options, is_prefill=True)
-    left = max(options.time_limit - (time.monotonic() - start), 1)
-    return run_phases(phases, dataclasses.replace(options, time_limit=left), prefill=prefill)
+_R = TypeVar("_R", bound=Optimized)
 
 
-def _result(kind: type[Optimized], build: Build, options: OptimizeOptions) -> Any:
+def _result(kind: type[_R], builds: Sequence[Build], options: OptimizeOptions) -> _R:
+    """The result for the last of the builds. One before it is its prefill graph."""
+    *others, build = builds
+    planned: dict[str, Any] = {} if build.plan is None else {"plan": build.plan}
     return kind(
-        model=build.frontend.close(build.model, options.model, in_place=options.in_place and not build.is_prefill),
+        model=build.frontend.close(build.model, options.model, in_place=build.graph.in_place),
         changed=any(step.changed for step in build.trace),
         trace=list(build.trace),
         notes=list(build.notes),
         verification=build.verification,
         skipped=build.left_out,
-        accuracy=build.accuracy,
-        prefill=None if build.prefill is None else _result(kind, build.prefill, options),
+        accuracy=build.fit.accuracy if build.fit else None,
+        prefill=_result(kind, others, options) if others else None,
         outcome=build.outcome(),
-        **({} if build.plan is None else {"plan": build.plan}),
+        **planned,
     )

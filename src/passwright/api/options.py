@@ -9,13 +9,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from passwright.base.declarations import option
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath, check_folder, check_writable, is_same_file
 from passwright.base.wording import as_names
-from passwright.measuring.metrics import DEFAULT_MAX_ERROR, metric_from
+from passwright.measuring.budget import Budget, budget_from
 from passwright.planning.assign import Target
 
 if TYPE_CHECKING:
@@ -32,6 +32,18 @@ _LARGEST_CACHE = 2**17
 def prefill_path(model: StrPath) -> Path:
     """Where the prefill graph of a model with a static cache lies."""
     return Path(model).with_suffix(f".prefill{Path(model).suffix}")
+
+
+class Graph(NamedTuple):
+    """One of the graphs that a job makes of its model."""
+
+    output: StrPath | None = None
+    is_prefill: bool = False
+    """Whether it is the one for several tokens a call, beside a decoder's graph for one token."""
+    prefill_tokens: int | None = None
+    """How many tokens that one takes, if there is one."""
+    in_place: bool = False
+    """Whether the user's own model is to become this one."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,21 @@ class Options(_Subject):
         "'auto' narrows nodes as far as the backend needs, 'float32' nowhere, and a format such as 'float16' "
         "wherever the budget allows. 'int8' and 'int4' quantise down to that width, and 'w8a16', 'w8a8' and 'w4a16' "
         "to one format throughout.",
+    )
+    max_error: float | None = option(
+        None, "--max-error E", "The budget for all inexact changes: a relative L2 distance, 0.02 by default."
+    )
+    metric: str | Callable[[Any, Any], float] | None = option(
+        None,
+        "--metric NAME=LEAST",
+        "Another budget: 'cosine=0.999', 'snr=30' or 'top1=0.95'. Or a function of an expected and an actual output, "
+        "whose result `max_error` limits.",
+    )
+    ranges: Mapping[str, Sequence[float]] | None = option(
+        None, "--range NAME=LOW,HIGH", "The values that an input will take. It outranks the graph and the samples."
+    )
+    state: Mapping[str, str] | None = option(
+        None, "--state OUT=IN", "This output is fed back as this input, where the graph does not show that."
     )
 
     custom_ops: StrPath | Iterable[StrPath] = option((), "--custom-ops LIBRARY", "Have onnxruntime load these ops.")
@@ -130,6 +157,19 @@ class Options(_Subject):
             raise InputError("strict needs verification, which is turned off")
         if self.reproducer is not None and self.verify:
             check_folder(self.reproducer)
+        budget_from(self.metric, self.max_error)
+
+    @property
+    def budget(self) -> Budget:
+        return budget_from(self.metric, self.max_error)
+
+    def graphs(self) -> list[Graph]:
+        """Those that the job builds, in that order."""
+        return [Graph()]
+
+    def files_written(self) -> list[StrPath]:
+        """Those that must not be among the job's inputs."""
+        return []
 
     @property
     def default_precision(self) -> str:
@@ -139,13 +179,11 @@ class Options(_Subject):
 @dataclass(frozen=True, kw_only=True)
 class DiagnoseOptions(Options):
     ranked: int = option(20, "--ranked N", "How many nodes to rank.")
-    max_error: float = option(DEFAULT_MAX_ERROR, "--max-error E", "The budget that the error is held against.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.ranked < 1:
             raise InputError(f"the number of nodes to rank must be at least 1, not {self.ranked}")
-        _check_budget(self.max_error)
 
     @property
     def default_precision(self) -> str:
@@ -166,21 +204,6 @@ class OptimizeOptions(Options):
     )
     native_ops: bool = option(False, "--native-ops", "Use the backend's own fused ops, where they are faster.")
     approximate: bool = option(False, "--approximate", "Allow inexact rewrites toward the backend.")
-    max_error: float | None = option(
-        None, "--max-error E", "The budget for all inexact changes: a relative L2 distance, 0.02 by default."
-    )
-    metric: str | Callable[[Any, Any], float] | None = option(
-        None,
-        "--metric NAME=LEAST",
-        "Another budget: 'cosine=0.999', 'snr=30' or 'top1=0.95'. Or a function of an expected and an actual output, "
-        "whose result `max_error` limits.",
-    )
-    ranges: Mapping[str, Sequence[float]] | None = option(
-        None, "--range NAME=LOW,HIGH", "The values that an input will take. It outranks the graph and the samples."
-    )
-    state: Mapping[str, str] | None = option(
-        None, "--state OUT=IN", "This output is fed back as this input, where the graph does not show that."
-    )
     time_limit: float = option(
         600, "--time-limit SECONDS", "How long the search for a model within the budget may take."
     )
@@ -200,10 +223,18 @@ class OptimizeOptions(Options):
             self._check_prefill(self.prefill)
         if self.approximate and self.backend is None:
             raise InputError("approximations are made only toward a backend; name one")
-        _check_budget(self.max_error)
-        metric_from(self.metric, self.max_error)
         if not self.time_limit > 0:
             raise InputError(f"the time limit must be a positive number of seconds, not {self.time_limit}")
+
+    def graphs(self) -> list[Graph]:
+        """A prefill graph is built first, as it sees more tokens."""
+        main = Graph(self.output, prefill_tokens=self.prefill, in_place=self.in_place)
+        return [Graph(self.output and prefill_path(self.output), True, self.prefill), main] if self.prefill else [main]
+
+    def files_written(self) -> list[StrPath]:
+        """The model's own file may be replaced, once the result has passed."""
+        paths = [*(graph.output for graph in self.graphs()), self.save_recipe]
+        return [path for path in paths if path and not is_same_file(self.model, path)]
 
     def _check_prefill(self, tokens: int) -> None:
         if self.static_cache is None:
@@ -239,8 +270,3 @@ class CompileOptions(Demands, OptimizeOptions):
     @property
     def default_precision(self) -> str:
         return "auto"
-
-
-def _check_budget(max_error: float | None) -> None:
-    if max_error is not None and not max_error > 0:
-        raise InputError(f"the error budget must be a positive number, such as 0.02, not {max_error}")

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from passwright.api.conditions import Conditions
 from passwright.base.display import Displayable
 from passwright.base.wording import counted, listed, printable
-from passwright.measuring.budget import Accuracy, BudgetError
+from passwright.measuring.accuracy import Accuracy, BudgetError
 from passwright.planning import explain
 from passwright.planning.plan import Plan
 from passwright.planning.planner import CoverageError
@@ -32,7 +32,6 @@ Miss = MismatchError | InconclusiveError | CoverageError
 MISSES = (MismatchError, InconclusiveError, CoverageError)
 
 _PASSING = ("equal", "within_budget", "placed")
-_CONVERSIONS = ("Cast", "DequantizeLinear", "QuantizeLinear")
 _LISTED = 6
 
 
@@ -184,6 +183,10 @@ class Outcome(Displayable):
             yield "budget", _error_in_words(accuracy)
         if accuracy is not None:
             yield "measured", _measurement_in_words(accuracy)
+        if accuracy is not None and accuracy.cases_run:
+            yield "cases", ", ".join(f"{count:,} on the {source}" for source, count in accuracy.cases_run.items())
+        if accuracy is not None and accuracy.cost is not None:
+            yield "cost", str(accuracy.cost)
         if self.causes:
             yield "worst node", str(self.causes[0])
         if verification is not None and verification:
@@ -214,7 +217,8 @@ def outcome_of(error: Miss) -> Outcome:
 
 def _only_converts(plan: Plan) -> bool:
     """Whether a model that is one partition has its inputs and outputs converted on the fallback."""
-    return len(plan.partitions) == 1 and bool(plan.fallback) and all(each.op in _CONVERSIONS for each in plan.fallback)
+    left = [plan.placement.view.ops[node] for node in plan.placement.objections]
+    return len(plan.partitions) == 1 and bool(left) and all(op.converts_at_edge() for op in left)
 
 
 def _is_as_wanted(plan: Plan) -> bool:

@@ -60,6 +60,8 @@ class Runner:
         trust: bool = False,
     ) -> None:
         target = Target(devices_from(backend), pin or {}, as_names(exclude), together, min_size, minimize)
+        if idle := [each.name for each in target.backends if each.has_runtime and not each.can_run]:
+            raise InputError(f"{idle[0]} only compiles, and can't run a model on this machine")
         if threads is not None and threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
         if tune and (pin or require_all):

@@ -11,6 +11,7 @@ from passwright.running.checking import Checker, Settings
 from passwright.running.costs import fallback_seconds, measured_costs
 from passwright.running.engine import Engine, harness_for
 from passwright.verification.executable import Values
+from passwright.verification.inputs.feeds import read_feeds
 from passwright.verification.verifier import Verifier
 
 
@@ -28,7 +29,7 @@ def node_seconds(view: GraphView, inputs: object) -> dict[Any, float]:
 
 def _prepared(view: GraphView, settings: Settings, inputs: object) -> tuple[Checker, Values]:
     harness = harness_for(view.model)
-    if not (verifier := Verifier(harness, inputs)).samples:
+    if not (verifier := Verifier(harness, read_feeds(inputs, harness))).samples:
         raise InputError(f"the model can't be timed: {verifier.baseline.doubt}")
     checker = Engine(harness, settings).checker(verifier.samples[0].feed)
     if [op.type for op in checker.handover.view.ops] != [op.type for op in view.ops]:

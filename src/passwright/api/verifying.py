@@ -9,6 +9,7 @@ from passwright.base.errors import InputError
 from passwright.base.files import StrPath, as_paths
 from passwright.frontend.interface import Frontend, frontend_of
 from passwright.stages.manifest import manifest_path
+from passwright.verification.inputs.feeds import read_feeds
 from passwright.verification.tolerance import Tolerance
 from passwright.verification.verdict import Verification
 from passwright.verification.verifier import Verifier
@@ -43,7 +44,7 @@ def verify(
         UseCustomOps(libraries).run(first := frontend.clone(first))
     harness = frontend.harness(first)
     harness.files = [file.absolute() for file in files]
-    verifier = Verifier(harness, inputs, shapes, tolerance, timeout)
+    verifier = Verifier(harness, read_feeds(inputs, harness), shapes, tolerance, timeout)
     verdict = verifier.judge(second, other_files)
     if verdict and inputs is None and not shapes:
         verifier, verdict = verifier.at_edges_of(second) or (verifier, verdict)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from passwright.backends.base import Backend
 from passwright.backends.runtimes.onnxruntime import OnnxRuntime
+from passwright.backends.toolchains.interface import Toolchain
 from passwright.base.errors import InputError
 from passwright.planning.support import Combination, Negation, Support, Verdict, as_support
 from passwright.planning.view import Op
@@ -28,13 +29,15 @@ class Device(Combination):
         self._runtimes = [each for each in members if isinstance(each, Backend)]
         if len(self._runtimes) > 1 and len({each.cache_identity() for each in self._runtimes}) > 1:
             raise InputError(f"'{self.name}' combines several runtimes; give them as a list, in order of priority")
-        inherited = [each._formats for each in members if isinstance(each, Device)]  # noqa: SLF001
+        chips = [each.chip for each in (*self._runtimes, *members)]
+        self.chip = next((chip for chip in chips if chip.integers is not None), chips[0])
+        inherited = [each.stated_formats for each in members if isinstance(each, Device)]
         stated = [
             [formats] if isinstance(formats, str) else formats,
             *inherited,
             *(each.formats for each in self._runtimes),
         ]
-        self._formats: Sequence[Format | str] | None = next((each for each in stated if each is not None), None)
+        self.stated_formats: Sequence[Format | str] | None = next((each for each in stated if each is not None), None)
 
     def check(self, op: Op) -> Verdict:
         return self.parts[0].check(op)
@@ -53,6 +56,16 @@ class Device(Combination):
         return self._runtimes[0] if self._runtimes else OnnxRuntime()
 
     @property
+    def toolchain(self) -> Toolchain | None:
+        """The compiler of its runtime, if that takes whole models and places their nodes itself."""
+        return self.runtime.toolchain if self.has_runtime else None
+
+    @property
+    def can_run(self) -> bool:
+        """Whether it has a runtime that runs models on this machine."""
+        return self.has_runtime and (self.toolchain is None or self.toolchain.runs_on is not None)
+
+    @property
     def restriction(self) -> Support:
         """Its tables and rules alone, as if its runtime took every node."""
         return _without_runtimes(self.parts[0]).named(self.name)
@@ -62,12 +75,8 @@ class Device(Combination):
         """The formats that a node may be converted to, if the device refuses it as it is."""
         from passwright.onnx.precision.choosing import default_formats, format_from
 
-        given = default_formats(quantises=self.needs_quantised) if self._formats is None else self._formats
-        return [self.tuned(format_from(each)) for each in given]
-
-    def tuned(self, general: Format) -> Format:
-        """The format as its runtime has it."""
-        return self.runtime.tuned(general) if self.has_runtime else general
+        given = default_formats(quantises=self.needs_quantised) if self.stated_formats is None else self.stated_formats
+        return [format_from(each).for_chip(self.chip) for each in given]
 
     @property
     def rounds_to(self) -> Format | None:

@@ -1,21 +1,22 @@
 """An ONNX model that is compiled and called in the child process, so that a crash does not reach the user's."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from passwright.backends import trials
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece, on_disk
+from passwright.backends.toolchains.interface import Artifact
 from passwright.onnx.graph.names import names_of
 from passwright.verification.executable import Executable, Values
 
 
 class Loaded(NamedTuple):
     executable: Executable
-    refusals: Mapping[str, str] | None = None
-    """If the runtime placed the nodes itself: why it left each to the CPU, by the name of the node's first output."""
+    artifact: Artifact | None = None
+    """Where the nodes went, and at what cost, if a toolchain placed them."""
 
 
 class _InChild(Executable):
@@ -30,11 +31,11 @@ class _InChild(Executable):
 
 @contextlib.contextmanager
 def in_child(runtime: Backend, model: Any, file: Path | None = None, *, is_whole: bool = False) -> Iterator[Loaded]:
-    """Load a model for a block, from its `file` if it has one. If it `is_whole`, the runtime places the nodes."""
+    """Load a model for a block, from its `file` if it has one. With `is_whole`, the toolchain places the nodes."""
     edges = names_of(model.graph.inputs), names_of(model.graph.outputs)
     with contextlib.nullcontext(Piece(file.absolute(), *edges)) if file else on_disk(model) as piece:
-        refusals = runtime.call_in_child(trials.load, piece, is_whole)
+        artifact = runtime.call_in_child(trials.load_whole if is_whole else trials.load, piece)
     try:
-        yield Loaded(_InChild(runtime, piece), refusals)
+        yield Loaded(_InChild(runtime, piece), artifact)
     finally:
         runtime.call_in_child(trials.unload, piece)

@@ -6,10 +6,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from passwright.backends.accelerator import Accelerator
 from passwright.backends.base import Backend
 from passwright.backends.runtimes.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
 from passwright.backends.runtimes.openvino import OpenVino
-from passwright.backends.runtimes.qnn import Qnn
+from passwright.backends.runtimes.qnn.toolchain import Qnn
+from passwright.backends.toolchains.interface import Toolchain
 from passwright.backends.torch_backend import Inductor
 from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError, first_line
@@ -68,7 +70,10 @@ def _factory(name: str) -> Callable[..., Backend] | None:
     if name.lower().endswith(PROVIDER_SUFFIX.lower()):
         return functools.partial(OnnxRuntime, name)
     point = _installed().get(name.lower())
-    return point and load_installed(point, "backend")
+    offered: Any = point and load_installed(point, "backend")
+    if isinstance(offered, type) and issubclass(offered, Toolchain):
+        return lambda chip=None, **options: Accelerator(offered(**options), chip)
+    return offered  # type: ignore[no-any-return]
 
 
 def _installed() -> dict[str, Any]:

@@ -19,6 +19,8 @@ class Piece:
     """The order in which a compiled piece must return them."""
     threads: int | None = None
     """How many threads one call may use. None leaves that to the runtime."""
+    output: Path | None = None
+    """Where a toolchain writes the compiled file. With None, the piece is only tried."""
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
+from passwright.backends.toolchains.interface import Artifact
 from passwright.base.child_process import release_memory
 from passwright.base.stopwatch import race, timed_rounds
 from passwright.verification.executable import Values
@@ -34,10 +35,18 @@ def record(backend: Backend, piece: Piece, feeds: Sequence[Values], paths: Seque
         write_npz(path, _named(compiled(feed), piece))
 
 
-def load(backend: Backend, piece: Piece, is_whole: bool) -> dict[str, str]:
-    """Compile a piece, and keep it for `run`. For a whole model, return the nodes that the runtime left to the CPU."""
-    _loaded[piece], refusals = backend.compile_whole(piece) if is_whole else (backend.compile(piece), {})
-    return dict(refusals)
+def load(backend: Backend, piece: Piece) -> None:
+    """Compile a piece, and keep it for `run`."""
+    _loaded[piece] = backend.compile(piece)
+
+
+def load_whole(backend: Backend, piece: Piece) -> Artifact:
+    """Compile a whole model with the backend's toolchain, and keep it for `run` if it can run here."""
+    assert backend.toolchain is not None
+    artifact = backend.toolchain.compile(piece, backend.chip)
+    if backend.toolchain.runs_on is not None:
+        _loaded[piece] = backend.toolchain.load(artifact)
+    return Artifact(dict(artifact.refusals), artifact.cost)
 
 
 def run(backend: Backend, piece: Piece, feed: Values) -> Values:
@@ -62,11 +71,13 @@ def times(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: floa
     return race([functools.partial(backend.compile(piece), feed) for piece in pieces], seconds=seconds)
 
 
-def precompile(backend: Backend, pieces: Sequence[Piece], paths: Sequence[Path]) -> None:
+def precompile(backend: Backend, pieces: Sequence[Piece]) -> None:
+    """Write each piece's compiled file."""
+    assert backend.toolchain is not None
     if len(pieces) == 1:
-        backend.precompile(pieces[0], paths[0])
+        backend.toolchain.compile(pieces[0], backend.chip)
     else:
-        backend.precompile_together(pieces, paths)
+        backend.toolchain.compile_together(pieces, backend.chip)
 
 
 def _named(results: Sequence[Any], piece: Piece) -> Values:

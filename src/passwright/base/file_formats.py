@@ -1,12 +1,26 @@
-"""The JSON files that users keep. Each names its format and version, so that later releases can open it."""
+"""The files that users keep and edit. A JSON one names its format and version, so that later releases can open it."""
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath, read_text, write_text
+from passwright.base.wording import suggestion
+
+_T = TypeVar("_T")
+_TYPES_IN_WORDS = {
+    "array": "a list",
+    "bool": "true or false",
+    "float": "a number",
+    "int": "a whole number",
+    "object": "a section",
+    "str": "quoted text",
+}
 
 
 class FileFormat(NamedTuple):
@@ -37,3 +51,20 @@ class FileFormat(NamedTuple):
         except (ValueError, LookupError, TypeError, OSError, RecursionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path} is not a whole {self.noun}: {cause}") from error
+
+
+def checked(document: object, schema: type[_T]) -> _T:
+    """Convert a parsed document to its schema, or raise a `ValueError` that names the key and the cause."""
+    try:
+        return msgspec.convert(document, schema)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at ")
+        where = f"'{path.strip('`$.')}'" if path else "it"
+        if unknown := re.fullmatch("Object contains unknown field `(.*)`", problem, re.DOTALL):
+            sections = msgspec.json.schema_components([schema])[1].values()
+            known = {key for section in sections for key in section.get("properties", ())} - {unknown[1]}
+            raise ValueError(f"{where} has the unknown key '{unknown[1]}'{suggestion(unknown[1], known)}") from None
+        if missing := re.fullmatch("Object missing required field `(.*)`", problem):
+            raise ValueError(f"{where} has no '{missing[1]}'") from None
+        problem = re.sub(r"`(\w+)(?: \| null)?`", lambda kind: _TYPES_IN_WORDS.get(kind[1], kind[1]), problem)
+        raise ValueError(f"for {where}, {problem[0].lower()}{problem[1:]}") from None

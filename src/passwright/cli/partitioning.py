@@ -18,6 +18,7 @@ from passwright.cli.progress import showing_progress
 from passwright.frontend.interface import frontend_of
 from passwright.planning.plan import Plan
 from passwright.report.summary import Summary
+from passwright.verification.inputs.feeds import read_feeds
 from passwright.verification.verdict import Verification, refuse_unless_acceptable
 from passwright.verification.verifier import Verifier
 
@@ -71,7 +72,8 @@ def _write_fused(model: Any, plan: Plan, given: dict[str, Any]) -> Verification 
     frontend, verification = frontend_of(model), None
     with frontend.draft(fused := passwright.fuse(model, plan), given["output"]) as draft:
         if given["verify"]:
-            verifier = Verifier(frontend.harness(model, given["model"]), given["inputs"] or None)
+            harness = frontend.harness(model, given["model"])
+            verifier = Verifier(harness, read_feeds(given["inputs"] or None, harness))
             refuse_unless_acceptable(verification := verifier.judge(fused, [draft.path]))
         draft.publish()
     return verification

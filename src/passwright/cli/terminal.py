@@ -9,7 +9,7 @@ import click
 
 from passwright.api.outcome import Outcome
 from passwright.base.wording import byte_size, counted, error_figure, listed, printable
-from passwright.measuring.budget import Accuracy
+from passwright.measuring.accuracy import Accuracy
 from passwright.planning import explain
 from passwright.report.summary import Summary
 from passwright.verification.diagnosis import ErrorSource

@@ -1,12 +1,14 @@
 """Diagnosing a model on a device, as it is there before any repair."""
 
+import dataclasses
 import math
 
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.wording import counted
 from passwright.fitting.fitter import Fitter
-from passwright.fitting.search import Search, plain_recipe
+from passwright.fitting.search import Search
+from passwright.measuring.accuracy import Accuracy
 from passwright.measuring.attribution import Share
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.walk import label
@@ -17,16 +19,17 @@ from passwright.verification.diagnosis import ErrorRanking, ErrorSource
 from passwright.verification.observers import Peaks
 
 _NEGLIGIBLE = 1e-6
+"""About what float32 itself errs by."""
 
 
-def diagnosis(fitter: Fitter, ranked: int) -> ErrorRanking:
-    """Convert the model with no repairs and no scaling, and rank its nodes by their error on the testbed."""
-    testbed = fitter.testbed
-    plain = fitter.scaled(fitter.rewritten(Recipe()))
+def diagnosis(fitter: Fitter, ranked: int) -> tuple[ErrorRanking, Accuracy]:
+    """Measure the model in the formats that its devices need, and rank the `ranked` nodes that err the most."""
+    testbed, plain = fitter.testbed, fitter.scaled(fitter.rewritten(Recipe()))
     candidate = fitter.measured(fitter.converted(plain, within_limits=False))
+    accuracy = testbed.accuracy(candidate.measured)
+    if (on_samples := candidate.measured.errors[0]).error > testbed.budget.limit or accuracy.is_within_budget:
+        candidate = dataclasses.replace(candidate, measured=candidate.measured._replace(errors=[on_samples]))
     try:
-        if candidate.measured.failure is not None:
-            raise Failure("refused", candidate.measured.failure)
         with fitter.attribution(candidate) as attribution:
             ops = attribution.by_op_type()
             nodes = [each for each in attribution.by_node(ranked) if len(each.nodes) == 1]
@@ -37,7 +40,7 @@ def diagnosis(fitter: Fitter, ranked: int) -> ErrorRanking:
         others = [each for each in nodes if each.nodes[0] is not in_context[0]]
         nodes = [Share(candidate.error, in_context[:1]), *others]
     notes = []
-    if not testbed.cases.are_given:
+    if accuracy.on_generated_inputs:
         notes.append("it was measured on generated inputs; pass real ones with --inputs")
     if refusals := candidate.measured.refusals:
         notes.append(f"{testbed.name} leaves {counted(len(refusals), 'node')} to the CPU")
@@ -45,25 +48,21 @@ def diagnosis(fitter: Fitter, ranked: int) -> ErrorRanking:
     if halves := [each for each in fitter.formats if isinstance(each, Float16)]:
         model = plain.prepared.model
         overflows = list(overflows_in(OnnxView(model), fitter.observed(model, halves)[Peaks()]))
+    worst, by_op = [each.named() for each in nodes[:ranked]], [each.named() for each in ops]
     return ErrorRanking(
-        testbed.name,
-        candidate.error,
-        [each.named() for each in nodes[:ranked]],
-        [each.named() for each in ops],
-        overflows,
-        list(map(label, in_context)),
-        notes,
-    )
+        testbed.name, accuracy.error, worst, by_op, overflows, [*map(label, in_context)], notes
+    ), accuracy
 
 
-def diagnosis_of_layers(fitter: Fitter) -> ErrorRanking:
-    """Quantise the model as a job with the default budget first would, and rank its layers by their error."""
-    search = Search(fitter, plain_recipe(fitter, approximate=False), math.inf)
-    if (candidate := search.first()).measured.failure is not None:
-        raise InputError(f"{fitter.testbed.name} can't run the model: {candidate.measured.failure}")
-    layers = sorted(search.layers_of(candidate), key=lambda each: -each.error)
-    nodes = [ErrorSource(each.op, (each.node,), each.error) for each in layers]
+def diagnosis_of_layers(fitter: Fitter, ranked: int) -> tuple[ErrorRanking, Accuracy]:
+    """Quantise the model as a search first would, and rank its layers by their error."""
+    candidate = (search := Search(fitter, math.inf)).opening()
+    accuracy = search.with_layers(fitter.testbed.accuracy(candidate.measured), candidate)
+    layers = sorted(accuracy.layers, key=lambda each: -each.error)
+    nodes = [ErrorSource(each.op, (each.node,), each.error) for each in layers[:ranked]]
     by_op = ([each for each in layers if each.op == op] for op in dict.fromkeys(each.op for each in layers))
     ops = [ErrorSource(own[0].op, tuple(e.node for e in own), math.hypot(*(e.error for e in own))) for own in by_op]
     ops.sort(key=lambda each: -each.error)
-    return ErrorRanking(fitter.testbed.name, candidate.error, nodes, ops, [], [], [], layers, search.attempts)
+    return ErrorRanking(
+        fitter.testbed.name, accuracy.error, nodes, ops, [], [], [], layers, accuracy.attempts
+    ), accuracy

@@ -4,26 +4,25 @@ import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
 from passwright.backends.device import Device
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
-from passwright.fitting.placing import Footprint, footprint_of
+from passwright.fitting.footprint import Footprint, footprint_of
 from passwright.measuring.attribution import Attribution
 from passwright.measuring.measurement import Measurement
 from passwright.measuring.testbed import Testbed
-from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.copying import copy_model
-from passwright.onnx.graph.walk import is_quantised
+from passwright.onnx.graph.quantisation import has_grids
 from passwright.onnx.precision.bodies import with_peaks_inside
-from passwright.onnx.precision.choosing import integers_among, wanted_formats
+from passwright.onnx.precision.choices import Choices
+from passwright.onnx.precision.choosing import wanted_formats
 from passwright.onnx.precision.formats import Format
-from passwright.onnx.precision.integers.calibration import Calibration, watch_for_calibration
-from passwright.onnx.precision.integers.formats import Integers
-from passwright.onnx.recipe import Recipe
+from passwright.onnx.recipe import Recipe, Traits
 from passwright.passes.base import Pass
 from passwright.passes.instrument import Instrument, Step
 from passwright.passes.pipeline import Pipeline, Result
@@ -44,10 +43,8 @@ class Candidate:
     result: Result
     kept: tuple[str, ...] = ()
     """The names of the nodes that stay in float32."""
-    asked_wide: Collection[str] = ()
-    """Those of them that no limit of a format keeps there."""
     picked: tuple[str, ...] = ()
-    """Those of these that were picked for their own error."""
+    """Those of them that the search picked for their own error."""
     measured: Measurement = field(default_factory=Measurement)
     footprint: Footprint = field(default_factory=Footprint)
 
@@ -59,24 +56,24 @@ class Candidate:
 def formats_needed(model: ir.Model, target: Target[Device], everywhere: Format | None) -> list[Format]:
     """The formats that some node is wanted in, or that a device rounds this model to by itself."""
     wanted = list(_wanted(view := OnnxView(model), target, everywhere))
-    if integers_among(wanted) is not None:
+    if any(each.is_fixed_point for each in wanted):
         return wanted
-    for device in target.backends if everywhere is None and not is_quantised(model) else ():
+    for device in target.backends:
+        fixed = [each for each in device.formats if each.is_fixed_point and each.suits(model)]
         # A chip with no floats may take none of the nodes before they are lowered.
-        integers = integers_among(device.formats) if device.has_runtime else None
-        if integers is not None and not all(map(device.for_model(view).check, view.ops)):
-            return [*wanted, integers]
+        if everywhere is None and device.has_runtime and fixed and not all(map(device.for_model(view).check, view.ops)):
+            return [*wanted, fixed[0]]
     own = [each for device in target.backends if (each := device.rounds_to) and each.suits(model)]
     return list(dict.fromkeys([*wanted, *own]))
 
 
 def _wanted(view: OnnxView, target: Target[Device], everywhere: Format | None) -> dict[Format, list[ir.Node]]:
     allowed = ~(names(*target.exclude) | modules(*target.exclude))
+    # A model gets one set of grids: its own, or those that the user asks for, or else a device's.
+    is_settled = has_grids(view.model) or (everywhere is not None and everywhere.is_fixed_point)
     offers = []
     for device in target.backends:
-        formats = [each for each in device.formats if not isinstance(each, Integers) or not is_quantised(view.model)]
-        if isinstance(everywhere, Integers):
-            formats = [each for each in formats if not isinstance(each, Integers)]
+        formats = [each for each in device.formats if not (each.is_fixed_point and is_settled)]
         offers.append((allowed & device if target.exclude else device, formats))
     return wanted_formats(view, offers, everywhere)
 
@@ -97,24 +94,47 @@ class Fitter:
     """The format that the user wants even where no device needs it."""
     wrong_rules: frozenset[str] = frozenset()
     """The names of the exact passes that verification found wrong for this model."""
+    approximate: bool = False
     lead: Recipe | None = None
     """That of another graph of the same model. Its statistics count here too, so that the two get the same weights."""
 
-    def applied(self, recipe: Recipe) -> Candidate:
-        """All three steps."""
-        return self.converted(self.scaled(self.rewritten(recipe)))
+    def recipe(self, choices: Choices) -> Recipe:
+        """The recipe for these choices, with the formats and the traits of the devices."""
+        toolchain, traits = self.testbed.toolchain, Traits(is_placed_by_toolchain=self.testbed.toolchain is not None)
+        if self._greedy is not None and self._greedy.toolchain is not None:
+            traits = traits._replace(keeping_off=self._greedy.toolchain.keeping_off)
+        if choices.start != "optimised":
+            return Recipe((), traits, choices)
+        plain = Recipe(self.formats)
+        lowers = bool(self.target.backends) and (plain.rounds or self.approximate or toolchain is not None)
+        traits = traits._replace(lowers=lowers, approximate=self.approximate)
+        if toolchain is not None:
+            rounding = self.testbed.devices[0].rounds_to
+            stored_in = rounding if rounding in self.formats and not plain.is_fixed_point else None
+            traits = traits._replace(
+                corrections=toolchain.corrections(quantised=plain.is_fixed_point), stored_in=stored_in
+            )
+        return Recipe(self.formats, traits, choices)
 
-    def in_floats(self) -> Candidate:
-        """The model as the exact passes left it."""
-        result = self._run([], copy_model(self.model), Recipe())
-        return Candidate(Recipe(), result, result)
+    @property
+    def _greedy(self) -> Device | None:
+        """The first device whose compiler takes all that it can, unless nodes are kept from it."""
+        compiling = ((each, each.toolchain) for each in self.target.backends if each.toolchain is not None)
+        return next((each for each, toolchain in compiling if toolchain.keeping_off(()) is not None), None)
+
+    def applied(self, choices: Choices) -> Candidate:
+        """All three steps."""
+        if choices.start == "floats":
+            result = self._run([], copy_model(self.model), recipe := self.recipe(choices))
+            return Candidate(recipe, result, result)
+        return self.converted(self.scaled(self.rewritten(self.recipe(choices))))
 
     def rewritten(self, recipe: Recipe) -> Candidate:
-        """The first step: the model in the recipe's forms."""
-        if recipe.is_as_given:
+        """The first step: write the model in the recipe's forms."""
+        if recipe.choices.start == "as given":
             model = copy_model(self.testbed.original.model)
-        elif recipe.left_out:
-            model = self.exact_again(recipe.left_out).model
+        elif recipe.choices.left_out:
+            model = self.exact_again(recipe.choices.left_out).model
         else:
             model = copy_model(self.model)
         result = self._run(recipe.rewriting(), model, recipe)
@@ -128,41 +148,39 @@ class Fitter:
     def scaled(self, candidate: Candidate) -> Candidate:
         """The second step: observe the model on the samples, and scale its values in place."""
         model = candidate.prepared.model
-        formats = [*candidate.recipe.formats, *self.wanted(candidate)]
-        statistics = overlaid(self.observed(model, formats), self.lead.statistics if self.lead else {})
+        formats, lead = list(dict.fromkeys([*candidate.recipe.formats, *self.wanted(candidate)])), self.lead or Recipe()
+        statistics = overlaid(self.observed(model, formats), lead.statistics)
         recipe = dataclasses.replace(candidate.recipe, statistics=statistics)
         result = candidate.prepared.followed_by(self._run(recipe.scaling(), model, recipe))
-        if (integers := integers_among(formats)) is not None:
-            seen = self._statistics(model, watch_for_calibration(facts := facts_about(model)))
-            if self.lead is not None and self.lead.calibration is not None:
-                seen = overlaid(seen, self.lead.calibration.statistics)
-            calibration = Calibration(facts, seen, integers, fits_samples=bool(self.testbed.cases.held_out))
-            recipe = dataclasses.replace(recipe, calibration=calibration)
-        return Candidate(recipe, result, result)
+        seen = self._statistics(model, joined(each.watch_scaled(model) for each in formats))
+        seen, fits_samples = overlaid(seen, lead.scaled_statistics), bool(self.testbed.cases.held_out)
+        calibrated = [each.calibrated(model, seen, fits_samples=fits_samples) for each in formats]
+        return Candidate(dataclasses.replace(recipe, scaled_statistics=seen, calibrated=calibrated), result, result)
 
-    def converted(self, candidate: Candidate, wide: Collection[str] = (), *, within_limits: bool = True) -> Candidate:
-        """The third step: give each node its format. The `wide` ones keep float32, as do those past its limits."""
+    def converted(self, candidate: Candidate, *, within_limits: bool = True, **choices: Any) -> Candidate:
+        """The third step: give each node its format, with some other `choices`. Those past its limits keep float32."""
+        recipe = candidate.recipe.choosing(**choices)
         view = OnnxView(copy_model(candidate.prepared.model))
         wanted, unfit, notes = _wanted(view, self.target, self.everywhere), dict[Format, set[str]](), list[str]()
         for each, nodes in wanted.items():
-            limits = each.limits(view.model, nodes, candidate.recipe.statistics)
+            limits = each.limits(view.model, nodes, recipe.statistics)
             is_held = within_limits or each.is_exact
             unfit[each] = {str(node.name) for node in set(nodes).intersection(limits.unfit) if is_held}
             notes += limits.notes if is_held else ()
-        kept = frozenset(wide).union(*(names for each, names in unfit.items() if not each.is_exact))
-        recipe = dataclasses.replace(candidate.recipe, wide=kept)
+        kept = recipe.choices.in_float32.union(*(names for each, names in unfit.items() if not each.is_exact))
+        recipe = dataclasses.replace(recipe, kept=kept)
         if (adjusted := self._run(recipe.adjusting(), view.model, recipe)).changed:
             wanted = _wanted(view := OnnxView(adjusted.model), self.target, self.everywhere)
         groups = {
             each: frozenset(str(node.name) for node in nodes) - (unfit.get(each, set()) if each.is_exact else kept)
             for each, nodes in wanted.items()
         }
-        recipe = dataclasses.replace(recipe, groups=groups, off_device=self._off_device(view, wide))
+        recipe = dataclasses.replace(recipe, groups=groups, off_device=self._off_device(view, recipe.choices))
         in_order = tuple(op.name for op in view.ops if op.name in kept)
         converted = self._run(recipe.converting(), view.model, recipe)
         result = candidate.prepared.followed_by(adjusted).followed_by(converted)
         result.notes.extend(notes)
-        return Candidate(recipe, candidate.prepared, result, in_order, wide)
+        return Candidate(recipe, candidate.prepared, result, in_order)
 
     def wanted(self, candidate: Candidate) -> dict[Format, list[ir.Node]]:
         """The nodes of the prepared model that are wanted in each format."""
@@ -170,14 +188,14 @@ class Fitter:
 
     def measured(self, candidate: Candidate) -> Candidate:
         measured = self.testbed.measure(model := candidate.result.model)
-        for node in model.graph if measured.refusals is not None else ():
-            if node.name in candidate.recipe.off_device and node.outputs[0].name not in (measured.refusals or ()):
+        for node in (node for node in model.graph if node.name in candidate.recipe.off_device):
+            if measured.refusals is not None and node.outputs[0].name not in measured.refusals:
                 failure = f"it takes the node '{node.name}' all the same, which was to stay off it"
                 return dataclasses.replace(candidate, measured=Measurement(failure=failure))
         return dataclasses.replace(candidate, measured=measured, footprint=footprint_of(model, measured.refusals))
 
     def attribution(self, candidate: Candidate) -> Attribution:
-        """Where its error comes from, on the sample for which that is worst."""
+        """Split its error among its nodes, on the case for which that is worst."""
         assert candidate.measured.worst is not None
         largest = min((each.largest for each in self.formats if not each.is_exact), default=math.inf)
         models = candidate.prepared.model, candidate.result.model
@@ -193,19 +211,19 @@ class Fitter:
         except Failure as failure:
             raise InputError(f"the model's values can't be observed: {failure.detail}") from failure
 
-    def _off_device(self, view: OnnxView, wide: Collection[str]) -> frozenset[str]:
-        """The nodes to hide from a runtime that partitions by itself: those meant for others, and the `wide` ones."""
-        devices = self.target.backends
-        greedy = next((each for each in devices if each.runtime.places_nodes and not each.runtime.on_host), None)
-        if greedy is None:
+    def _off_device(self, view: OnnxView, choices: Choices) -> frozenset[str]:
+        """The nodes to keep from a compiler that takes what it can: those meant for others, and those in float32."""
+        if (greedy := self._greedy) is None:
             return frozenset()
-        asked = [each.restriction if each is greedy else each for each in devices]
+        asked = [each.restriction if each is greedy else each for each in self.target.backends]
         placement = make_plan(view, dataclasses.replace(self.target, minimize=None).with_backends(asked)).placement
         barred = [at for backend, members in placement.segments if backend != greedy.name for at in members]
-        return frozenset([*(view.ops[at].name for at in barred), *wide])
+        return frozenset([*(view.ops[at].name for at in barred), *choices.in_float32])
 
     def _run(self, passes: Sequence[Pass], model: ir.Model, recipe: Recipe) -> Result:
-        runner = dataclasses.replace(self.runner, instruments=(_Without(recipe.left_out), *self.runner.instruments))
+        runner = dataclasses.replace(
+            self.runner, instruments=(_Without(recipe.choices.left_out), *self.runner.instruments)
+        )
         return runner.run(passes, model, after=self.exact_passes)
 
 

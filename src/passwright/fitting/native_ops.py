@@ -21,7 +21,9 @@ from passwright.passes.runner import PassRunner
 from passwright.verification.executable import Values
 
 _SECONDS = 2
+"""Enough for a steady ratio of two models' times."""
 _WINS_BELOW = 0.997
+"""A smaller gain may be noise, and is not worth an op that only this runtime has."""
 
 
 class NativeOps(Pass):

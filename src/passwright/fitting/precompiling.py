@@ -1,6 +1,7 @@
 """A model that holds the code which its backend compiled it to, and so loads without compiling."""
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,47 +20,40 @@ from passwright.onnx.io import reader
 from passwright.onnx.io.writer import SHARED_FILES
 
 
-def precompiled(model: ir.Model, runtime: Backend) -> ir.Model:
-    with _compiled([model], runtime, "compiled.onnx") as (compiled, _):
-        return compiled[0]
-
-
-def precompiled_together(
-    models: Sequence[ir.Model], runtime: Backend, name: str, *, must_load: bool
-) -> list[ir.Model] | None:
-    """If the runtime lets them share weights, their code is in a file beside them, which it names after `name`.
+def precompiled(models: Sequence[ir.Model], runtime: Backend, name: str, *, must_load: bool) -> list[ir.Model] | None:
+    """Compile models to ONNX files. Code that several share goes in a file beside them, which is named after `name`.
 
     None if they `must_load` on this machine, and don't.
     """
-    with _compiled(models, runtime, name) as (compiled, folder):
-        try:
-            with (
-                in_child(runtime, compiled[0], folder / name, is_whole=True) if must_load else contextlib.nullcontext()
-            ):
-                shared = {path.name: path.read_bytes() for path in folder.iterdir() if not path.name.endswith(name)}
-        except Failure:
-            return None
-    for model in compiled:
-        model.meta[SHARED_FILES] = shared
+    with compiled_files(models, runtime, name) as paths:
+        # The folder goes, so nothing may stay on disk.
+        compiled = [reader.from_proto(onnx.load(path)) for path in paths]
+        shared = {path.name: path.read_bytes() for path in paths[0].parent.iterdir() if path not in paths}
+        if must_load:
+            try:
+                with in_child(runtime, compiled[0], paths[0], is_whole=True):
+                    pass
+            except Failure:
+                return None
+    for new, old in zip(compiled, models):
+        new.metadata_props.update(old.metadata_props)
+        if shared:
+            new.meta[SHARED_FILES] = shared
     return compiled
 
 
 @contextlib.contextmanager
-def _compiled(models: Sequence[ir.Model], runtime: Backend, name: str) -> Iterator[tuple[list[ir.Model], Path]]:
-    """The compiled models, and the folder that the runtime wrote into."""
+def compiled_files(models: Sequence[ir.Model], runtime: Backend, name: str) -> Iterator[list[Path]]:
+    """Have the toolchain write a file for each model. They last for the block, and the first has the `name`."""
     report_progress(f"compiling for {runtime.name}")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="passwright-")))
-        pieces = [stack.enter_context(on_disk(model)) for model in models]
         paths = [folder / (f"{number}.{name}" if number else name) for number in range(len(models))]
+        pieces = [dataclasses.replace(stack.enter_context(on_disk(m)), output=path) for m, path in zip(models, paths)]
         try:
-            runtime.call_in_child(trials.precompile, pieces, paths)
+            runtime.call_in_child(trials.precompile, pieces)
         except Failure as failure:
             raise InputError(f"{runtime.name} can't precompile the model: {failure.detail}") from failure
         if not all(path.exists() for path in paths):
             raise InputError(f"{runtime.name} can't precompile the model: it compiles no part of it")
-        # The folder goes, so nothing may stay on disk.
-        compiled = [reader.from_proto(onnx.load(path)) for path in paths]
-        for new, old in zip(compiled, models):
-            new.metadata_props.update(old.metadata_props)
-        yield compiled, folder
+        yield paths

@@ -4,6 +4,7 @@ One run on the device shows every value. The reference then computes each node f
 the difference is the error that this node adds. Added to a clean run, that error shows its effect on the outputs.
 """
 
+import bisect
 import contextlib
 import functools
 import heapq
@@ -28,7 +29,9 @@ from passwright.verification.diagnosis import ErrorSource
 from passwright.verification.executable import Executable, Values
 
 _MOST_RUNS = 160
+"""Enough to halve a few thousand nodes down to the worst dozen."""
 _NEARBY = 3
+"""The patterns that compilers fuse are seldom longer."""
 _SHOWN = (ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64)
 
 
@@ -55,7 +58,7 @@ _NO_ERROR = _LocalError(np.ones((), bool), np.zeros((), np.float32))
 
 
 class Attribution(contextlib.ExitStack):
-    """Use it in a `with` block, for which it keeps a model loaded."""
+    """Splits the error of one case among the nodes. It keeps a model loaded, so use it in a `with` block."""
 
     def __init__(self, wide: ir.Model, on_device: ir.Model, testbed: Testbed, case: Case, largest: float) -> None:
         """`wide` is the model in float32, and `on_device` is what the testbed runs. They share their names.
@@ -64,7 +67,7 @@ class Attribution(contextlib.ExitStack):
         """
         super().__init__()
         self._reference, self._on_device, self._testbed = testbed.original.rewritten(wide), on_device, testbed
-        self._case, self._feed, self._budget, self._largest = case, case.feed, testbed.budget, largest
+        self._case, self._feed, self._judge, self._largest = case, case.feed, testbed.judge, largest
         self._nodes: list[ir.Node] = [op.node for op in self._reference.view.ops]
         self._values = {value.name: value for node in on_device.graph for value in node.outputs}
         self._facts = facts_about(on_device)
@@ -105,12 +108,17 @@ class Attribution(contextlib.ExitStack):
         if explained >= error / 2 or error <= acceptable:
             return []
         threshold = min(max(3 * explained, acceptable), error / 2)
-        right, wrong = 0, len(self._nodes)
-        while wrong - right > 1:
-            middle = (right + wrong) // 2
-            report_progress(f"finding the first value that goes wrong, among {wrong - right} nodes")
-            right, wrong = (right, middle) if self._error_up_to(middle) > threshold else (middle, wrong)
-        return with_those_before(self._nodes[wrong - 1])
+
+        def is_wrong(last: int) -> bool:
+            report_progress("finding the first value that goes wrong")
+            return self._error_up_to(last + 1) > threshold
+
+        return with_those_before(self._nodes[bisect.bisect_left(range(len(self._nodes) - 1), True, key=is_wrong)])
+
+    def _error(self, case: Case, actual: Values) -> float:
+        """A wrong integer gets a finite error here, so that its causes can be ranked."""
+        error = self._judge.error(case, actual)
+        return error if math.isfinite(error) else self._judge.distance(case, actual)
 
     def _error_up_to(self, count: int) -> float:
         later = {value for node in self._nodes[count:] for value in reads(node)}
@@ -119,7 +127,7 @@ class Attribution(contextlib.ExitStack):
             seen = self._seen_on_device(live)
         except Failure:
             return 0.0
-        return self._budget.error(self._clean, self._reference.values(self._feed, seen) | seen)
+        return self._error(self._clean, self._reference.values(self._feed, seen) | seen)
 
     def _seen_on_device(self, values: Collection[ir.Value]) -> Values:
         """What the device computes for these values, in one run. Only float32, integers and booleans are shown."""
@@ -193,7 +201,7 @@ class Attribution(contextlib.ExitStack):
             for part, array in (error if name in chosen else _NO_ERROR)._asdict().items()
         }
         try:
-            return self._budget.error(self._clean, self._run_with_errors(self._feed | errors))
+            return self._error(self._clean, self._run_with_errors(self._feed | errors))
         except Failure:
             return math.inf  # the error changed a size or an index
 

@@ -6,17 +6,19 @@ import contextlib
 import functools
 import math
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from passwright.backends.isolated import Loaded
+from passwright.backends.toolchains.interface import Artifact
 from passwright.base.child_process import Failure
+from passwright.measuring.accuracy import Source
 from passwright.measuring.budget import Budget
 from passwright.measuring.inputs.cases import Case, Cases, step_description
-from passwright.measuring.metrics import Metric
+from passwright.measuring.judge import Judge
 from passwright.measuring.ties import Ties
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.verification.executable import Executable, Values
@@ -27,21 +29,25 @@ Loader = Callable[[Any], AbstractContextManager[Loaded]]
 class CaseError(NamedTuple):
     error: float
     case: Case
+    source: Source
 
 
 class Measurement(NamedTuple):
     errors: Sequence[CaseError] = ()
     """The worst of the cases without slack and, if there are any, the worst of those with some."""
-    refusals: Mapping[str, str] | None = None
-    """The nodes that the runtime left to the CPU, if it placed them itself."""
+    artifact: Artifact | None = None
+    """Where the nodes went, and at what cost, if a toolchain placed them."""
+    cases_run: Mapping[Source, int] = {}
     failure: str | None = None
     """Why the model could not be run."""
     confirmed: Case | None = None
     """A case that ran on the device itself, with the ties decided as they were there."""
     estimate: float = 0
     """The error on an emulator's stand-in, if that ran."""
-    ran_as: Hashable = None
-    """The structure of the very model that an emulator ran."""
+
+    @property
+    def refusals(self) -> Mapping[str, str] | None:
+        return None if self.artifact is None else self.artifact.refusals
 
     @property
     def error(self) -> float:
@@ -52,14 +58,14 @@ class Measurement(NamedTuple):
         return max(self.errors, key=lambda each: each.error).case if self.errors else None
 
 
-def worst_by_slack(errors: Iterable[CaseError], metric: Metric) -> list[CaseError]:
-    """For a pooled metric, each worst case comes with the mean error of its group."""
+def worst_by_slack(errors: Iterable[CaseError], budget: Budget) -> list[CaseError]:
+    """Find the worst case among those of each slack. For a pooled budget, it gets the mean error of its group."""
     worst: dict[float, CaseError] = {}
     figures: dict[float, list[float]] = {}
     for each in errors:
         worst[each.case.slack] = max(worst.get(each.case.slack, each), each, key=lambda pair: pair.error)
         figures.setdefault(each.case.slack, []).append(each.error)
-    if metric.is_pooled:
+    if budget.is_pooled:
         worst = {slack: each._replace(error=statistics.fmean(figures[slack])) for slack, each in worst.items()}
     return [worst[slack] for slack in sorted(worst)]
 
@@ -72,18 +78,19 @@ def steps_along(cases: Cases, model: Executable) -> Iterator[tuple[Case, Values]
         for number, (new, expected) in enumerate(run.steps, run.first):
             description = step_description(number if past.is_open is None else past.length)
             actual = model(feed := cases.state.feed(past, new))
-            yield Case(feed, expected, description, is_edge=True), actual
+            yield Case(feed, expected, description, "run"), actual
             past = cases.state.after(past, new, actual)
 
 
-class Judge(contextlib.ExitStack):
+class Trial(contextlib.ExitStack):
     """Gives a model's error on one case after another, and forgives the decisions that it turns at ties."""
 
-    def __init__(self, original: OnnxHarness, budget: Budget, model: Any, load: Loader, fused: Any = None) -> None:
-        """It runs the model's `fused` form, if one is given."""
+    def __init__(self, original: OnnxHarness, judge: Judge, model: Any, load: Loader, source: Source) -> None:
         super().__init__()
-        self._budget, self._original, self._model, self._load = budget, original, model, load
-        self._run, self.refusals = self.enter_context(load(fused or model))
+        self._judge, self._original, self._model, self._load, self._source = judge, original, model, load, source
+        self._run, self.artifact = self.enter_context(load(model))
+        self.count = 0
+        """How many cases it has run."""
 
     def error(self, case: Case) -> CaseError:
         """The error, and the case with the outputs that it is the distance from."""
@@ -94,21 +101,22 @@ class Judge(contextlib.ExitStack):
         return (self._error(case, actual) for case, actual in steps_along(cases, self._run))
 
     def _error(self, case: Case, actual: Values) -> CaseError:
-        error = self._budget.error(case, actual)
-        if error > self._budget.max_error / 2 and self._showing_decisions is not None:
+        self.count += 1
+        error = self._judge.error(case, actual)
+        if error > self._judge.budget.limit / 2 and self._showing_decisions is not None:
             ties, run = self._showing_decisions
             with contextlib.suppress(Failure):  # the original may refuse a wrong decision
                 if (expected := ties.expected(case.feed, run(case.feed))) is not None:
                     decided_alike = case._replace(expected=expected)
-                    if (less := self._budget.error(decided_alike, actual)) < error:
-                        return CaseError(less, decided_alike)
-        return CaseError(error, case)
+                    if (less := self._judge.error(decided_alike, actual)) < error:
+                        return CaseError(less, decided_alike, self._source)
+        return CaseError(error, case, self._source)
 
     @functools.cached_property
     def _showing_decisions(self) -> tuple[Ties, Executable] | None:
         if not isinstance(self._model, ir.Model):
             return None
-        ties = self.enter_context(Ties(self._original, self._budget.max_error))
+        ties = self.enter_context(Ties(self._original, self._judge.budget.tie_width))
         if (shown := ties.shown_by(self._model)) is None:
             return None
         shows_all = len(shown.graph.outputs) == len(self._model.graph.outputs)

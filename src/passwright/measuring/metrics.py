@@ -6,24 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from passwright.base.errors import InputError
-
 ErrorFunction = Callable[[np.ndarray, np.ndarray], float]
 """Takes an output of the original and the same output of the other model. 0 means that they agree."""
-
-DEFAULT_MAX_ERROR = 0.02
-"""Rounding to float16 alone costs ResNet-50 about half of this."""
-
-
-class Metric(NamedTuple):
-    """What a budget limits."""
-
-    max_error: float = DEFAULT_MAX_ERROR
-    name: str = "l2"
-    function: ErrorFunction | None = None
-    """None for the L2 distance, by which the parts of an output are judged apart."""
-    is_pooled: bool = False
-    """Whether the mean over the samples counts, and not the worst."""
 
 
 class Scores(NamedTuple):
@@ -51,28 +35,6 @@ def top_disagreement(want: np.ndarray, got: np.ndarray) -> float:
         return 0.0
     chosen = np.take_along_axis(want, got.argmax(-1, keepdims=True), -1)
     return float(np.mean(chosen != want.max(-1, keepdims=True)))
-
-
-def metric_from(given: str | ErrorFunction | None, max_error: float | None) -> Metric:
-    if given is None or callable(given):
-        name = "l2" if given is None else getattr(given, "__name__", "your function")
-        return Metric(DEFAULT_MAX_ERROR if max_error is None else max_error, name, given)
-    if max_error is not None:
-        raise InputError(f"the metric '{given}' is a budget already, so it takes no --max-error")
-    name, _, number = (part.strip() for part in given.lower().partition("="))
-    try:
-        least = float(number.removesuffix("db"))
-    except ValueError:
-        least = math.nan
-    if name == "snr" and math.isfinite(least):
-        return Metric(10 ** (-least / 20))
-    if name == "cosine" and 0 < least < 1:
-        return Metric(1 - least, "1 - cosine", cosine_distance)
-    if name == "top1" and 0 < least < 1:
-        return Metric(1 - least, "changed top choices", top_disagreement, is_pooled=True)
-    raise InputError(
-        f"write the metric as cosine=0.999, snr=30 or top1=0.95, with the least that will do, not {given!r}"
-    )
 
 
 def scores_of(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> Scores:

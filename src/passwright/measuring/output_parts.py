@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LEAST_FILL, _FILL_GAP = 100.0, 50
-"""A mask's fill is at least this large, and so many times larger than all other values."""
-_SMALL, _CHANNEL_GAP = 1 / 16, 4
-"""Channels are small below this share of the output's size, if most are, or if a gap sets them apart."""
+from passwright.measuring import policy
+from passwright.verification.fills import CLOSING
+
+_FILL_GAP = 50
+"""A fill in an output is so many times larger than all its other values. Less may be a peak of the data."""
 _SPARSE = 0.25
 """A channel that is not 0 in less than this share of its places is a rare one, as after a Relu, and not a small one."""
 _NOISE = 2.0**-21
@@ -30,7 +31,7 @@ class ChannelGroup(NamedTuple):
 def fills_in(values: np.ndarray) -> np.ndarray:
     """Where the array holds a mask's fill: finite values near its extreme, with nothing else nearly as large."""
     sizes = np.abs(values, where=np.isfinite(values), out=np.zeros(values.shape))
-    fills = sizes > max(sizes.max(initial=0) / 4, _LEAST_FILL)
+    fills = sizes > max(sizes.max(initial=0) / 4, CLOSING)
     if not fills.any() or np.ptp(np.sign(values[fills])):
         return np.zeros(values.shape, bool)
     return np.asarray(fills & (sizes[fills].min() > _FILL_GAP * sizes[~fills].max(initial=0)))
@@ -76,10 +77,12 @@ class OutputProfile:
 
     def small_channels(self) -> Iterator[tuple[ChannelGroup, float]]:
         """Each group of channels that is far smaller than the others, with its size as a share of the whole."""
-        for (axis, length), squares in () if self.is_probability else self._squares.items():
+        if self.is_probability:
+            return
+        for (axis, length), squares in self._squares.items():
             sizes = np.where(self._filled[axis, length] >= 0, np.sqrt(squares / squares.mean()), 0)
             ordered = np.sort(sizes[sizes > _NOISE])
-            cuts = {*np.flatnonzero(ordered[1:] > _CHANNEL_GAP * ordered[:-1]) + 1, len(ordered) // 2}
+            cuts = {*np.flatnonzero(ordered[1:] > policy.CHANNEL_GAP * ordered[:-1]) + 1, len(ordered) // 2}
             for count in sorted(cuts - {0}):
-                if (share := rms(ordered[:count])) < _SMALL:
+                if (share := rms(ordered[:count])) < policy.SMALL_CHANNEL:
                     yield ChannelGroup(axis, (sizes > _NOISE) & (sizes <= ordered[count - 1])), share

@@ -10,6 +10,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from passwright.measuring import policy
 from passwright.onnx.analysis.flows import following_contents
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
@@ -17,17 +18,15 @@ from passwright.onnx.graph.operators import attribute
 from passwright.onnx.graph.walk import op_name
 from passwright.onnx.rewriting.editor import Editor
 from passwright.verification.executable import Executable, Values
+from passwright.verification.fills import BEYOND_SCORES
 
 _RANKING = ("ArgMax", "ArgMin", "TopK")
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign")
 _STEPPING = ("Cast", "Ceil", "Floor", "Round")
-_NEAR_A_STEP = 0.25
-_LAST_DIGITS = 2.0**-9
-"""Scores this close, relative to their size, can't be told apart in float16. Integer results must still be right."""
 
 
 class Ties(contextlib.ExitStack):
-    """Use it in a `with` block, for which it may keep a model loaded."""
+    """Tells ties from wrong decisions. It may keep a model loaded, so use it in a `with` block."""
 
     def __init__(self, original: OnnxHarness, closeness: float) -> None:
         """Two scores are tied if they differ by less than `closeness` times the spread of all."""
@@ -45,7 +44,7 @@ class Ties(contextlib.ExitStack):
             if node.op_type != "Cast" or ir.DataType(attribute(node, "to")).is_integer()
         }
         gives_only_floats = all(map(is_real, original.model.graph.outputs))
-        self._last_digits = _LAST_DIGITS if gives_only_floats else 0
+        self._last_digits = policy.TIE_IN_LAST_DIGITS if gives_only_floats else 0  # integer results must be right
         self._runs: dict[frozenset[str], Executable] = {}
 
     def shown_by(self, model: ir.Model) -> ir.Model | None:
@@ -91,7 +90,7 @@ class Ties(contextlib.ExitStack):
         distances = np.abs(offsets - np.rint(offsets))
         is_next = np.abs(own[differs].astype(np.float64) - made[differs]) == 1
         # A whole number was not rounded in the original, and so has one right answer.
-        return bool((is_next & (distances <= _NEAR_A_STEP) & (values != np.rint(values))).all())
+        return bool((is_next & (distances <= policy.NEAR_A_STEP) & (values != np.rint(values))).all())
 
     def _ranks_alike(self, node: ir.Node, scores: np.ndarray, own: np.ndarray, made: np.ndarray) -> bool:
         axis = attribute(node, "axis", -1 if node.op_type == "TopK" else 0)
@@ -131,7 +130,7 @@ class Ties(contextlib.ExitStack):
 def _spread(values: np.ndarray) -> float:
     """A typical magnitude, which a mask's fills don't move unless they are most."""
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    ordinary = sizes[sizes <= 1000 * np.quantile(sizes, 0.1)] if sizes.size else sizes
+    ordinary = sizes[sizes <= BEYOND_SCORES * np.quantile(sizes, 0.1)] if sizes.size else sizes
     return float(np.sqrt(np.mean(np.square(ordinary)))) if ordinary.size else 0.0
 
 

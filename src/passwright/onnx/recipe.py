@@ -1,9 +1,9 @@
-"""A recipe: the form and the number format of each group of nodes. It is all that the search decides."""
+"""A recipe: the passes that make a model from the search's choices, its statistics and its device's traits."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import onnx_ir as ir
 
@@ -12,11 +12,9 @@ from passwright.onnx.lowering import approximations
 from passwright.onnx.lowering.forms import Correct, Reform, UntieWeights
 from passwright.onnx.lowering.quantised import copy_dequantize, for_refused_integer_ops
 from passwright.onnx.lowering.search import Lower
+from passwright.onnx.precision.choices import Choices
 from passwright.onnx.precision.formats import Format
-from passwright.onnx.precision.integers.calibration import Calibration
-from passwright.onnx.precision.integers.conversion import Quantise
-from passwright.onnx.precision.integers.formats import Integers
-from passwright.onnx.precision.narrowing import HideShapes, StoreNarrow
+from passwright.onnx.precision.narrowing import StoreNarrow
 from passwright.onnx.rules.cleanup import DeadCode
 from passwright.onnx.rules.control import inline_functions
 from passwright.passes.base import Pass
@@ -25,25 +23,21 @@ from passwright.passes.rules import Rule
 from passwright.verification.observers import Statistics
 
 
-class Form(NamedTuple):
-    """Nodes of one op type, which a lowering writes in another way."""
+class Traits(NamedTuple):
+    """What the devices and the user's options settle, so that no search changes it."""
 
-    op_type: str
-    lowering: str
-    nodes: frozenset[str]
-
-
-class Widths(NamedTuple):
-    """The choices among integer formats."""
-
-    layers: Mapping[str, Integers | None] = {}
-    """By the name of its first node, the format of each layer. None leaves it in floats."""
-    activation_bits: int | None = None
-    """Those of all nodes, if they are not the format's own."""
-    step: int = 0
-    """How far along the search's path these choices are."""
-    cost: float = 0
-    """The bytes or the seconds that the layers take."""
+    lowers: bool = False
+    """Whether refused nodes are lowered again, now that some approximations may be used."""
+    approximate: bool = False
+    """Whether all approximations may be used, and not only those that are finer than the formats."""
+    is_placed_by_toolchain: bool = False
+    """Whether a compiler is given the whole model, and picks the nodes that it takes."""
+    corrections: Sequence[Rule] = ()
+    """The rules that make up for that compiler's faults."""
+    keeping_off: Callable[[Collection[str]], Pass | None] = lambda nodes: None
+    """Gives the pass after which that compiler leaves some nodes to the CPU."""
+    stored_in: Format | None = None
+    """The format that it rounds weights to by itself."""
 
 
 @dataclass(frozen=True)
@@ -55,96 +49,79 @@ class Recipe:
 
     formats: Sequence[Format] = ()
     """Those that the model is repaired and scaled for."""
-    is_as_given: bool = False
-    """Whether it starts from the user's own model, without even the exact passes."""
-    left_out: frozenset[str] = frozenset()
-    """The names of the rules and passes that do this model harm. They are left out of the exact passes too."""
-    lowers: bool = False
-    """Whether refused nodes are lowered again, now that some approximations may be used."""
-    approximate: bool = False
-    """Whether all approximations may be used, and not only those that are finer than the formats."""
-    is_placed_by_runtime: bool = False
-    """Whether the runtime is given the whole model, and picks the nodes that it takes."""
-    corrections: Sequence[Rule] = ()
-    """Those of that runtime."""
-    repairs: bool = True
-    """Whether the formats' repairs are made."""
-    forms: Sequence[Form] = ()
-    """Each refers to the nodes that those before it leave."""
+    traits: Traits = field(default_factory=Traits)
+    choices: Choices = field(default_factory=Choices)
+    layer_cost: float = 0
+    """The bytes or the seconds that its layers take in their chosen formats, if the search has found that out."""
     statistics: Statistics = field(default_factory=dict)
-    calibration: Calibration | None = None
-    """That of the scaled model, if a format is one of integers."""
-    widths: Widths = field(default_factory=Widths)
-    wide: frozenset[str] = frozenset()
-    """The names of the nodes that stay in float32."""
+    """Of the model before it is scaled."""
+    scaled_statistics: Statistics = field(default_factory=dict)
+    calibrated: Sequence[Format] = ()
+    """Each format that some node may get, as it is for the scaled model."""
+    kept: frozenset[str] = frozenset()
+    """The names of the nodes that stay in float32, by choice or as they are past a format's limits."""
     groups: Mapping[Format, frozenset[str]] = field(default_factory=dict)
     """The names of the nodes that are converted to each format."""
     off_device: frozenset[str] = frozenset()
-    """The names of the nodes to keep from a runtime that would take them by itself."""
-    stored_in: Format | None = None
-    """The format that such a runtime rounds weights to by itself."""
+    """The names of the nodes to keep from a compiler that would take them by itself."""
 
     @property
     def rounds(self) -> bool:
         return not all(each.is_exact for each in self.formats)
 
+    @property
+    def is_fixed_point(self) -> bool:
+        return any(each.is_fixed_point for each in self.formats)
+
+    def choosing(self, **choices: Any) -> Self:
+        """The recipe with some other choices."""
+        return dataclasses.replace(self, choices=self.choices.but(**choices))
+
     def rewriting(self) -> list[Pass]:
+        traits, choices = self.traits, self.choices
         passes: list[Pass] = [Flatten()]
-        if self.lowers and self.is_placed_by_runtime:
+        if traits.lowers and traits.is_placed_by_toolchain:
             passes += [*for_refused_integer_ops(), DeadCode()]
-        if self.repairs:
+        if choices.repairs:
             passes += [repair for each in self.formats for repair in each.repairs()]
         passes += self._lowering(())
-        for count, form in enumerate(self.forms, 1):
-            avoided = tuple(each.op_type for each in self.forms[:count])
+        for count, form in enumerate(choices.forms, 1):
+            avoided = tuple(each.op for each in choices.forms[:count])
             passes += [Reform(form.lowering, form.nodes, avoided), *self._lowering(avoided)]
-        if self.is_placed_by_runtime and not self.is_as_given:
-            passes += [Correct(self.corrections), UntieWeights()]
-        if self.is_placed_by_runtime:  # onnxruntime sees to this too late inside a function
+        if traits.is_placed_by_toolchain and choices.start != "as given":
+            passes += [Correct(traits.corrections), UntieWeights()]
+        if traits.is_placed_by_toolchain:  # onnxruntime sees to this too late inside a function
             passes += [copy_dequantize, NameNodes()]
         return passes
 
     def _lowering(self, avoided: tuple[str, ...]) -> list[Pass]:
-        if not self.lowers:
+        if not self.traits.lowers:
             return [NameNodes()]
         allowed = {name for each in self.formats for name in each.approximations}
-        skipped = [
-            rule.name for rule in rules_in([approximations]) if not self.approximate and rule.name not in allowed
-        ]
+        coarser = tuple(rule.name for rule in rules_in([approximations]) if rule.name not in allowed)
+        skipped = () if self.traits.approximate else coarser
         # A node that is left in float32 costs two casts, even where it cuts nothing.
-        everywhere = self.rounds or self.is_placed_by_runtime
-        return [Lower(approximate=True, everywhere=everywhere, avoid=avoided, skip=tuple(skipped)), NameNodes()]
+        everywhere = self.rounds or self.traits.is_placed_by_toolchain
+        return [Lower(approximate=True, everywhere=everywhere, avoid=avoided, skip=skipped), NameNodes()]
 
     def scaling(self) -> list[Pass]:
         return [scaling for each in self.formats for scaling in each.scalings(self.statistics)]
 
     def adjusting(self) -> list[Pass]:
-        return [adjustment for each in self.formats for adjustment in each.adjustments(self.wide)]
+        return [adjustment for each in self.formats for adjustment in each.adjustments(self.kept)]
 
     def converting(self) -> list[Pass]:
-        passes = [each.conversion(nodes) for each, nodes in self.groups.items() if not isinstance(each, Integers)]
-        if self.calibration is not None:  # neighbours share their grids, so all integer formats are one pass
-            passes.append(Quantise(self._integer_formats(self.calibration), self.calibration))
-        if self.stored_in is not None:
-            passes.append(StoreNarrow(self.off_device | self.wide, self.stored_in.wide, self.stored_in.narrow))
-        if self.off_device:
-            passes.append(HideShapes(self.off_device))
+        """Grids come last, as a Cast must not part an op from its Q and DQ nodes."""
+        calibrated, stored_in = {each: each for each in self.calibrated}, self.traits.stored_in
+        passes = [
+            calibrated.get(each, each).choosing(self.choices).conversion(self.groups[each])
+            for each in sorted(self.groups, key=lambda each: each.is_fixed_point)
+        ]
+        if stored_in is not None:
+            passes.append(StoreNarrow(self.off_device | self.kept, stored_in.wide, stored_in.narrow))
+        if self.off_device and (keeping_off := self.traits.keeping_off(self.off_device)) is not None:
+            passes.append(keeping_off)
         return passes
-
-    def _integer_formats(self, calibration: Calibration) -> dict[str, Integers]:
-        chosen = {
-            node.name: choice
-            for name, choice in self.widths.layers.items()
-            for node in (calibration.layers[name].nodes if name in calibration.layers else ())
-        }
-        general = {name: each for each, names in self.groups.items() if isinstance(each, Integers) for name in names}
-        formats = ((name, chosen.get(name, each)) for name, each in general.items())
-        bits = self.widths.activation_bits
-        return {
-            name: dataclasses.replace(each, activation_bits=bits or each.activation_bits)
-            for name, each in formats
-            if each
-        }
 
 
 class Flatten(Pass):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
+from passwright.planning.chips import Chip
 from passwright.planning.speed import Speed
 from passwright.planning.view import GraphView, Op
 
@@ -31,6 +32,8 @@ class Support:
     """The name of the backend in a plan."""
     speed = Speed()
     """What it and its crossings cost, for a plan that minimises latency."""
+    chip = Chip(name="")
+    """The number formats and limits of the device, as far as they are stated."""
     answers_in_bulk = False
     """Whether many questions at once cost little more than one. It is then told of them through `queue`."""
     needs_static_shapes = False
@@ -96,6 +99,7 @@ class Combination(Support):
         self.parts = parts
         self.name = next((part.name for part in parts if part.name != Support.name), Support.name)
         self.speed = next((part.speed for part in parts if part.speed != Support.speed), Support.speed)
+        self.chip = next((part.chip for part in parts if part.chip.name), Support.chip)
         self.answers_in_bulk = any(part.answers_in_bulk for part in parts)
         self.needs_quantised = not isinstance(self, Negation) and any(part.needs_quantised for part in parts)
         self.needs_static_shapes = self._needs_static_shapes()

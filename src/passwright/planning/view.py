@@ -76,6 +76,10 @@ class Op(ABC):
         """Whether DequantizeLinear nodes make all its float inputs, and only QuantizeLinear nodes read its outputs."""
         return False
 
+    def converts_at_edge(self) -> bool:
+        """Whether it only brings an input or an output of the model to or from another number format."""
+        return False
+
     def nested_ops(self) -> Iterable[Op]:
         """The ops in its branches and bodies, at any depth. A backend must take them too."""
         return ()

@@ -16,6 +16,7 @@ from passwright.base.errors import InputError
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.verification.executable import Values
 from passwright.verification.harness import Members
+from passwright.verification.inputs.feeds import Feeds
 from passwright.verification.tolerance import Difference, Tolerance
 from passwright.verification.verifier import Verifier
 
@@ -145,7 +146,7 @@ class FaultFinder:
             piece = self._handover.piece(members, feeds[0])
         except Failure:  # a backend that takes PyTorch's own nodes may have ones that ONNX can't say
             return False
-        verifier = Verifier(OnnxHarness(piece), list(map(self._handover.arrays, feeds)))
+        verifier = Verifier(OnnxHarness(piece), Feeds(list(map(self._handover.arrays, feeds)), "derived"))
         return len(verifier.samples.ordinary) == len(feeds) and all(
             verifier.within_noise(found, number) for number, found in enumerate(failure.found) if found
         )

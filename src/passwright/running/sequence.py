@@ -69,7 +69,7 @@ class Sequence:
     def _named(self, inputs: Any) -> Values:
         state, decoder = self._model.state, self._model.state.decoder
         if isinstance(inputs, str | os.PathLike):
-            inputs = read_sample(inputs, [])
+            inputs = read_sample(inputs, []).contents([])
         if not isinstance(inputs, Mapping):
             if decoder is None:
                 raise InputError("give a sequence its inputs by name")

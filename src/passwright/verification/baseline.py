@@ -15,7 +15,7 @@ from passwright.base.wording import listed
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness, Threshold
 from passwright.verification.inputs import edges
-from passwright.verification.inputs.feeds import given_feeds
+from passwright.verification.inputs.feeds import Feeds
 from passwright.verification.inputs.generated import CannotGenerate, Generator
 from passwright.verification.inputs.samples import Sample, Samples
 from passwright.verification.observers import Ranges, Statistics, Watch, merged, watched_names
@@ -37,7 +37,7 @@ class Baseline:
     def __init__(
         self,
         harness: Harness,
-        inputs: object,
+        feeds: Feeds,
         shapes: Mapping[str, Sequence[int]],
         *,
         thorough: bool = False,
@@ -48,7 +48,7 @@ class Baseline:
         `vary` makes a further edge case of each ordinary feed.
         """
         self._harness, self._specs = harness, harness.inputs
-        self.samples = Samples(are_given=inputs is not None)
+        self.samples = Samples(feeds.origin)
         self.loads = False
         self.doubt: str | None = None
         """Why agreeing on these samples would prove nothing."""
@@ -68,18 +68,17 @@ class Baseline:
             except InputError:
                 raise
             except Exception as error:
-                for _ in () if inputs is None else given_feeds(inputs, harness):
+                for _ in feeds.for_model(harness):
                     pass  # bad inputs are refused all the same
                 self.doubt = f"the reference runtime can't load the original: {first_line(error)}"
                 return
             self.loads, self._kept = True, self.samples.ordinary
-            if inputs is None:
+            if not self.samples.are_typical:
                 self._take_generated(generator)
-            else:
-                for feed in given_feeds(inputs, harness):
-                    self._adopt([feed])
+            for feed in feeds.for_model(harness):
+                self._adopt([feed])
             self.doubt, self._kept = self.doubt or self._reason_for_doubt(), self.samples.edges
-            if self.samples and inputs is None:
+            if self.samples and not self.samples.are_typical:
                 self._take_edges(generator, thorough)
             if vary is not None:
                 for feed, _ in self.samples.ordinary:
@@ -141,8 +140,8 @@ class Baseline:
         for name in samples[0].expected if samples else ():
             if all(all_nan(expected[name]) for _, expected in samples):
                 return f"the original's output '{name}' is all NaN, which proves nothing; pass other --inputs"
-        if self._refusals and (samples.are_given or not samples):
-            return _refusal_in_words(max(self._refusals, key=_is_crash), samples.are_given)
+        if self._refusals and (samples.are_typical or not samples):
+            return _refusal_in_words(max(self._refusals, key=_is_crash), samples.origin == "given")
         return None if samples else "there are no inputs to run it on; pass --inputs"
 
     def _take_edges(self, generator: Generator, thorough: bool) -> None:

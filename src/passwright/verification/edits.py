@@ -12,6 +12,7 @@ from passwright.base.errors import InputError, first_line
 from passwright.passes.base import Pass
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Harness
+from passwright.verification.inputs.feeds import GENERATED, Feeds
 from passwright.verification.verdict import MismatchError, Verification
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class EditTrial(contextlib.ExitStack):
         self,
         before: Harness,
         after: Any,
-        inputs: object,
+        feeds: Feeds,
         shapes: Mapping[str, Sequence[int]] | None,
         tolerance: Tolerance | None,
         timeout: float | None,
@@ -55,16 +56,16 @@ class EditTrial(contextlib.ExitStack):
         super().__init__()
         before.timeout = timeout
         self.before, self.after = before, before.rewritten(after)
-        self._inputs, self._shapes, self._tolerance, self._timeout = inputs, shapes, tolerance, timeout
+        self._feeds, self._shapes, self._tolerance, self._timeout = feeds, shapes, tolerance, timeout
         self._runs: dict[Harness, Executable] = {}
 
     @functools.cached_property
     def verifier(self) -> Verifier:
         """The user's inputs are for the edited model. Where they don't fit the model before, others are generated."""
         with contextlib.suppress(InputError):
-            if (fed := self._verifier_of(self.before, self._inputs, self._shapes)).samples:
+            if (fed := self._verifier_of(self.before, self._feeds, self._shapes)).samples:
                 return fed
-        return self._verifier_of(self.before, None, None)
+        return self._verifier_of(self.before, GENERATED, None)
 
     @functools.cached_property
     def tolerance(self) -> Tolerance:
@@ -78,7 +79,7 @@ class EditTrial(contextlib.ExitStack):
 
     def samples_after(self) -> Iterator[Sample]:
         """Inputs that the edited model takes, with the outputs that it gives."""
-        verifier = self._verifier_of(type(self.before)(self.after.model), self._inputs, self._shapes)
+        verifier = self._verifier_of(type(self.before)(self.after.model), self._feeds, self._shapes)
         if not verifier.samples:
             raise InputError(f"the edit can't be made, as the model then fails: {verifier.baseline.doubt}")
         return iter(verifier.samples.ordinary)
@@ -95,10 +96,10 @@ class EditTrial(contextlib.ExitStack):
         except Exception as error:
             raise InputError(f"the edit can't be made, as the model then fails: {first_line(error)}") from error
 
-    def _verifier_of(self, harness: Harness, inputs: object, shapes: Mapping[str, Sequence[int]] | None) -> Verifier:
+    def _verifier_of(self, harness: Harness, feeds: Feeds, shapes: Mapping[str, Sequence[int]] | None) -> Verifier:
         from passwright.verification.verifier import Verifier
 
-        return Verifier(harness, inputs, shapes, self._tolerance, self._timeout)
+        return Verifier(harness, feeds, shapes, self._tolerance, self._timeout)
 
     def _loaded(self, harness: Harness) -> Executable:
         if harness not in self._runs:

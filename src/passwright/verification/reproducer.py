@@ -14,6 +14,7 @@ from passwright.planning.scheduling.schedule import Edges, reverse
 from passwright.verification.blame import Finding
 from passwright.verification.executable import Values
 from passwright.verification.harness import Members
+from passwright.verification.inputs.feeds import Feeds
 from passwright.verification.inputs.sample_files import write_npz
 from passwright.verification.tolerance import Tolerance
 from passwright.verification.verifier import Verifier
@@ -84,7 +85,9 @@ def _smallest(finding: Finding, verifier: Verifier, rewrite: Callable[[Any], Any
         try:
             cut, cut_feed = harness.cut(sorted(members), values)
             return (
-                Verifier(type(harness)(cut), cut_feed, None, verifier.tolerance).judge(rewrite(cut)).outcome
+                Verifier(type(harness)(cut), Feeds([cut_feed], "derived"), None, verifier.tolerance)
+                .judge(rewrite(cut))
+                .outcome
                 == "different"
             )
         except PasswrightError:

@@ -65,7 +65,7 @@ class RewriteChecks:
             step, signature, before, after = self._pending.pop(0)
             report_progress(f"checking '{step.name}' by itself")
             with progress_shown(lambda _: None):
-                alone = Verifier(harness(before), None, None, self._verifier.tolerance, thorough=True)
+                alone = Verifier(harness(before), tolerance=self._verifier.tolerance, thorough=True)
                 if getattr(step.owner, "needs_elements", False):
                     alone.baseline.drop_empty_inputs()
                 verdict = alone.judge(after)

@@ -18,6 +18,7 @@ from passwright.passes.dialect import Dialect
 from passwright.verification.baseline import Baseline
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness
+from passwright.verification.inputs.feeds import GENERATED, Feeds
 from passwright.verification.tolerance import (
     DEFAULT_RTOL,
     Difference,
@@ -52,7 +53,7 @@ class Verifier:
     def __init__(
         self,
         harness: Harness,
-        inputs: object = None,
+        feeds: Feeds = GENERATED,
         shapes: Mapping[str, Sequence[int]] | None = None,
         tolerance: Tolerance | None = None,
         timeout: float | None = None,
@@ -64,7 +65,7 @@ class Verifier:
             raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
         harness.timeout = timeout
         self.harness, self.tolerance = harness, tolerance_for(harness, tolerance)
-        self.baseline = Baseline(harness, inputs, shapes or {}, thorough=thorough, vary=vary)
+        self.baseline = Baseline(harness, feeds, shapes or {}, thorough=thorough, vary=vary)
         self.samples = self.baseline.samples
         self._accepted = Spool[Values]()
         """The outputs of the last model that was not found to differ."""
@@ -118,9 +119,9 @@ class Verifier:
         known = {(each.value, each.number) for each in self.harness.thresholds()}
         if all((each.value, each.number) in known for each in other.thresholds()):
             return None
-        if not (feeds := [feed for feed, _ in Baseline(other, None, {}, thorough=True).samples.edges]):
+        if not (feeds := [feed for feed, _ in Baseline(other, GENERATED, {}, thorough=True).samples.edges]):
             return None
-        verifier = type(self)(self.harness, feeds, None, self.tolerance, self.harness.timeout)
+        verifier = type(self)(self.harness, Feeds(feeds, "derived"), None, self.tolerance, self.harness.timeout)
         return (verifier, verdict) if (verdict := verifier.judge(model)).outcome == "different" else None
 
     def check_copy(self, model: Any, files: Sequence[Path] = ()) -> Verification | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from passwright.api.build import Build
-from passwright.api.options import OptimizeOptions, Options
+from passwright.api.options import Options
 from passwright.api.phases.editing import edited
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
@@ -16,13 +16,14 @@ from passwright.base.progress import in_phase
 from passwright.measuring.inputs.cases import script_count
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness, InputSpec
-from passwright.verification.inputs.feeds import given_feeds, partial_feeds
+from passwright.verification.inputs.feeds import GENERATED, Feeds, Origin, conformed
 from passwright.verification.sequences.comparing import stops_for
 from passwright.verification.sequences.scripts import pasts_at, scripts_from
 from passwright.verification.sequences.state import Decoder, Past, State
 from passwright.verification.tolerance import is_float
 
 _MOST_PROMPTS = 16
+"""Each is continued to the end of the cache."""
 
 
 @in_phase("making the cache static")
@@ -35,28 +36,29 @@ def make_cache_static(build: Build, options: Options) -> Build:
     from passwright.onnx.decoders.static_cache import StaticCache, decoder_roles
 
     original = build.frontend.harness(build.model, build.file)
-    pairs = (options.state or {}) if isinstance(options, OptimizeOptions) else {}
+    pairs = options.state or {}
 
     def state_given(sample: Values | None) -> State:
         return decoder_roles(build.frontend.clone(build.model), sample, pairs).state
 
-    prompts = _prompts(build.inputs, original, state_given)
+    prompts = _prompts(build.feeds, original, state_given)
     state = state_given(prompts[0])
-    if not (scripts := build.prefill.scripts if build.prefill else ()):
-        count = max(len(prompts), script_count(quantises=_may_quantise(build)))
+    if not (scripts := build.precedent.scripts if build.precedent else ()):
+        is_fixed_point = any(each.is_fixed_point for each in build.formats_offered)
+        count = max(len(prompts), script_count(is_fixed_point=is_fixed_point))
         try:
             with original.load() as run:
                 scripts = scripts_from(prompts, state, run, count, options.static_cache)
         except Failure as failure:
             raise InputError(f"the original can't make {options.static_cache} steps: {failure.detail}") from failure
-    prefill = options.prefill if isinstance(options, OptimizeOptions) else None
+    prefill, is_prefill = build.graph.prefill_tokens, build.graph.is_prefill
     pair = f"{options.static_cache} {prefill} {original.digest()}" if prefill else None
-    width = prefill if prefill and build.is_prefill else 1
-    edit = StaticCache(options.static_cache, width, prompts[0], scripts[0], pairs, build.is_prefill, pair)
-    is_guessed = build.inputs is None and any(is_float(array.dtype) for array in scripts[0].step(0).values())
-    build = edited(dataclasses.replace(build, inputs=prompts[0]), edit, options)
-    if is_guessed:  # made-up numbers say nothing about the range of an input
-        return dataclasses.replace(build, inputs=None)
+    width = prefill if prefill and is_prefill else 1
+    edit = StaticCache(options.static_cache, width, prompts[0], scripts[0], pairs, is_prefill, pair)
+    origin: Origin = "made up" if build.feeds.origin == "generated" else "derived"
+    build = edited(dataclasses.replace(build, feeds=Feeds(prompts[:1], origin)), edit, options)
+    if origin == "made up" and any(is_float(array.dtype) for array in scripts[0].step(0).values()):
+        return dataclasses.replace(build, feeds=GENERATED)  # made-up numbers say nothing about the range of an input
 
     static = build.frontend.harness(build.model)
     layout = static.state({})
@@ -65,25 +67,18 @@ def make_cache_static(build: Build, options: Options) -> Build:
         pasts = list(pasts_at(stops_for(layout), scripts[0], state, run))
     # Edge cases are derived from the first sample, so that is one with a cache.
     steps = [layout.feed(past, scripts[0].step(past.length, edit.width)) for past in pasts[::-1][:3]]
-    return dataclasses.replace(build, inputs=steps, scripts=scripts)
+    return dataclasses.replace(build, feeds=Feeds(steps, origin), scripts=scripts)
 
 
-def _may_quantise(build: Build) -> bool:
-    from passwright.onnx.precision.choosing import integers_among
-
-    offered = (each for device in build.target.backends for each in device.formats)
-    return build.narrows and integers_among([build.everywhere, *offered]) is not None
-
-
-def _prompts(given: object, original: Harness, state_given: Callable[[Values | None], State]) -> list[Values]:
-    """Whole feeds. A sample may leave out all that a sequence fills by itself, as a tokenizer's output does."""
-    if given is not None:
+def _prompts(given: Feeds, original: Harness, state_given: Callable[[Values | None], State]) -> list[Values]:
+    """Make whole feeds of the prompts. Like a tokenizer's output, one may lack what a sequence fills by itself."""
+    if given.origin != "generated":
         with contextlib.suppress(InputError):
-            return list(itertools.islice(given_feeds(given, original), _MOST_PROMPTS))
+            return list(itertools.islice(given.for_model(original), _MOST_PROMPTS))
     state = state_given(None)
     assert state.decoder is not None
     filled = {port.name for port in state.decoder.own_ports} | {each.input.name for each in state.carried}
-    if given is None:
+    if given.origin == "generated":
         return [
             state.feed(Past(), _made_up([spec for spec in original.inputs if spec.name not in filled], state.decoder))
         ]
@@ -91,7 +86,7 @@ def _prompts(given: object, original: Harness, state_given: Callable[[Values | N
         dataclasses.replace(spec, default=lambda: np.empty(0)) if spec.name in filled else spec
         for spec in original.inputs
     ]
-    prompts = itertools.islice(partial_feeds(given, specs), _MOST_PROMPTS)
+    prompts = (conformed(each, specs) for each in itertools.islice(given.items, _MOST_PROMPTS))
     return [state.feed(Past(), each) | each for each in prompts]
 
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from passwright.api.build import Build
 from passwright.api.models import priced
-from passwright.api.options import CompileOptions, OptimizeOptions, prefill_path
+from passwright.api.options import CompileOptions, OptimizeOptions
 from passwright.backends.device import Device
 from passwright.base.errors import InputError
+from passwright.base.files import atomic_write
 from passwright.base.progress import in_phase, report_progress
 from passwright.base.wording import counted
 from passwright.passes.catalog import rules_in
@@ -21,12 +21,24 @@ from passwright.verification.verdict import MismatchError
 def take_demands(build: Build, options: CompileOptions) -> Build:
     """Add what the user demands of the plan to the target, and refuse now what can't be delivered."""
     devices = build.target.backends
-    if options.precompiled:
-        compiles = len(devices) == 1 and devices[0].has_runtime and devices[0].runtime.can_precompile
-        if build.frontend.name != "onnx" or not compiles:
-            raise InputError("a precompiled model needs an ONNX model and one backend that compiles, such as qnn")
-    rounds = build.frontend.name == "onnx" and any(device.rounds_to or device.runtime.is_emulated for device in devices)
+    compiles = build.frontend.name == "onnx" and len(devices) == 1 and devices[0].toolchain is not None
+    if options.precompiled and not compiles:
+        raise InputError("a precompiled model needs an ONNX model and one backend that compiles, such as qnn")
+    if options.precompiled and devices[0].toolchain and (suffix := devices[0].toolchain.suffix) != ".onnx":
+        raise InputError(f"{devices[0].name} compiles to {suffix} files; give an output of that name instead")
+    if options.prefill and _is_vendor_file(build):
+        raise InputError("a prefill graph needs an .onnx output")
+    rounds = build.frontend.name == "onnx" and any(
+        each.rounds_to or each.chip.name for each in devices if each.has_runtime
+    )
     return dataclasses.replace(build, target=options.target(devices), must_measure=rounds or options.precompiled)
+
+
+def _is_vendor_file(build: Build) -> bool:
+    """Whether the output's name asks for the file that a toolchain compiles the model to."""
+    toolchain = build.target.backends[0].toolchain if len(build.target.backends) == 1 else None
+    suffix = Path(build.graph.output or "").suffix.lower()
+    return toolchain is not None and toolchain.suffix != ".onnx" and suffix == toolchain.suffix
 
 
 def set_tail_aside(build: Build, options: CompileOptions) -> Build:
@@ -49,14 +61,13 @@ def place(build: Build, options: CompileOptions) -> Build:
     """Plan which nodes run on which device. A plan that places none is a failure."""
     report_progress("partitioning")
     view = build.frontend.view(build.model)
-    target = priced(build.target, view, build.inputs)
-    if build.measured is None:
+    target = priced(build.target, view, build.feeds)
+    if build.fit is None or build.fit.candidate is None:
         plan = with_inner_plans(make_plan(view, target, require_all=options.require_all), target)
     else:
         from passwright.fitting.placing import plan_as_measured
 
-        kept = () if build.fitted is None else build.fitted.kept
-        plan = plan_as_measured(view, target, build.measured.refusals, kept, options.require_all)
+        plan = plan_as_measured(view, target, build.fit.candidate, options.require_all)
     if plan.fallback and not plan.partitions and options.minimize != "latency":
         raise CoverageError(plan)
     may_approximate = build.frontend.name == "onnx" and not options.approximate and len(plan.partitions) > 1
@@ -75,69 +86,78 @@ def _by_approximating(plan: Plan) -> list[str]:
 
 
 def fuse(build: Build, options: CompileOptions) -> Build:
-    """Make each partition one function or submodule or, if the user wants it precompiled, the runtime's own code."""
+    """Make each partition one function or submodule, unless the model goes to a compiler as it is."""
     assert build.plan is not None
-    if not options.precompiled:
-        return dataclasses.replace(build, model=build.frontend.fuse(build.model, build.plan), file=None)
-    from passwright.fitting.precompiling import precompiled, precompiled_together
-
-    runtime = build.target.backends[0].runtime
-    if build.is_prefill:  # it is compiled with the other graph
+    toolchains = [each.toolchain for each in build.target.backends if each.toolchain and build.frontend.name == "onnx"]
+    if options.precompiled or not all(each.takes_functions for each in toolchains):
         return build
-    if build.prefill is None:
-        return dataclasses.replace(build, model=precompiled(build.model, runtime), file=None)
-    assert options.output is not None
-    builds = build.prefill, build
-    sharing = precompiled_together(
-        [b.model for b in builds], runtime, Path(options.output).name, must_load=options.verify
-    )
-    if sharing is None:
-        build = build.noting(
-            f"each graph holds its own weights, as {runtime.name} can't load shared code on this machine to check it; "
-            "--no-verify shares them"
-        )
-    first, second = sharing or [precompiled(each.model, runtime) for each in builds]
-    unchecked: dict[str, Any] = {} if options.verify else {"measured": None, "verifier": None}
-    prefill = dataclasses.replace(builds[0], model=first, **unchecked)
-    return dataclasses.replace(build, model=second, file=None, prefill=prefill, **unchecked)
+    return dataclasses.replace(build, model=build.frontend.fuse(build.model, build.plan), file=None)
 
 
 def state_ranges(build: Build, options: OptimizeOptions) -> Build:
     """Write the ranges of inputs that an inexact model was made for into its metadata."""
-    if build.accuracy is not None and build.accuracy.ranges:
-        build.frontend.state_ranges(build.model, stated_ranges.as_text(build.accuracy.ranges))
+    if build.fit is not None and build.fit.accuracy.ranges:
+        build.frontend.state_ranges(build.model, stated_ranges.as_text(build.fit.accuracy.ranges))
     return build
+
+
+def precompile(builds: list[Build], options: CompileOptions) -> list[Build]:
+    """If the user wants that, replace each graph by the code that its runtime compiles it to."""
+    if not options.precompiled:
+        return builds
+    from passwright.fitting.precompiling import precompiled
+
+    runtime, name = builds[0].target.backends[0].runtime, Path(options.output or "compiled.onnx").name
+    models, is_shared = [each.model for each in builds], len(builds) > 1
+    if (compiled := precompiled(models, runtime, name, must_load=is_shared and options.verify)) is None:
+        compiled = [new for each in models for new in precompiled([each], runtime, name, must_load=False) or ()]
+        builds[-1] = builds[-1].noting(
+            f"each graph holds its own weights, as {runtime.name} can't load shared code on this machine to check it; "
+            "--no-verify shares them"
+        )
+    is_checked = options.verify or not is_shared
+    return [dataclasses.replace(b, model=new, file=None, is_checked=is_checked) for b, new in zip(builds, compiled)]
 
 
 @in_phase("writing")
-def write(build: Build, options: OptimizeOptions) -> Build:
-    """Write the model to a draft, check that file, and rename it to the output. With no output, check the model."""
-    if build.is_written:
-        return build
-    builds = [build] if build.prefill is None else [build, build.prefill]
+def write(builds: list[Build], options: OptimizeOptions) -> list[Build]:
+    """Write the graphs to drafts, check those files, and rename them to the outputs. With none, check the models."""
+    main = builds[-1]
+    if main.is_written:
+        return builds
     if options.output is None:
-        for each in builds if build.plan else ():  # without a plan, it is the very model that was verified or measured
-            _check(each, None)
-        return build
+        for build in builds:
+            if build.plan is not None:  # without one, it is the very model that was verified or measured
+                _check(build, None)
+        return builds
     report_progress(str(options.output))
-    if build.prefill is None:
-        with build.frontend.draft(build.model, options.output) as draft:
-            _check(build, draft.path)
-            draft.publish()
-        return build
-    from passwright.onnx.io.sharing import drafted_together
+    if _is_vendor_file(main):
+        from passwright.fitting.precompiling import compiled_files
 
-    targets = Path(options.output), prefill_path(options.output)
-    with drafted_together({target: each.model for target, each in zip(targets, builds)}) as drafts:
-        for target, each in zip(targets, builds):
-            _check(each, drafts.path_of(target))
-        drafts.publish()
-    return build
+        with compiled_files([main.model], main.target.backends[0].runtime, Path(options.output).name) as (path,):
+            compiled = path.read_bytes()
+        with atomic_write(options.output) as file:
+            file.write(compiled)
+    elif len(builds) == 1:
+        with main.frontend.draft(main.model, options.output) as draft:
+            _check(main, draft.path)
+            draft.publish()
+    else:
+        from passwright.onnx.io.sharing import drafted_together
+
+        by_path = {Path(build.graph.output or ""): build for build in reversed(builds)}
+        with drafted_together({path: build.model for path, build in by_path.items()}) as drafts:
+            for path, build in by_path.items():
+                _check(build, drafts.path_of(path))
+            drafts.publish()
+    return builds
 
 
 def _check(build: Build, file: Path | None) -> None:
     """An inexact model must keep the budget, and an exact one must give the results that were verified."""
-    if build.testbed is not None and build.measured is not None:
-        build.testbed.accepted(build.testbed.confirm(build.model, file, build.measured))
+    if not build.is_checked:
+        return
+    if (fit := build.fit) is not None:
+        fit.testbed.accepted(fit.testbed.confirm(build.model, file, fit.measured))
     elif build.verifier and (problem := build.verifier.check_copy(build.model, [file] if file else [])) is not None:
         raise MismatchError(problem, [], ["the passes were right, but the fused or written model is not"])

@@ -15,13 +15,12 @@ from passwright.passes.base import Pass
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.planning.assign import Target
 from passwright.verification.edits import Edit, EditTrial, check_edit
-from passwright.verification.inputs.feeds import given_feeds
 from passwright.verification.verdict import InconclusiveError, Verification
 
 
 def take_over_model(build: Build, options: OptimizeOptions) -> Build:
     """Let the passes change the user's own model, if that is to become the result anyway."""
-    return dataclasses.replace(build, owns_model=build.owns_model or (options.in_place and not build.is_prefill))
+    return dataclasses.replace(build, owns_model=build.owns_model or build.graph.in_place)
 
 
 def aim_at_devices(build: Build, options: Options) -> Build:
@@ -64,17 +63,45 @@ def edit(build: Build, options: Options) -> Build:
     return dataclasses.replace(build, pipeline=exact)
 
 
+def store_weights(build: Build, options: OptimizeOptions) -> Build:
+    """Put the weights beside the model or in it, if the user says which."""
+    if options.external_data is None:
+        return build
+    return edited(build, _edit_named(build, "store_weights", options.external_data), options)
+
+
+@in_phase("editing")
+def settle_opset(build: Build, options: Options) -> Build:
+    """Convert an ONNX model to the opset that suits its number formats, as far as its device's compiler takes that."""
+    if build.frontend.name != "onnx" or (present := build.model.opset_imports.get("")) is None:
+        return build
+    wishes = [each.opsets(build.model) for each in build.formats_offered]
+    needed, better = (max(each) for each in zip((1, 1), *wishes))
+    device = next((each for each in build.target.backends if each.toolchain and each.chip.opsets), None)
+    first, last = device.chip.opsets if device and device.chip.opsets else (1, max(better, present))
+    wanted = options.opset or min(max(present, better, first), last)
+    if wanted < needed:
+        raise InputError(f"quantising needs opset {needed} or later, not {wanted}")
+    if wanted == present:
+        return build
+    return edited(
+        build, _edit_named(build, "downgrade_opset" if wanted < present else "upgrade_opset", wanted), options
+    )
+
+
 @in_phase("fixing shapes")
 def fix_sample_shapes(build: Build, options: Options) -> Build:
     """For a device that needs fixed shapes, give the inputs those of the samples."""
     devices = build.target.backends
     is_wanted = bool(devices) and devices[0].needs_static_shapes and build.frontend.name == "onnx"
-    if not is_wanted or build.inputs is None or options.dynamic_shapes:
+    if not is_wanted or build.feeds.origin == "generated" or options.dynamic_shapes:
         return build
     harness = build.frontend.harness(build.model)
     dynamic = [spec for spec in harness.inputs if spec.dims is None or not all(isinstance(d, int) for d in spec.dims)]
     seen: dict[str, set[tuple[int, ...]]] = {spec.name: set() for spec in dynamic if spec.dtype is not None}
-    for feed in given_feeds(build.inputs, harness) if seen else ():
+    if not seen:
+        return build
+    for feed in build.feeds.for_model(harness):
         for name in seen.keys() & feed.keys():
             seen[name].add(feed[name].shape)
     for name in [name for name, shapes in seen.items() if len(shapes) > 1]:
@@ -96,7 +123,7 @@ def edited(build: Build, edit: Pass, options: Options) -> Build:
     may_change = build.owns_model and not is_checked
     result = build.runner.run([edit], before if may_change else build.frontend.clone(before))
     if options.verify and isinstance(edit, Edit) and result.changed:
-        settings = build.inputs, options.shapes, options.tolerance, options.timeout
+        settings = build.feeds, options.shapes, options.tolerance, options.timeout
         trial = EditTrial(build.frontend.harness(before), result.model, *settings)
         if (doubt := check_edit(edit, trial)) and not options.unchecked_edits:
             raise InconclusiveError(Verification("inconclusive", doubt), ["--unchecked-edits makes the edit anyway"])
@@ -140,5 +167,3 @@ def _requested_edits(build: Build, options: Options) -> Iterator[Pass]:
         yield made("downgrade_opset" if is_older else "upgrade_opset", opset)
     if options.ir_version is not None:
         yield made("set_ir_version", options.ir_version)
-    if isinstance(options, OptimizeOptions) and options.external_data is not None:
-        yield made("store_weights", options.external_data)

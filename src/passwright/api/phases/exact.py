@@ -35,7 +35,7 @@ def verifier_of(build: Build, options: Options) -> Verifier:
     if build.verifier is not None:
         return build.verifier
     harness = build.frontend.harness(build.model, build.file)
-    return Verifier(harness, build.inputs, options.shapes, options.tolerance, options.timeout)
+    return Verifier(harness, build.feeds, options.shapes, options.tolerance, options.timeout)
 
 
 @in_phase("optimising")
@@ -105,8 +105,8 @@ def add_native_ops(build: Build, options: OptimizeOptions) -> Build:
     if not (runtime := devices[0].runtime).native_fusions():
         return build.noting(f"{runtime.name} offers no fusions into ops of its own")
     assert plain is not None
-    if (settled := build.prefill or build.recipe) is not None:
-        kinds, notes = settled.fusions or [], list[str]()
+    if build.precedent is not None:
+        kinds, notes = build.precedent.fusions or [], list[str]()
     elif (verifier := verifier_of(build.after(plain), options)).samples:
         trials = dataclasses.replace(build.runner, site_check=None).for_trials()
         kinds, notes = faster_fusions(plain.model, runtime, verifier.samples[0].feed, trials, build.pipeline)

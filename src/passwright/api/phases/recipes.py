@@ -5,14 +5,11 @@ from __future__ import annotations
 import dataclasses
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from passwright.api.build import Build
+from passwright.api.build import Build, Precedent
 from passwright.api.options import OptimizeOptions
 from passwright.base.errors import InputError
-
-if TYPE_CHECKING:
-    from passwright.fitting.recipe_files import Subject
 
 _O = TypeVar("_O", bound=OptimizeOptions)
 
@@ -39,32 +36,33 @@ def following_recipe(options: _O) -> _O:
 
 
 def open_recipe(build: Build, options: OptimizeOptions) -> Build:
-    """Note which graph a recipe is for, and refuse one that was made for another. Of two graphs, the prefill has it."""
-    if (options.recipe is None and options.save_recipe is None) or build.prefill is not None:
+    """Note which graph a recipe is for, and refuse one that was made for another. It is for the job's first graph."""
+    if (options.recipe is None and options.save_recipe is None) or build.precedent is not None:
         return build
     if build.frontend.name != "onnx":
         raise InputError("recipes are for ONNX models only")
     from passwright.fitting.recipe_files import read_recipe, subject_of
 
     name = Path(options.model).name if isinstance(options.model, str | os.PathLike) else build.model.graph.name
-    subject: Subject = subject_of(build.model, name or "the model", [each.name for each in build.target.backends])
-    stored = None if options.recipe is None else read_recipe(options.recipe)
-    if stored is not None and options.recipe is not None:
-        stored.check_is_for(subject, options.recipe)
-    return dataclasses.replace(build, subject=subject, recipe=stored)
+    subject = subject_of(build.model, name or "the model", [each.name for each in build.target.backends])
+    if options.recipe is None:
+        return dataclasses.replace(build, subject=subject)
+    (stored := read_recipe(options.recipe)).check_is_for(subject, options.recipe)
+    return dataclasses.replace(build, subject=subject, precedent=Precedent(stored.fusions, stored.choices))
 
 
-def save_recipe(build: Build, options: OptimizeOptions) -> Build:
+def save_recipe(builds: list[Build], options: OptimizeOptions) -> list[Build]:
     """Write the recipe, once the model is known to be good."""
-    lead = build.prefill or build
-    if options.save_recipe is None or lead.subject is None:
-        return build
-    from passwright.fitting.recipe_files import NO_CHOICES, StoredRecipe, choices_of
-    from passwright.measuring.metrics import metric_from
+    if options.save_recipe is None or (first := builds[0]).subject is None:
+        return builds
+    from passwright.fitting.recipe_files import StoredRecipe
+    from passwright.onnx.precision.choices import Choices
 
-    precision, metric = options.precision or options.default_precision, metric_from(options.metric, options.max_error)
-    max_error = metric.max_error if metric.function is None else None
-    settings = getattr(precision, "name", precision), max_error, lead.fusions, options.approximate
-    choices = NO_CHOICES if lead.fitted is None else choices_of(lead.fitted.recipe, lead.fitted.asked_wide)
-    StoredRecipe(lead.subject, *settings, choices).write(options.save_recipe)  # type: ignore[arg-type]
-    return build
+    precision, budget = options.precision or options.default_precision, options.budget
+    name, max_error = (
+        precision if isinstance(precision, str) else precision.name,
+        None if budget.function else budget.limit,
+    )
+    choices = first.fit.candidate.recipe.choices if first.fit and first.fit.candidate else Choices(start="floats")
+    StoredRecipe(first.subject, name, max_error, first.fusions, options.approximate, choices).write(options.save_recipe)
+    return builds

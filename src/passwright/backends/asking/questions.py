@@ -77,7 +77,7 @@ def _is_simple(op: OnnxOp) -> bool:
 
 
 def _cache_key(backend: Any, op: OnnxOp) -> str | None:
-    is_cached = backend.compiles_to_answer and backend.version is not None and _is_simple(op)
+    is_cached = backend.toolchain is not None and backend.version is not None and _is_simple(op)
     return cache.key("answer", backend.cache_identity(), backend.name, signature_of(op)) if is_cached else None
 
 
@@ -90,7 +90,7 @@ def _by_halves(backend: Any, ops: Sequence[OnnxOp], trial: Callable[[Any, Sequen
             middle = len(ops) // 2
             return _by_halves(backend, ops[:middle], trial) + _by_halves(backend, ops[middle:], trial)
         # Another runtime's crash is left for the check of the partition, which writes a reproducer.
-        is_refusal = failure.kind == "refused" or backend.compiles_to_answer
+        is_refusal = failure.kind == "refused" or backend.toolchain is not None
         return [f"{backend.name} refuses it: {failure.detail}" if is_refusal else None]
 
 
@@ -104,7 +104,7 @@ def _placed(backend: Any, ops: Sequence[OnnxOp]) -> Reasons:
 
 def _placed_alone(backend: Any, op: OnnxOp) -> str | None:
     """Only a refusal is confirmed at the true size, at which a compiler may take minutes to accept one node."""
-    if backend.compiles_to_answer and _can_shrink(op):
+    if backend.toolchain is not None and _can_shrink(op):
         with contextlib.suppress(Failure):
             if not _refused_in(backend, _alone(op, is_small=True), [op]):
                 return None
@@ -112,15 +112,15 @@ def _placed_alone(backend: Any, op: OnnxOp) -> str | None:
 
 
 def _refused_in(backend: Any, model: ir.Model, ops: Sequence[OnnxOp]) -> dict[str | None, str]:
-    """The Q and DQ nodes around the questions don't count, as a provider keeps those at a model's edges."""
-    around = {"DequantizeLinear", "QuantizeLinear"} - {op.type for op in ops}
+    """The runtime's refusals, but for those of the nodes that were only put around the questions."""
+    around = {"DequantizeLinear", "Neg", "QuantizeLinear"} - {op.type for op in ops}
     ignored = {node.outputs[0].name for node in model.graph if node.op_type in around}
     return {name: reason for name, reason in refusals(backend, model).items() if name not in ignored}
 
 
 def _is_worth_running(backend: Any, op: OnnxOp) -> bool:
-    """A runtime that places nodes is given whole models, so no check of a partition would find a miscomputed one."""
-    if not (backend.compiles_to_answer and backend.places_nodes) or is_plain(op) or op.type in RANDOM_OPS:
+    """A toolchain is given whole models, so no check of a partition would find a miscomputed one."""
+    if backend.toolchain is None or backend.toolchain.runs_on is None or is_plain(op) or op.type in RANDOM_OPS:
         return False
     if len(unit_of(op)) > 1:  # its grids may be made up
         return False
@@ -134,7 +134,7 @@ def _computed(backend: Any, ops: Sequence[OnnxOp]) -> Reasons:
     with contextlib.suppress(Failure), OnnxHarness(model).load() as reference:
         expected = reference(feed)
     with on_disk(model) as piece:
-        actual = dict(zip(piece.outputs, backend.call_in_child(lambda there: there.compile_whole(piece)[0](feed))))
+        actual = dict(zip(piece.outputs, backend.call_in_child(lambda there: there.compile(piece)(feed))))
     for name, want in expected.items():
         if isinstance(want, np.ndarray) and want.dtype.kind == "f" and not _is_close(want, actual[name]):
             reasons[_number_in(name)] = f"{backend.name} takes it, but computes it wrongly"
@@ -165,23 +165,26 @@ def _alone(op: OnnxOp, *, is_small: bool) -> ir.Model:
     if is_small and _can_shrink(op):
         _shrink(model.graph, model.graph[unit.index(op.node)])
     if len(unit) > 1:
-        _move_inward(model)
+        _move_inward(model, op)
     return model
 
 
-def _move_inward(model: ir.Model) -> None:
+def _move_inward(model: ir.Model, asked: OnnxOp) -> None:
     """Put an op before each input of a quantised node. A compiler treats it otherwise at a model's edge."""
     editor = Editor(model)
+    # Its first input has the type of an activation, which any op can make. Another may be a conversion from that.
+    first = inputs(unit_of(asked)[0])[0]
+    is_signed = bool((dtype := asked.facts[first].dtype) and dtype.is_integer() and dtype.is_signed())
     for reader in [node for node in editor.nodes if node.op_type == "DequantizeLinear"]:
         levels, *grid = reader.inputs
         if levels is None or levels.dtype is None or not levels.is_graph_input():
             continue
-        unsigned = ir.DataType[f"UINT{levels.dtype.bitwidth}"]
-        op, own = editor.op, (grid[0], np.zeros((), unsigned.numpy()))
+        activation = ir.DataType[f"{'INT' if is_signed else 'UINT'}{levels.dtype.bitwidth}"]
+        op, own = editor.op, (grid[0], np.zeros((), activation.numpy()))
         made = op.QuantizeLinear(op.Neg(op.DequantizeLinear(levels, *own)), *own)
-        if levels.dtype != unsigned:
+        if levels.dtype != activation:
             made = op.QuantizeLinear(op.DequantizeLinear(made, *own), *grid)
-        levels.type = ir.TensorType(unsigned)
+        levels.type = ir.TensorType(activation)
         editor.insert_built(reader, levels.name)
         editor.set_input(reader, 0, made)
 

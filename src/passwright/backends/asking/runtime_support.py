@@ -8,7 +8,8 @@ from passwright.backends.asking.signatures import kind_of
 from passwright.base.child_process import Failure
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
 from passwright.onnx.graph.copying import copy_model
-from passwright.onnx.graph.walk import is_quantised, reads
+from passwright.onnx.graph.quantisation import has_grids
+from passwright.onnx.graph.walk import reads
 from passwright.onnx.io.writer import model_digest
 from passwright.planning.support import Support, Verdict
 from passwright.planning.view import GraphView, Op
@@ -43,7 +44,7 @@ class RuntimeSupport(Support):
         return Verdict(False, self._backend.why_refused(op) or reason)
 
     def _kind(self, op: OnnxOp) -> str:
-        return kind_of(op, is_fussy=self._backend.compiles_to_answer)
+        return kind_of(op, is_fussy=self._backend.toolchain is not None)
 
     def _asked(self, ops: dict[str, OnnxOp]) -> _Answers:
         known = {kind: op for kind, op in ops.items() if can_be_asked(op)}
@@ -56,7 +57,7 @@ class RuntimeSupport(Support):
         ops.sort(key=lambda pair: -sum(map(view.nbytes, reads(pair[1].node))))  # the smallest of each kind is kept
         unknown = {kind: op for kind, op in ops if kind not in self._answers}
         # A quantised op is taken or refused with its neighbours, so only the whole model tells.
-        if self._backend.compiles_to_answer and not is_quantised(view.model):
+        if self._backend.toolchain is not None and not has_grids(view.model):
             self._answers |= self._asked(unknown)
         elif not self._answers or len(unknown) > _FEW:
             self._answers |= self._cleared_in_whole(view, ops)

@@ -4,14 +4,16 @@ import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
+from passwright.backends.toolchains.interface import Artifact, Toolchain
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath
 from passwright.base.wording import suggestion
 from passwright.passes.rules import Rule
+from passwright.planning.chips import Chip
 from passwright.verification.harness import Compiled
 
 if TYPE_CHECKING:
@@ -45,36 +47,20 @@ class OnnxRuntime(Backend):
         self.version = _runtime().__version__
         if self.provider in _TF32_BY_DEFAULT:
             self.options = {"use_tf32": 0} | options  # or float32 products would keep only 10 bits
-        self.on_host = self.skips_roundings = self.provider == _CPU
+        self.on_host = self.provider == _CPU
+        self.chip = Chip(name="", skips_roundings=self.on_host)
+        self.toolchain = None if self.on_host else Provider(self)
         self.reentrant = self.provider != _DIRECT_ML  # it allows one call at a time
 
-    @property
-    def can_precompile(self) -> bool:
-        """The CPU provider has no compiled code."""
-        return self.provider != _CPU
-
     def compile(self, piece: Piece) -> Compiled:
-        return _callable(self.session(piece.path, self._running_settings(piece)), piece)
+        return _callable(self.session(piece.path, _running_settings(self, piece)), piece)
 
     def refusals(self, piece: Piece) -> Mapping[str, str]:
         """The kernel registry leaves out ops that do run, so this builds a session and sees where nodes went."""
         settings = self.settings(optimize=False)
         settings.add_session_config_entry("session.disable_prepacking", "1")
         settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        return self._left_to_cpu(self.session(piece.path, settings), piece, is_optimized=False)
-
-    def compile_whole(self, piece: Piece) -> tuple[Compiled, Mapping[str, str]]:
-        settings = self._running_settings(piece)
-        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        session = self.session(piece.path, settings)
-        return _callable(session, piece), self._left_to_cpu(session, piece, is_optimized=self.optimize)
-
-    def precompile(self, piece: Piece, path: Path) -> None:
-        """An EPContext model, with the compiled code inside it."""
-        settings = self.settings(optimize=self.optimize)
-        for key, value in {"enable": 1, "embed_mode": 1, "file_path": path}.items():
-            settings.add_session_config_entry(f"ep.context_{key}", str(value))
-        self.session(piece.path, settings)
+        return _left_to_cpu(self.provider, self.session(piece.path, settings), piece, is_optimized=False)
 
     def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
         from passwright.backends.runtimes.onnxruntime_fusions import KINDS
@@ -108,41 +94,71 @@ class OnnxRuntime(Backend):
             raise RuntimeError(f"{self.provider} is installed, but does not start")
         return session
 
-    def _running_settings(self, piece: Piece) -> Any:
-        settings = self.settings(optimize=self.optimize)
-        settings.intra_op_num_threads = piece.threads or 0
-        # Each piece has its own threads, which would otherwise spin on while the next piece needs the cores.
-        settings.add_session_config_entry("session.force_spinning_stop", "1")
-        if self.provider == _CPU:
-            # Its fused CPU kernel takes several times as long as the Add and LayerNormalization that it replaces.
-            settings.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
-        return settings
 
-    def _left_to_cpu(self, session: Any, piece: Piece, *, is_optimized: bool) -> dict[str, str]:
-        if not hasattr(session, "get_provider_graph_assignment_info"):
-            return {}  # an older version does not say, and itself runs on the CPU what its provider leaves
-        parts = session.get_provider_graph_assignment_info()
-        others = [part for part in parts if _short(part.ep_name) != _short(self.provider)]
-        left = {node.name: node.op_type for part in others for node in part.get_nodes()}
-        if not left:
-            return {}
-        import onnx
+class Provider(Toolchain):
+    """An execution provider other than the CPU's. Its compiled file is an EPContext model, with the code inside it."""
 
-        model = onnx.load(piece.path, load_external_data=False)
-        nodes, outputs = list(model.graph.node), {value.name for value in model.graph.output}
-        refused, names = set(left), {node.name for node in nodes}
-        # The optimiser moves a DequantizeLinear past reshapes, to an output. That converts, and cuts nothing.
-        left = {name: op for name, op in left.items() if name not in {f"{each}_dq" for each in outputs}}
-        gone = names - {node.name for part in parts for node in part.get_nodes()}
-        renamed = Counter(op_type for name, op_type in left.items() if name not in names)
-        if renamed and (model.functions or not is_optimized):  # a call, or a node with no kernel, was expanded
-            refused |= gone
-        for op_type, count in renamed.items() if is_optimized else ():
-            # The optimiser made these from nodes of the same type, most often from those at the model's end.
-            last = [node for node in nodes if node.output[0] in outputs]
-            origins = [*last, *(node for node in nodes if node.name in gone)]
-            refused.update(list({node.name: None for node in origins if node.op_type == op_type})[:count])
-        return {node.output[0]: f"{self.provider} leaves it to the CPU" for node in nodes if node.name in refused}
+    runs_on: Literal["device", "emulator"] = "device"
+    takes_functions = True
+
+    def __init__(self, runtime: OnnxRuntime) -> None:
+        self._runtime, self.name, self.version = runtime, runtime.name, runtime.version
+        self.settings = runtime.cache_identity()
+
+    def compile(self, piece: Piece, chip: Chip) -> Artifact:
+        return self.compile_with(piece, self._runtime, {"context_embed_mode": 1})
+
+    def compile_with(self, piece: Piece, runtime: OnnxRuntime, context: Mapping[str, object]) -> Artifact:
+        """Make a session. If a compiled file is wanted, the `context` holds onnxruntime's `ep.*` settings for it."""
+        settings = _running_settings(runtime, piece)
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if piece.output is not None:
+            for key, value in {"context_enable": 1, "context_file_path": piece.output, **context}.items():
+                settings.add_session_config_entry(f"ep.{key}", str(value))
+        session = runtime.session(piece.path, settings)
+        refusals = _left_to_cpu(runtime.provider, session, piece, is_optimized=runtime.optimize)
+        return Artifact(refusals, handle=_callable(session, piece))
+
+    def load(self, artifact: Artifact) -> Compiled:
+        return cast(Compiled, artifact.handle)
+
+
+def _running_settings(runtime: OnnxRuntime, piece: Piece) -> Any:
+    settings = runtime.settings(optimize=runtime.optimize)
+    settings.intra_op_num_threads = piece.threads or 0
+    # Each piece has its own threads, which would otherwise spin on while the next piece needs the cores.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    if runtime.provider == _CPU:
+        # Its fused CPU kernel takes several times as long as the Add and LayerNormalization that it replaces.
+        settings.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+    return settings
+
+
+def _left_to_cpu(provider: str, session: Any, piece: Piece, *, is_optimized: bool) -> dict[str, str]:
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return {}  # an older version does not say, and itself runs on the CPU what its provider leaves
+    parts = session.get_provider_graph_assignment_info()
+    others = [part for part in parts if _short(part.ep_name) != _short(provider)]
+    left = {node.name: node.op_type for part in others for node in part.get_nodes()}
+    if not left:
+        return {}
+    import onnx
+
+    model = onnx.load(piece.path, load_external_data=False)
+    nodes, outputs = list(model.graph.node), {value.name for value in model.graph.output}
+    refused, names = set(left), {node.name for node in nodes}
+    # The optimiser moves a DequantizeLinear past reshapes, to an output. That converts, and cuts nothing.
+    left = {name: op for name, op in left.items() if name not in {f"{each}_dq" for each in outputs}}
+    gone = names - {node.name for part in parts for node in part.get_nodes()}
+    renamed = Counter(op_type for name, op_type in left.items() if name not in names)
+    if renamed and (model.functions or not is_optimized):  # a call, or a node with no kernel, was expanded
+        refused |= gone
+    for op_type, count in renamed.items() if is_optimized else ():
+        # The optimiser made these from nodes of the same type, most often from those at the model's end.
+        last = [node for node in nodes if node.output[0] in outputs]
+        origins = [*last, *(node for node in nodes if node.name in gone)]
+        refused.update(list({node.name: None for node in origins if node.op_type == op_type})[:count])
+    return {node.output[0]: f"{provider} leaves it to the CPU" for node in nodes if node.name in refused}
 
 
 def _callable(session: Any, piece: Piece) -> Compiled:

@@ -11,9 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.graph.operators import optional_input
-from passwright.onnx.precision.integers.formats import Integers, LayerBuilder
+from passwright.onnx.precision.integers.formats import Integers
 from passwright.onnx.precision.integers.layers import Layer
 from passwright.onnx.precision.integers.rounding import Rounded
+from passwright.onnx.precision.integers.widths import LayerBuilder
 from passwright.onnx.rewriting.builder import Builder
 
 _DOMAIN = "com.microsoft"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
 from passwright.base.errors import InputError, missing_extra
+from passwright.planning.chips import Chip
 from passwright.planning.support import Verdict
 from passwright.planning.view import Op
 from passwright.verification.harness import Compiled
@@ -44,6 +45,7 @@ class OpenVino(Backend):
             raise InputError(f"OpenVINO's precision must be one of {', '.join(_PRECISIONS)}, not '{precision}'")
         if self.device != "CPU" and self.device.partition(".")[0] not in (known := _devices()):
             raise InputError(f"OpenVINO finds no device '{device}'; it has {', '.join(known)}")
+        self.chip = Chip(name=self.device)
         self.precision = {"f16": "float16", "bf16": "bfloat16"}.get(self.hint)
         if rtol := _PRECISIONS[self.hint]:
             from passwright.verification.tolerance import Tolerance
@@ -60,10 +62,6 @@ class OpenVino(Backend):
         if isinstance(op, OnnxOp) and (cause := _unguarded_integers(op)):
             return Verdict(False, f"{op.type} {cause}, and OpenVINO keeps integers in 32 bits")
         return super().check(op)
-
-    @property
-    def hardware(self) -> str:
-        return self.device
 
     def refusals(self, piece: Piece) -> Mapping[str, str]:
         with _plain_errors():

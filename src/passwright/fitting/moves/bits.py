@@ -3,83 +3,151 @@
 import dataclasses
 from collections.abc import Iterator
 
+from passwright.backends import trials
+from passwright.backends.piece import on_disk
 from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
-from passwright.fitting.quantising.allocation import Allocation
-from passwright.verification.diagnosis import Attempt, ErrorSource
+from passwright.fitting.moves.climb import Climb
+from passwright.fitting.quantising.allocation import WORST_ERROR, Allocation
+from passwright.onnx.precision.choices import Choices
+from passwright.onnx.precision.integers.formats import Integers, integers_among
+from passwright.verification.diagnosis import Attempt, ErrorSource, LayerFormat
 
 _MOST_TRIES = 6
+"""Interpolation seldom needs more, and each is a conversion and a run of all cases."""
 _CLOSE_ENOUGH = 0.015
 """A saving below this share of the cost is not worth another try."""
-_AIM_BELOW = 0.97
+_LAYERS_SHARE, _AIM_BELOW = 0.8, 0.97
+"""The shares of the aim that the first guess and each later one are for. The first knows only the layers' errors."""
 _UNEXPLAINED = 3
 """A device that errs this many times more than its stand-in has another fault than too few bits."""
 _NAMED = 8
+"""As many causes as a message shows."""
+_RACE_SECONDS = 2
+"""Enough for a steady ratio of two models' times."""
 
 
 class OtherBits(Moves):
+    """Gives the layers their formats: on the quick stand-in first, and then with more bits if an emulator errs more."""
+
+    def __init__(self, fitter: Fitter, goal: Goal) -> None:
+        super().__init__(fitter, goal)
+        self.attempts: list[Attempt] = []
+        self._allocation: Allocation | None = None
+        self._on_device: _AlongPath | None = None
+
+    def openings(self, prepared: Candidate) -> Iterator[Candidate]:
+        if (integers := integers_among(prepared.recipe.calibrated)) is None:
+            return
+        yield _at_8_bits(prepared, integers)
+        self._allocation = Allocation(self.fitter, prepared, integers)
+        quick = dataclasses.replace(self.fitter, testbed=self.testbed.quick)
+        path = _AlongPath(quick, self.goal, self._allocation, self.attempts)
+        climb = Climb(quick, self.goal, [path], quick.measured(path.first_guess(prepared)))
+        yield climb.best
+        yield from climb.steps()
+        self.causes = path.causes
+        if self.testbed.source == "emulator":
+            self._on_device = _AlongPath(self.fitter, self.goal, self._allocation, self.attempts, stand_in=path)
+
+    def after(self, current: Candidate) -> Iterator[Move]:
+        return iter(()) if self._on_device is None else self._on_device.after(current)
+
+    def closing(self, best: Candidate) -> Candidate:
+        """Kernels that were chosen for their speed one by one must also be faster together than floats."""
+        integers = integers_among(best.recipe.calibrated)
+        if not (integers and integers.kernels and self.goal.is_met_by(best)):
+            return best
+        report_progress("timing the result")
+        runtime, feed = self.testbed.devices[0].runtime, self.testbed.cases[0].feed
+        with on_disk(self.fitter.model, threads=1) as before, on_disk(best.result.model, threads=1) as after:
+            ratio = runtime.call_in_child(trials.time_ratio, (before, after), feed, _RACE_SECONDS)
+        if ratio < 1:
+            self.notes.append(f"it runs {1 / ratio:.2f} times as fast as in floats, on one thread")
+            return best
+        self.notes.append(f"nothing was quantised, as no choice within the budget is faster on {runtime.name}")
+        return self.fitter.measured(self.fitter.applied(Choices(start="floats")))
+
+    def layers_of(self, candidate: Candidate) -> list[LayerFormat]:
+        """Describe each layer. That needs their errors, so it is empty if there was no time to measure those."""
+        return [] if self._allocation is None else self._allocation.described(candidate.recipe.choices)
+
+
+def _at_8_bits(prepared: Candidate, integers: Integers) -> Candidate:
+    """The choice for when there is no time to measure the layers. With 4 bits throughout, few models meet a budget."""
+    wider = [each for each in integers.ladder() if each.weight_bits == 8]
+    if not (integers.adapts and wider):
+        return prepared
+    layers = {name: wider[0].name for name, layer in integers.layers.items() if wider[0].fits(layer)}
+    return dataclasses.replace(prepared, recipe=prepared.recipe.choosing(layers=layers))
+
+
+class _AlongPath(Moves):
     """Finds how far along the allocation's path the error meets the aim, by interpolating between measurements."""
 
-    def __init__(self, fitter: Fitter, goal: Goal, allocation: Allocation, stand_in: "OtherBits | None" = None) -> None:
-        """If a `stand_in` has searched already, this only adds bits, as far as the device errs more."""
+    def __init__(
+        self,
+        fitter: Fitter,
+        goal: Goal,
+        allocation: Allocation,
+        attempts: list[Attempt],
+        stand_in: "_AlongPath | None" = None,
+    ) -> None:
+        """It adds to the `attempts`. If a `stand_in` has searched already, it only adds bits."""
         super().__init__(fitter, goal)
-        self._allocation, self._stand_in = allocation, stand_in
+        self._allocation, self._attempts, self._stand_in = allocation, attempts, stand_in
         self.errors: dict[int, float] = {}
         """For each step that was measured."""
-        self.attempts: list[Attempt] = [] if stand_in is None else stand_in.attempts
         self._tries_left, self._tried_8_bits = _MOST_TRIES, stand_in is not None
 
-    def start(self, prepared: Candidate) -> Candidate:
-        """The first candidate, by the layers' own errors alone."""
-        squares, wanted = self._allocation.squares, (0.8 * self.goal.aim) ** 2
+    def first_guess(self, prepared: Candidate) -> Candidate:
+        squares, wanted = self._allocation.squares, (_LAYERS_SHARE * self.goal.aim) ** 2
         return self._at(next((step for step, each in enumerate(squares) if each <= wanted), len(squares) - 1), prepared)
 
     def after(self, current: Candidate) -> Iterator[Move]:
-        widths = current.recipe.widths
-        if current.picked or current.measured.failure is not None or current.recipe.calibration is None:
+        choices, aim = current.recipe.choices, self.goal.aim
+        if current.picked or current.measured.failure is not None:
             return
-        layers = self._allocation.described(widths)
-        self.attempts.append(Attempt(sum(each.bytes for each in layers), current.error))
+        step, layers = self._allocation.step_at(current.recipe.layer_cost), self._allocation.described(choices)
+        self._attempts.append(Attempt(sum(each.bytes for each in layers), current.error))
         worst = sorted(layers, key=lambda each: -each.error)[:_NAMED]
         self.causes = [ErrorSource(e.op, (e.node,), e.error) for e in worst if e.error > current.error / 10]
-        if widths.activation_bits is not None:
-            if self._stand_in is not None and current.error > self.goal.aim:
-                yield Move(self._at(widths.step, current), lambda _: True)
+        if choices.activation_bits is not None:
+            if self._stand_in is not None and current.error > aim:
+                yield Move(self._at(step, current), lambda _: True)
             return
-        if self._stand_in and current.error > _UNEXPLAINED * max(
-            self._stand_in.errors.get(widths.step, 0), self.goal.aim
-        ):
+        if self._stand_in and current.error > _UNEXPLAINED * max(self._stand_in.errors.get(step, 0), aim):
             return
-        self.errors[widths.step] = current.error
-        if self._tries_left and (step := self._next_step()) is not None:
+        self.errors[step] = current.error
+        if self._tries_left and (following := self._next_step()) is not None:
             self._tries_left -= 1
-            yield Move(self._at(step, current), lambda _: True)
+            yield Move(self._at(following, current), lambda _: True)
         general = self._allocation.general
         # Grids of 8 bits fit their samples so closely that only other samples can vouch for them.
-        can_narrow = general.adapts and general.activation_bits == 16 and bool(self.testbed.cases.held_out)
-        if can_narrow and not self._tried_8_bits:
+        if general.can_narrow_activations and self.testbed.cases.held_out and not self._tried_8_bits:
             self._tried_8_bits = True
-            if self.errors.get(0, self.goal.aim) < self.goal.aim:
+            if self.errors.get(0, aim) < aim:
                 report_progress("trying 8-bit activations")
-                yield Move(self._at(0, current, activation_bits=8), lambda other: other.error <= self.goal.aim)
+                yield Move(self._at(0, current, activation_bits=8), lambda other: other.error <= aim)
 
     def _at(self, step: int, like: Candidate, activation_bits: int | None = None) -> Candidate:
-        widths = self._allocation.widths(step)._replace(activation_bits=activation_bits)
-        return self.fitter.converted(dataclasses.replace(like, recipe=dataclasses.replace(like.recipe, widths=widths)))
+        like = dataclasses.replace(
+            like, recipe=dataclasses.replace(like.recipe, layer_cost=self._allocation.costs[step])
+        )
+        return self.fitter.converted(like, layers=self._allocation.layers_at(step), activation_bits=activation_bits)
 
     def _next_step(self) -> int | None:
-        """One between the last that errs too much and the first after it that does not."""
-        squares = self._allocation.squares
+        """Choose a step between the last that errs too much and the first after it that does not."""
+        squares, costs = self._allocation.squares, self._allocation.costs
         good = min((step for step, error in self.errors.items() if error <= self.goal.aim), default=len(squares))
         bad = max((step for step in self.errors if step < good), default=-1)
-        if good < len(squares):
-            least, cost = (self._allocation.widths(step).cost for step in (bad + 1, good))
-            if self._stand_in is not None or cost - least <= _CLOSE_ENOUGH * cost:
-                return None
+        if good < len(squares) and (self._stand_in or costs[good] - costs[bad + 1] <= _CLOSE_ENOUGH * costs[good]):
+            return None
+        # The squared error is about linear in the layers' own, so two measured steps give a line.
         known = [step for step in (bad, good) if step in self.errors]
         known = known if len(known) == 2 else sorted(self.errors, key=lambda step: abs(step - known[0]))[:2]
-        (x, y), *other = ((squares[step], min(self.errors[step], 1e3) ** 2) for step in known)
+        (x, y), *other = ((squares[step], min(self.errors[step], WORST_ERROR) ** 2) for step in known)
         slope = (y - other[0][1]) / (x - other[0][0]) if other and other[0][0] != x else 0
         slope = slope if slope > 0 else y / (x or 1)
         between = range(bad + 1, good)

@@ -19,15 +19,22 @@ class Climb:
         self.obstacle: str | None = None
         """Why some kind of move could not be tried."""
 
-    def run(self) -> Candidate:
+    def steps(self) -> Iterator[Candidate]:
+        """Climb, and yield the best candidate so far after each move that is progress."""
         moves = self._moves(self.best)
         while True:
             with standing_at(f"the error is {self.best.error:.2g}"):
                 if (move := next(moves, None)) is None:
-                    return self.best
-                if move.is_progress(candidate := self._fitter.measured(move.candidate)):
-                    self.best = min(self.best, candidate, key=self._goal.rank)
-                    moves = self._moves(candidate)
+                    return
+                candidate = self._fitter.measured(move.candidate)
+            if move.is_progress(candidate):
+                self.best, moves = min(self.best, candidate, key=self._goal.rank), self._moves(candidate)
+                yield self.best
+
+    def run(self) -> Candidate:
+        for _ in self.steps():
+            pass
+        return self.best
 
     @property
     def causes(self) -> list[ErrorSource]:
@@ -46,7 +53,7 @@ class WiderOnStandIn(Moves):
     """Where rounding explains an emulator's error, make a whole climb on the quick stand-in, as one move."""
 
     def after(self, current: Candidate) -> Iterator[Move]:
-        is_wanted = self.testbed.is_emulated and current.error > self.goal.widens_above and not current.picked
+        is_wanted = self.testbed.source == "emulator" and current.error > self.goal.widens_above and not current.picked
         if not is_wanted or current.measured.failure is not None:
             return
         fitter = dataclasses.replace(self.fitter, testbed=self.testbed.quick)

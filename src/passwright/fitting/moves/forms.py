@@ -1,6 +1,6 @@
 """Other forms for the nodes that a device gets wrong, fails on, or leaves to the CPU although it takes them alone."""
 
-import dataclasses
+import bisect
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -17,17 +17,22 @@ from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import label, op_name
 from passwright.onnx.lowering.search import lowering_topics
-from passwright.onnx.recipe import Form
+from passwright.onnx.precision.choices import Form
 from passwright.passes.catalog import rules_in
 
 _GAIN = 0.85
 """Another form is worth its further nodes only if it leaves less than this share of the error."""
 _MOST_FORMS = 12
+"""Each is a compilation and a measurement of the whole model."""
 _WORTH_A_FORM = 0.4
+"""Errors add up as squares, so mending an op type with less than this share of the worst one's gains little."""
 _MOST_FROM_COARSE_OPS = 0.15
+"""A coarse kernel errs by a few percent. A larger error has another cause."""
 
 
 class OtherForms(Moves):
+    """Tries each lowering of the op types that are suspected, and keeps one that helps."""
+
     def __init__(self, fitter: Fitter, goal: Goal) -> None:
         super().__init__(fitter, goal)
         self._lowerings = [*fitter.runner.lowerings, *rules_in(lowering_topics(approximate=True))]
@@ -35,26 +40,27 @@ class OtherForms(Moves):
         self._left = _MOST_FORMS
 
     def after(self, current: Candidate) -> Iterator[Move]:
-        if not (self.testbed.is_real and current.recipe.lowers and self._left) or current.picked:
+        if not (self.testbed.is_real and current.recipe.traits.lowers and self._left) or current.picked:
             return
         if current.measured.failure is not None:
             yield from self._against_failure(current)
             return
         yield from self._against_refusals(current)
-        if current.recipe.calibration is not None and current.measured.estimate > _GAIN * current.error:
+        if current.recipe.is_fixed_point and current.measured.estimate > _GAIN * current.error:
             return  # the grids explain the error, and another form would only have more of them
         # An edge case has slack already, so it needs no margin.
         if current.measured.errors[0].error > self.goal.aim or not self.goal.is_met_by(current):
             yield from self._against_error(current)
 
     def _against_failure(self, current: Candidate) -> Iterator[Move]:
-        if not self.testbed.places_nodes or (culprit := self._first_to_fail(current)) is None:
+        if self.testbed.toolchain is None or (culprit := self._first_to_fail(current)) is None:
             return
         for node in with_those_before(culprit):
             for other in self._reformed(current, _of_type(op_name(node), current)):
                 yield Move(other, lambda other: other.measured.failure is None)
         report_progress(f"trying '{label(culprit)}' on the CPU")
-        yield Move(self.fitter.converted(current, [str(culprit.name)]), lambda other: other.measured.failure is None)
+        on_cpu = self.fitter.converted(current, in_float32=frozenset([str(culprit.name)]))
+        yield Move(on_cpu, lambda other: other.measured.failure is None)
 
     def _against_refusals(self, current: Candidate) -> Iterator[Move]:
         def is_progress(other: Candidate) -> bool:
@@ -77,9 +83,9 @@ class OtherForms(Moves):
 
         def suspects() -> Iterator[str]:
             if current.error < _MOST_FROM_COARSE_OPS:
-                yield from (op_type for device in self.testbed.devices for op_type in device.runtime.coarse_ops)
+                yield from (op_type for device in self.testbed.devices for op_type in device.chip.coarse_ops)
             # Finding the others takes an emulator many runs, which a mere margin is not worth.
-            if not (self.goal.is_met_by(current) and self.testbed.is_emulated):
+            if not (self.goal.is_met_by(current) and self.testbed.source == "emulator"):
                 yield from self._erring_op_types(current)
 
         for op_type in suspects():
@@ -91,12 +97,13 @@ class OtherForms(Moves):
         before = functools.cache(lambda: _ops(self.fitter.rewritten(current.recipe)))
         for rule in self._lowerings if nodes else ():
             form = Form(op_name(nodes[0]), rule.name, frozenset(str(node.name) for node in nodes))
-            is_used = any(each[:2] == form[:2] and each.nodes >= form.nodes for each in current.recipe.forms)
-            if form.op_type not in rule.roots or form in self._tried or is_used or not self._left:
+            forms = current.recipe.choices.forms
+            is_used = any((f.op, f.lowering) == (form.op, form.lowering) and f.nodes >= form.nodes for f in forms)
+            if form.op not in rule.roots or form in self._tried or is_used or not self._left:
                 continue
             self._tried.add(form)
-            report_progress(f"trying '{rule.name}' on {form.op_type}")
-            other = self.fitter.rewritten(dataclasses.replace(current.recipe, forms=[*current.recipe.forms, form]))
+            report_progress(f"trying '{rule.name}' on {form.op}")
+            other = self.fitter.rewritten(current.recipe.choosing(forms=(*forms, form), in_float32=frozenset()))
             if _ops(other) != before():
                 self._left -= 1
                 yield self.fitter.converted(self.fitter.scaled(other))
@@ -114,26 +121,23 @@ class OtherForms(Moves):
         return list(dict.fromkeys(map(op_name, nodes)))
 
     def _first_to_fail(self, current: Candidate) -> ir.Node | None:
-        """The node at which the shortest beginning of the model ends that the device can't load or run."""
+        """Find the first node that makes the device fail, by bisecting over prefixes of the model."""
         view, converted = OnnxView(current.prepared.model), current.result.model
         nodes, values = [op.node for op in view.ops], {v.name: v for node in converted.graph for v in node.outputs}
         cutter, feed = Cutter(facts_about(converted), folds_sizes=False), self.testbed.cases[0].feed
 
-        def runs(count: int) -> bool:
+        def fails(last: int) -> bool:
             report_progress(f"finding the node that {self.testbed.name} fails on")
-            live = [values[v.name] for v in Cutter(view.facts).outputs(nodes[:count]) if v.name in values]
+            live = [values[v.name] for v in Cutter(view.facts).outputs(nodes[: last + 1]) if v.name in values]
             try:
                 with self.testbed.load(cutter.cut(list(converted.graph), live)) as (run, _):
                     run(feed)
             except Failure:
-                return not live
-            return True
+                return bool(live)
+            return False
 
-        good, bad = 0, len(nodes) + 1
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            good, bad = (middle, bad) if runs(middle) else (good, middle)
-        return nodes[good] if good < len(nodes) else None
+        first = bisect.bisect_left(range(len(nodes)), True, key=fails)
+        return nodes[first] if first < len(nodes) else None
 
 
 def _of_type(op_type: str, candidate: Candidate) -> list[ir.Node]:

@@ -11,27 +11,30 @@ from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.measuring.attribution import Share
 from passwright.onnx.graph.operators import selected_inputs
-from passwright.onnx.precision.choosing import integers_among
 
 _MOST_WIDENINGS, _MOST_NARROWED_AGAIN = 8, 12
+"""Each widening takes an attribution of a hundred runs, and each node that is narrowed again a measurement."""
 _NAMED = 8
+"""As many causes as a message shows."""
 
 
 class WithoutRepairs(Moves):
-    """Where a repair is itself wrong, as a smaller fill is for huge scores, no wider node would mend that."""
+    """Leaves out the repairs if they cause the error, as a smaller fill does for huge scores."""
 
     def after(self, current: Candidate) -> Iterator[Move]:
         worst, recipe = current.measured.worst, current.recipe
-        is_wanted = recipe.rounds and recipe.repairs and current.error > self.goal.widens_above
+        is_wanted = recipe.rounds and recipe.choices.repairs and current.error > self.goal.widens_above
         if current.picked or worst is None or not is_wanted:
             return
         if (error := self.testbed.error_unrounded(current.prepared.model, worst)) > self.goal.aim:
-            other = self.fitter.rewritten(dataclasses.replace(recipe, repairs=False))
+            other = self.fitter.rewritten(recipe.choosing(repairs=False))
             if self.testbed.error_unrounded(other.prepared.model, worst) < error / 2:
                 yield Move(self.fitter.converted(self.fitter.scaled(other)), lambda _: True)
 
 
 class Wider(Moves):
+    """Keeps the nodes that err the most in float32, and no more of them than it must."""
+
     def __init__(self, fitter: Fitter, goal: Goal) -> None:
         super().__init__(fitter, goal)
         self._widenings = 0
@@ -44,10 +47,10 @@ class Wider(Moves):
             yield from self._narrow_again(current)
 
     def _wider(self, current: Candidate) -> Iterator[Move]:
-        """More of the worst nodes in float32. On a device that is at most a quarter of all nodes."""
-        can_widen = current.recipe.is_placed_by_runtime or bool(current.recipe.groups)
-        integers = integers_among(current.recipe.formats)
-        is_wanted = current.recipe.rounds and current.measured.failure is None and (integers is None or integers.adapts)
+        """Put more of the worst nodes in float32. On a device that is at most a quarter of all nodes."""
+        recipe = current.recipe
+        can_widen = recipe.traits.is_placed_by_toolchain or bool(recipe.groups)
+        is_wanted = recipe.rounds and current.measured.failure is None and all(each.adapts for each in recipe.formats)
         if not (is_wanted and can_widen) or self._widenings == _MOST_WIDENINGS:
             return
         with self.fitter.attribution(current) as attribution:
@@ -73,7 +76,7 @@ class Wider(Moves):
                 yield self._keeping(others, current, lambda other: other.error <= allowed)
 
     def _keeping(self, picked: Sequence[str], like: Candidate, is_progress: Callable[[Candidate], bool]) -> Move:
-        candidate = self.fitter.converted(like, _with_moves_between(set(picked), like.prepared.model))
+        candidate = self.fitter.converted(like, in_float32=_with_moves_between(set(picked), like.prepared.model))
         return Move(dataclasses.replace(candidate, picked=tuple(picked)), is_progress)
 
 

@@ -4,9 +4,9 @@ The errors of the layers add up as squares. So from the cheapest choices on, the
 away the most squared error for its cost. Those steps make one path, and the search only has to find how far to go.
 """
 
+import bisect
 import heapq
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,13 +15,14 @@ import numpy as np
 from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.quantising.costs import LayerCosts, costs_of_layers
+from passwright.fitting.quantising.switchboard import CHOICE, switchboard
+from passwright.onnx.precision.choices import IN_FLOATS, Choices
 from passwright.onnx.precision.integers.formats import Integers
-from passwright.onnx.precision.integers.switchboard import CHOICE, switchboard
-from passwright.onnx.recipe import Widths
 from passwright.verification.diagnosis import LayerFormat
 
 _SAMPLES = 3
-_WORST = 1e3
+"""Each takes a run of the model for each layer and format, and ranking them needs no more."""
+WORST_ERROR = 1e3
 """Stands for an infinite error."""
 
 
@@ -34,10 +35,10 @@ class Choice(NamedTuple):
 
 class Allocation:
     def __init__(self, fitter: Fitter, prepared: Candidate, general: Integers) -> None:
-        assert prepared.recipe.calibration is not None
-        self._layers, self.general = prepared.recipe.calibration.layers, general
+        """`general` is the calibrated format of the `prepared` candidate."""
+        self.general = general
         costs = costs_of_layers(fitter, prepared, general)
-        squares = _squared_errors(fitter, prepared, costs)
+        squares = _squared_errors(fitter, prepared, general, costs)
         self._choices = {
             name: [Choice(each, cost, squares.get((name, each), 0.0)) for each, cost in own.items()]
             for name, own in costs.items()
@@ -56,28 +57,32 @@ class Allocation:
         totals = itertools.accumulate(changes, initial=sum(each.square for each in self._first.values()))
         self.squares = [max(total, 0.0) for total in totals]
         """For each number of steps along the path, the sum of the layers' squared errors."""
+        added = (high.cost - low.cost for _, low, high in self._path)
+        self.costs = list(itertools.accumulate(added, initial=sum(each.cost for each in self._first.values())))
+        """And the sum of their costs."""
 
-    def widths(self, step: int) -> Widths:
+    def layers_at(self, step: int) -> dict[str, str]:
+        """The name of each layer's format, after so many steps."""
         chosen = self._first | {name: high for name, _, high in self._path[:step]}
-        layers = {name: each.format for name, each in chosen.items()}
-        return Widths(layers, step=step, cost=sum(each.cost for each in chosen.values()))
+        return {name: each.format.name if each.format else IN_FLOATS for name, each in chosen.items()}
 
-    def described(self, widths: Widths) -> list[LayerFormat]:
-        rows = []
-        for name, chosen in widths.layers.items():
-            layer = self._layers[name]
+    def step_at(self, cost: float) -> int:
+        return bisect.bisect_left(self.costs, cost)
+
+    def described(self, choices: Choices) -> list[LayerFormat]:
+        rows, rungs = [], self.general.named_rungs()
+        for name, format_name in choices.layers.items():
+            layer, chosen = self.general.layers[name], rungs[format_name]
             square = next((each.square for each in self._choices[name] if each.format == chosen), 0.0)
-            if chosen is not None and widths.activation_bits:
-                chosen = chosen.with_bits(chosen.weight_bits, widths.activation_bits, chosen.block)
+            if chosen is not None and choices.activation_bits:
+                chosen = chosen.with_bits(chosen.weight_bits, choices.activation_bits, chosen.block)
             size = layer.weight.nbytes if chosen is None else chosen.size_of(layer)
-            rows.append(
-                LayerFormat(name, layer.op_type, chosen.name if chosen else "float32", int(size), math.sqrt(square))
-            )
+            rows.append(LayerFormat(name, layer.op_type, chosen.name if chosen else IN_FLOATS, int(size), square**0.5))
         return rows
 
 
 def _hull(choices: list[Choice]) -> Iterator[Choice]:
-    """From the cheapest on, each choice that buys the most from the one before it."""
+    """Yield the cheapest choice, and then each one that buys the most from the one before it."""
     current = min(choices, key=lambda each: (each.cost, each.square))
     yield current
     while better := [each for each in choices if each.square < current.square and each.cost > current.cost]:
@@ -87,20 +92,20 @@ def _hull(choices: list[Choice]) -> Iterator[Choice]:
 
 
 def _squared_errors(
-    fitter: Fitter, prepared: Candidate, costs: Mapping[str, LayerCosts]
+    fitter: Fitter, prepared: Candidate, general: Integers, costs: Mapping[str, LayerCosts]
 ) -> dict[tuple[str, Integers | None], float]:
-    """On a few held-out samples. Rounding weights to 16 bits counts as no error."""
+    """Measure the error of each layer in each format, on a few held-out samples. Weights of 16 bits have none."""
     choices = [(name, each) for name, own in costs.items() for each in own if each and each.weight_bits < 16]
     testbed, cases = fitter.testbed.quick, fitter.testbed.cases
-    assert prepared.recipe.calibration is not None
+    assert general.calibration is not None
     squares: dict[tuple[str, Integers | None], float] = dict.fromkeys(choices, 0.0)
     numbers = (cases.held_out or range(cases.sample_count))[:_SAMPLES]
-    with testbed.load_whole(switchboard(prepared.prepared.model, choices, prepared.recipe.calibration)) as run:
+    with testbed.load_on_cpu(switchboard(prepared.prepared.model, choices, general.calibration)) as (run, _):
         for count, case in enumerate(map(cases.__getitem__, numbers)):
             clean = case._replace(expected=run(case.feed | {CHOICE: np.array(-1)}))
             for number, choice in enumerate(choices):
                 done = count * len(choices) + number
                 report_progress("measuring each layer's error", done, len(numbers) * len(choices))
-                error = testbed.budget.distance(clean, run(case.feed | {CHOICE: np.array(number)}))
-                squares[choice] += min(error, _WORST) ** 2 / len(numbers)
+                error = testbed.judge.distance(clean, run(case.feed | {CHOICE: np.array(number)}))
+                squares[choice] += min(error, WORST_ERROR) ** 2 / len(numbers)
     return squares

@@ -23,16 +23,17 @@ LayerCosts = dict[Integers | None, float]
 """None stands for floats."""
 
 _SECONDS = 0.15
+"""For each kernel on each shape of layer, of which a model has dozens."""
 _WORTH_IT = 0.9
 """A kernel must take less than this share of the time of floats, as timing one layer alone flatters it."""
 
 
 def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> dict[str, LayerCosts]:
-    """By name, for each layer that is to be quantised."""
-    calibration, wanted = prepared.recipe.calibration, set(fitter.wanted(prepared).get(general, ()))
+    """Find the formats and the costs of each layer that is to be quantised, by its name."""
+    calibration, wanted = general.calibration, set(fitter.wanted(prepared).get(general, ()))
     assert calibration is not None
     layers = [layer for layer in calibration.layers.values() if wanted.issuperset(layer.nodes)]
-    if general.activation_bits is not None or not general.adapts:
+    if not general.kernels:
         view = OnnxView(prepared.prepared.model)
         devices = [each.for_model(view) for each in fitter.target.backends]
 
@@ -46,8 +47,6 @@ def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> d
             for layer in layers
         }
     runtime, timed = fitter.target.backends[0].runtime, dict[Hashable, LayerCosts]()
-    kernels = [each for each in runtime.native_formats() if isinstance(each, Integers)]
-    kernels = [each for each in kernels if each.weight_bits > 4 or general.weight_bits == 4]
     costs: dict[str, LayerCosts] = {}
     for layer in layers:
         if layer.rows is None or layer.facts.tensor(layer.nodes[0].inputs[0]) is not None:
@@ -55,13 +54,13 @@ def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> d
             continue
         key = layer.op_type, layer.shape, calibration.shape_read_by(layer), attribute_key(layer.nodes[0])
         if key not in timed:
-            timed[key] = _times(layer, [each for each in kernels if each.fits(layer)], calibration, runtime)
+            timed[key] = _times(layer, [each for each in general.ladder() if each.fits(layer)], calibration, runtime)
         costs[layer.name] = {each: seconds * len(layer.nodes) for each, seconds in timed[key].items()}
     return costs
 
 
 def _times(layer: Layer, kernels: Sequence[Integers], calibration: Calibration, runtime: Backend) -> LayerCosts:
-    """On one thread, in floats and in each kernel that the runtime has and that is faster."""
+    """Time a layer on one thread, in floats and in each kernel. Those that are no faster are left out."""
     report_progress(f"timing the kernels for '{layer.name}'")
     node, costs = layer.nodes[0], LayerCosts({None: 0})
     rng, shape = np.random.default_rng(0), calibration.shape_read_by(layer)

@@ -22,7 +22,7 @@ from passwright.fx.io.arrays import laid_out_like, numpy_dtype, to_numpy, to_ten
 from passwright.verification.executable import Values
 from passwright.verification.harness import InputSpec
 from passwright.verification.inputs.feeds import conformed
-from passwright.verification.inputs.sample_files import read_sample
+from passwright.verification.inputs.sample_files import SampleFile, read_sample
 
 _KEEP_INDICES = frozenset({
     "_to_copy", "_unsafe_view", "clone", "contiguous", "expand", "flatten", "long", "permute", "reshape", "select",
@@ -49,8 +49,9 @@ class Inputs:
     def feed(self, given: Any) -> Values:
         """Read a file, a mapping by name, a tuple by position, a pair of both, or one tensor."""
         if isinstance(given, str | os.PathLike):
-            required = [name for name in self.nodes if self._is_required(name)]
-            stored = read_sample(given, required)
+            given = read_sample(given, self.nodes)
+        if isinstance(given, SampleFile):
+            stored = given.contents([name for name in self.nodes if self._is_required(name)])
             return self._conformed(stored) if isinstance(stored, dict) else conformed(given, self.specs())
         if isinstance(given, Mapping):
             has_all = all(name in given for name in self.nodes if self._is_required(name))

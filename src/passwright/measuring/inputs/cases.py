@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import pickle
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from passwright.base.errors import InputError
 from passwright.base.interval import Interval
 from passwright.base.progress import report_progress, with_progress
 from passwright.base.spool import Spool
+from passwright.measuring import policy
 from passwright.measuring.inputs.edges import Edge, edge_feeds, mapped_onto, within
 from passwright.measuring.inputs.ranges import checked_ranges, input_ranges, require_ranges, typical_value
-from passwright.measuring.inputs.runs import Run, runs_along, sampled_steps
+from passwright.measuring.inputs.runs import Run, output_roles, runs_along, sampled_steps
 from passwright.verification.executable import Executable, Values
-from passwright.verification.harness import Harness
+from passwright.verification.harness import Harness, InputSpec
 from passwright.verification.inputs.samples import Sample, Samples
 from passwright.verification.inputs.stated_ranges import InputRanges
 from passwright.verification.observers import Ranges, Statistics, Watch, merged, watched_names
@@ -25,24 +26,25 @@ from passwright.verification.sequences.scripts import OWN_STEPS, Script, scripts
 from passwright.verification.sequences.state import State
 from passwright.verification.tolerance import is_float
 
-EDGE_SLACK = 5
-"""Real models amplify rounding up to about this much more on inputs that are unlike any data, such as exact silence."""
-
-_HELD_OUT_ONE_IN = 4
-
 
 class Case(NamedTuple):
     feed: Values
     expected: Values
     """What the original makes of the feed."""
     description: str
-    is_edge: bool = False
+    kind: Literal["sample", "step", "run", "edge"] = "sample"
+    """A "step" is one of a sequence, from the original's own state. In a "run", the state is the inexact model's."""
     is_faint: bool = False
     """Whether its outputs may be much smaller than a sample's."""
     is_held_out: bool = False
     """Whether it is kept from calibration, so that some error is measured on inputs that no choice has seen."""
     slack: float = 1
     """How many times the budget its error may be."""
+
+    @property
+    def is_edge(self) -> bool:
+        """Whether its outputs may be unlike any sample's."""
+        return self.kind in ("run", "edge")
 
 
 class Sequences(NamedTuple):
@@ -62,9 +64,9 @@ def step_description(number: int) -> str:
     return f"step {number + 1} of a sequence"
 
 
-def script_count(*, quantises: bool) -> int:
-    """Grids and rounded weights suit the sequences that they were made on, so another one must judge them."""
-    return _HELD_OUT_ONE_IN if quantises else 1
+def script_count(*, is_fixed_point: bool) -> int:
+    """How many sequences to make. A format that is calibrated on them needs one to be held out."""
+    return policy.HELD_OUT_ONE_IN if is_fixed_point else 1
 
 
 class Cases:
@@ -75,17 +77,18 @@ class Cases:
         original: Harness,
         samples: Samples,
         ranges: InputRanges,
-        edge_slack: float | None,
+        edge_slack: float,
         *,
         has_corners: bool = False,
         sequences: Sequences | None = None,
     ) -> None:
         """The user's samples are clipped to the `ranges`, and generated ones are mapped onto them.
 
-        With no `edge_slack`, there are no edge cases. If it `has_corners`, those of the ranges are among them.
+        With `has_corners`, the corners of the ranges are among the edge cases.
         """
-        self.ranges, self.are_given = dict(ranges), samples.are_given
+        self.ranges, self.origin, self._are_typical = dict(ranges), samples.origin, samples.are_typical
         self.state = None if sequences is None else sequences.state
+        self.output_roles = {} if self.state is None else output_roles(self.state)
         self.runs: list[Run] = []
         self.held_out: list[int] = []
         """The numbers of the samples that calibration does not see."""
@@ -96,7 +99,7 @@ class Cases:
                 feed = self._in_range(sample.feed)
                 expected = sample.expected if feed is sample.feed else self._outputs(run, feed)
                 if expected is not None:
-                    is_held_out = (len(self._cases) + 1) % _HELD_OUT_ONE_IN == 0
+                    is_held_out = (len(self._cases) + 1) % policy.HELD_OUT_ONE_IN == 0
                     self._add_sample(Case(feed, expected, f"sample {number}", is_held_out=is_held_out))
             self.independent_count = len(self._cases)
             """How many samples there are, beside the later steps that were derived from them."""
@@ -107,11 +110,11 @@ class Cases:
             if sequences is not None:
                 self._add_later_steps(sequences, run)
             self.sample_count = len(self._cases)
-            for edge, feed in self._edge_feeds(has_corners) if edge_slack else ():
+            for edge, feed in self._edge_feeds(has_corners):
                 report_progress(f"running the original on {edge.description}")
                 if (expected := self._outputs(run, feed)) is not None:
-                    case = Case(feed, expected, edge.description, True, edge.is_faint, edge.is_held_out)
-                    self._cases.append(case._replace(slack=edge_slack or 1))
+                    case = Case(feed, expected, edge.description, "edge", edge.is_faint, edge.is_held_out, edge_slack)
+                    self._cases.append(case)
 
     def __len__(self) -> int:
         return len(self._cases)
@@ -142,14 +145,15 @@ class Cases:
         self._cases.append(case)
 
     def _add_later_steps(self, sequences: Sequences, run: Executable) -> None:
-        """The run is along the last sequence, which is held out if there are enough."""
+        """Add steps of each sequence as samples. The runs follow the last, which is held out if there are enough."""
         state, first = sequences.state, [case.feed for case in itertools.islice(self, OWN_STEPS)]
         steps = Spool[Case]()
         try:
             scripts = sequences.scripts or scripts_from(first, state, run, sequences.wanted, OWN_STEPS)
             for count, script in enumerate(scripts, 1):
                 for number, step in sampled_steps(script, state, run):
-                    steps.append(Case(*step, step_description(number), is_held_out=count % _HELD_OUT_ONE_IN == 0))
+                    is_held_out = count % policy.HELD_OUT_ONE_IN == 0
+                    steps.append(Case(*step, step_description(number), "step", is_held_out=is_held_out))
             self.runs = list(runs_along(scripts[-1], state, run))
         except Failure as failure:
             if sequences.is_demanded:
@@ -172,12 +176,12 @@ class Cases:
         )
 
     def _in_range(self, feed: Values, *, clips: bool = False) -> Values:
-        """The feed itself, if it needs no change."""
+        """Bring a feed into the ranges. It is returned itself if it needs no change."""
         changed = {}
         for name, allowed in self.ranges.items():
             if (array := feed.get(name)) is None or not array.size:
                 continue
-            if not (self.are_given or clips) and is_float(array.dtype) and allowed.low > -np.inf:
+            if not (self._are_typical or clips) and is_float(array.dtype) and allowed.low > -np.inf:
                 changed[name] = within(mapped_onto(array.astype(np.float64), allowed), array.dtype)
             elif not allowed.covers(Ranges().measure(array)):
                 changed[name] = within(np.clip(array.astype(np.float64), *allowed), array.dtype)
@@ -185,7 +189,7 @@ class Cases:
 
     @staticmethod
     def _outputs(run: Executable, feed: Values) -> Values | None:
-        """None for a feed that the original refuses, which is then no concern of the inexact model's either."""
+        """Run the original. None if it refuses the feed, which is then no concern of the inexact model's either."""
         try:
             return run(feed)
         except (Failure, IndexError, RuntimeError):
@@ -193,7 +197,7 @@ class Cases:
 
 
 def _distinct(samples: Samples) -> Iterator[Sample]:
-    """A repeated sample is left out, or it might be held out and calibrated on at once."""
+    """Leave out repeated samples, which might be held out and calibrated on at once."""
     seen = set[bytes]()
     for sample in samples.ordinary:
         if (digest := hashlib.sha256(pickle.dumps(sorted(sample.feed.items()))).digest()) not in seen:
@@ -208,15 +212,16 @@ def cases_for(
     *,
     rounds: bool,
     is_lenient: bool,
-    quantises: bool,
+    is_fixed_point: bool,
+    needs_ranges: bool,
     sequences: Sequences | None = None,
 ) -> Cases:
-    """Settle the ranges, and make the cases. A model that `rounds` needs a range for each input.
+    """Settle the ranges, and make the cases. With `needs_ranges`, an input whose range is unknown is refused.
 
-    If it `is_lenient`, the edge cases get some slack, unless the user has stated the ranges that they come from.
-    A model that it `quantises` clips what its grids don't hold, so the corners of such ranges are cases too.
+    Without `rounds`, only the ranges of integers matter. With `is_lenient`, the edge cases get some slack, unless the
+    user has stated the ranges. With `is_fixed_point`, the corners of stated ranges are cases too, as grids clip.
     """
-    fed = {name for sample in samples.ordinary for name in sample.feed} if samples.are_given else set()
+    fed = {name for sample in samples.ordinary for name in sample.feed} if samples.are_typical else set()
     specs = [spec for spec in original.inputs if spec.default is None or spec.name in fed or spec.name in given]
     stated: dict[str, Interval] = original.stated_ranges() | checked_ranges(given, original.inputs)
     if sequences is not None:
@@ -224,12 +229,23 @@ def cases_for(
         specs = [spec for spec in specs if spec.name not in sequences.state.caches or spec.name in stated]
         carried = {each.input.name for each in sequences.state.carried}
         sequences = sequences._replace(follow_steps=carried.intersection(spec.name for spec in specs) - stated.keys())
-    ranges = input_ranges(specs, samples.ordinary if samples.are_given else (), stated)
-    if rounds:
-        require_ranges(specs, ranges, has_samples=samples.are_given)
-    else:  # whole numbers are all that it narrows
+    ranges = input_ranges(specs, samples.ordinary if samples.are_typical else (), stated)
+    if is_fixed_point:
+        _require_finite(samples, original.inputs)
+    if needs_ranges:
+        require_ranges(specs, ranges, has_samples=samples.are_typical)
+    if not rounds:
         ranges = {spec.name: ranges[spec.name] for spec in specs if spec.name in ranges and spec.dtype.kind in "iu"}  # type: ignore[union-attr]
-    slack = EDGE_SLACK if is_lenient and samples.are_given and not given else 1
-    return Cases(
-        original, samples, ranges, slack, has_corners=quantises and bool(given), sequences=sequences if rounds else None
-    )
+    slack = policy.EDGE_SLACK if is_lenient and samples.are_typical and not given else 1
+    has_corners = is_fixed_point and bool(given)
+    return Cases(original, samples, ranges, slack, has_corners=has_corners, sequences=sequences if rounds else None)
+
+
+def _require_finite(samples: Samples, specs: Sequence[InputSpec]) -> None:
+    """Refuse samples with numbers that no grid holds. A mask may have them, as they only close a position."""
+    reals = [
+        spec.name for spec in specs if spec.dtype is not None and is_float(spec.dtype) and not spec.is_additive_mask
+    ]
+    for number, sample in enumerate(samples.ordinary, 1):
+        if name := next((name for name in reals if not np.isfinite(sample.feed.get(name, 0)).all()), None):
+            raise InputError(f"'{name}' holds a NaN or an infinity in sample {number}, so it can't be quantised")

@@ -14,7 +14,9 @@ from passwright.verification.inputs.stated_ranges import InputRanges
 from passwright.verification.tolerance import is_float
 
 _QUIETER = 32
+"""30 dB, which is about a whisper beside speech."""
 _RANDOM_CORNERS = 3
+"""Each is a run of the model, and more seldom find a larger value."""
 _FILLS = {"a fill of -10,000": -1e4, "the lowest float": float(np.finfo(np.float32).min), "-inf": -np.inf}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from passwright.base.errors import InputError
 from passwright.base.interval import EMPTY, Interval
 from passwright.base.wording import listed, suggestion
+from passwright.measuring import policy
 from passwright.verification.harness import InputSpec
 from passwright.verification.inputs.generated import is_mask
 from passwright.verification.inputs.samples import Sample
@@ -16,11 +17,6 @@ from passwright.verification.observers import Ranges
 from passwright.verification.tolerance import is_float
 
 UNIT = Interval(0, 1)
-
-_HEADROOM, _HEADROOM_OF_FEW, _FEW = 2, 4, 32
-"""The extremes of a few numbers say less about the next ones."""
-_LEAST_COUNT, _COUNT_HEADROOM = 2**15 - 1, 16
-"""An integer is often a position or a step, whose sample is from the start."""
 
 
 class _Seen:
@@ -36,7 +32,7 @@ class _Seen:
 
 
 def checked_ranges(given: Mapping[str, Sequence[float]], specs: Sequence[InputSpec]) -> dict[str, Interval]:
-    """The user's ranges, once each is known to be a pair of finite numbers for a numeric input."""
+    """Check that each of the user's ranges is a pair of finite numbers, for a numeric input."""
     numeric, ranges = [spec.name for spec in specs if is_numeric(spec)], {}
     for name, pair in given.items():
         if name not in numeric:
@@ -95,7 +91,7 @@ def _range_of(spec: InputSpec, seen: _Seen) -> Interval | None:
     if spec.limits is not None:
         return spec.limits.hull(seen.interval)
     if spec.is_additive_mask:
-        return Interval(-math.inf, _rounded_up(_HEADROOM * max(seen.interval.high, 0)))
+        return Interval(-math.inf, _rounded_up(policy.RANGE_HEADROOM * max(seen.interval.high, 0)))
     is_real, (low, high) = is_float(spec.dtype), seen.interval
     looks_like_a_mask = seen.count > 1 and (high == 1 or not is_real)
     if seen.is_binary and (is_mask(spec) or looks_like_a_mask):
@@ -105,19 +101,21 @@ def _range_of(spec: InputSpec, seen: _Seen) -> Interval | None:
     if not seen.count or (is_real and not seen.interval.peak):
         return None
     if not is_real:
-        most = min(max(_LEAST_COUNT, int(_COUNT_HEADROOM * seen.interval.peak)), int(np.iinfo(spec.dtype).max))
+        most = min(
+            max(policy.LEAST_COUNT, int(policy.COUNT_HEADROOM * seen.interval.peak)), int(np.iinfo(spec.dtype).max)
+        )
         return Interval(-most if low < 0 else 0, most)
-    headroom = _HEADROOM if seen.count >= _FEW else _HEADROOM_OF_FEW
+    headroom = policy.RANGE_HEADROOM if seen.count >= policy.FEW_NUMBERS else policy.RANGE_HEADROOM_OF_FEW
     centre, reach = (low + high) / 2, headroom * (high - low) / 2
     if 0 < reach < abs(centre):  # values around a level, such as a pressure
         return Interval(centre - reach, centre + reach)
     top = _rounded_up(headroom * seen.interval.peak)
-    has_one_sign = seen.count >= _FEW or low == high
+    has_one_sign = seen.count >= policy.FEW_NUMBERS or low == high
     return Interval(0 if low >= 0 and has_one_sign else -top, 0 if high <= 0 and has_one_sign else top)
 
 
 def _rounded_up(number: float) -> float:
-    """To two digits, as people will read it."""
+    """Round up to two digits, as people will read it."""
     if not number:
         return 0.0
     digits = 1 - math.floor(math.log10(number))

@@ -1,5 +1,6 @@
 """Runs of a model with state, along which the error of an inexact one can build up."""
 
+import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +13,25 @@ from passwright.verification.sequences.scripts import OWN_STEPS, Script, pasts_a
 from passwright.verification.sequences.state import Past, State
 
 _SAMPLED_STEPS = 8
+"""So many steps, spread over a sequence, show how a state grows."""
 _LATE_STEPS = 16
+"""Making all steps of a long cache would take too long, and its last ones err the most."""
+
+
+class OutputRole(enum.Enum):
+    """What an output is to a model with state, which decides how it is judged."""
+
+    STATE = enum.auto()
+    CACHE_ENTRIES = enum.auto()
+    """The new part of a state, which joins a cache of fixed size."""
+    PER_TOKEN = enum.auto()
+
+
+def output_roles(state: State) -> dict[str, OutputRole]:
+    roles = dict.fromkeys(state.decoder.per_token if state.decoder else (), OutputRole.PER_TOKEN)
+    for each in state.carried:
+        roles[each.output] = OutputRole.CACHE_ENTRIES if each.is_static else OutputRole.STATE
+    return roles
 
 
 class Run(NamedTuple):
@@ -26,7 +45,7 @@ class Run(NamedTuple):
 
 
 def runs_along(script: Script, state: State, original: Executable) -> Iterator[Run]:
-    """One from the start. If that does not fill a static cache, a second one ends where the cache is full."""
+    """Yield a run from the start. If that does not fill a static cache, a second one ends where the cache is full."""
     width, starts = _steps_of(state)
     spans = [starts[:OWN_STEPS], starts[OWN_STEPS:][-_LATE_STEPS:]]
     spans = [span for span in spans if span]
@@ -42,7 +61,7 @@ def runs_along(script: Script, state: State, original: Executable) -> Iterator[R
 
 
 def sampled_steps(script: Script, state: State, original: Executable) -> Iterator[tuple[int, Sample]]:
-    """Some steps from the first to the last, by their numbers, each with the original's own state."""
+    """Yield some steps from the first to the last, by their numbers, each with the original's own state."""
     width, starts = _steps_of(state)
     chosen = sorted({starts[round(at)] for at in np.linspace(0, len(starts) - 1, _SAMPLED_STEPS)})
     for number, past in zip(chosen, pasts_at(chosen, script, state, original)):

@@ -10,6 +10,7 @@ from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.flows import following_contents, upstream
 from passwright.onnx.graph.operators import ARRAY_DTYPES, COMPARISONS, RESHAPES, attribute
 from passwright.onnx.graph.walk import is_standard, label, op_name
+from passwright.verification.fills import BEYOND_SCORES
 from passwright.verification.harness import InputSpec, Threshold
 from passwright.verification.inputs.landmarks import LARGEST_BOUND, Line, landmarks, line_with_constant
 
@@ -25,7 +26,7 @@ _SIZING_COUNT = {"Loop": 1, "Pad": 1}
 _WIDEST_SEARCH = 2000
 _UNKNOWN_TABLE = 2
 """How many rows a table of dynamic size is taken to have."""
-_LEAST_FILL, _MOST_SPECIAL_VALUES = 1000, 8
+_MOST_SPECIAL_VALUES = 8
 
 
 def input_specs(facts: Facts) -> list[InputSpec]:
@@ -164,7 +165,7 @@ def _multiplies_a_fill(start: ir.Value, facts: Facts) -> bool:
     for node in _readers(start):
         if is_standard(node, "Sub") and _numbers(node.inputs[0], facts) == [1]:
             factors = (v for user in _readers(node.outputs[0]) if is_standard(user, "Mul") for v in user.inputs)
-            if any(t and t.size == 1 and abs(t.numpy().item()) >= _LEAST_FILL for t in map(facts.tensor, factors)):
+            if any(t and t.size == 1 and abs(t.numpy().item()) >= BEYOND_SCORES for t in map(facts.tensor, factors)):
                 return True
     return any(value.producer() and facts[value].dtype == ir.DataType.BOOL for value in with_copies(start))
 

@@ -4,7 +4,6 @@ import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.operators import selected_inputs
-from passwright.onnx.graph.walk import is_standard
 
 
 def zero_point_of(value: ir.Value, facts: Facts) -> float | None:
@@ -21,10 +20,3 @@ def zero_point_of(value: ir.Value, facts: Facts) -> float | None:
     stored = (facts.tensor(each) for each in reversed(maker.inputs))
     zero = next((each for each in stored if each is not None and each.dtype == dtype), None)
     return 0.0 if zero is None else float(zero.numpy().astype(float).mean())
-
-
-def is_edge_quantiser(node: ir.Node) -> bool:
-    """Whether it quantises an input of the model, or dequantises an output. Runtimes keep those on the CPU."""
-    if is_standard(node, "QuantizeLinear"):
-        return node.inputs[0] is not None and node.inputs[0].is_graph_input()
-    return is_standard(node, "DequantizeLinear") and node.outputs[0].is_graph_output()

@@ -17,6 +17,7 @@ from passwright.onnx.analysis.facts import ANONYMOUS, Facts
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.sizes import Size, estimate, symbols
 from passwright.onnx.graph.operators import MOVED_TO_INPUT, schema
+from passwright.onnx.graph.quantisation import converts_at_edge
 from passwright.onnx.graph.walk import all_graphs, inner_nodes, is_standard, label, op_name, reads, source_module
 from passwright.passes.errors import Unknown
 from passwright.planning.support import op_key
@@ -90,6 +91,9 @@ class OnnxOp(Op):
             for dim, (value, axis) in self.facts.origins.items()
             if isinstance(dim, Size) and value.is_graph_input() and dim.atom in mentioned
         ]
+
+    def converts_at_edge(self) -> bool:
+        return converts_at_edge(self.node)
 
     def is_quantised(self) -> bool:
         def floats(values: Iterable[Value | None]) -> list[Value]:

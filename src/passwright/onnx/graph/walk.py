@@ -75,11 +75,6 @@ def is_standard(node: ir.Node, *op_types: str) -> bool:
     return node.op_type in op_types and not node.domain
 
 
-def is_quantised(model: ir.Model) -> bool:
-    """Whether it rounds values to integers between Q and DQ nodes."""
-    return any(node.op_type == "QuantizeLinear" for node in model.graph)
-
-
 def op_name(node: ir.Node) -> str:
     return f"{node.domain}:{node.op_type}" if node.domain else node.op_type
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -33,13 +33,9 @@ def known_formats() -> Mapping[str, Format]:
 
 
 def default_formats(*, quantises: bool) -> list[Format]:
-    """Those of a backend that states none. Nothing is quantised for it unless it asks for that."""
-    others = [each for each in known_formats().values() if not isinstance(each, Integers)]
+    """The formats of a backend that states none. Nothing is quantised for it unless it asks for that."""
+    others = [each for each in known_formats().values() if not each.is_fixed_point]
     return [*others, known_formats()["int8"]] if quantises else others
-
-
-def integers_among(formats: Iterable[Format | None]) -> Integers | None:
-    return next((each for each in formats if isinstance(each, Integers)), None)
 
 
 def format_from(given: Format | str) -> Format:
@@ -66,9 +62,8 @@ def wanted_formats(
         is_taken = any(all(map(backend.check, (op, *op.nested_ops()))) for backend, _ in bound)
         if forced or not is_taken:
             found = (_formats_for(op, backend, formats, *forced) for backend, formats in bound)
-            otherwise = (
-                [] if is_taken and isinstance(everywhere, Integers) else [each for each in forced if each.twin(op)]
-            )
+            # A node that a backend takes in floats alone is not worth the grids that would cut it off.
+            otherwise = [each for each in forced if each.twin(op) and not (is_taken and each.is_fixed_point)]
             for each in next(filter(None, found), otherwise):
                 wanted.setdefault(each, []).append(op.node)
     return wanted

@@ -12,7 +12,8 @@ from passwright.onnx.analysis.flows import following_contents
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.operators import COMPARISONS, attribute
-from passwright.onnx.graph.walk import inner_nodes, is_quantised, is_standard, reads, subgraphs
+from passwright.onnx.graph.quantisation import has_grids
+from passwright.onnx.graph.walk import inner_nodes, is_standard, reads, subgraphs
 from passwright.onnx.precision.angles import TabulateAngles
 from passwright.onnx.precision.bodies import inside
 from passwright.onnx.precision.epsilons import RepairEpsilons
@@ -40,7 +41,7 @@ class RoundingFormat(Format):
 
     def suits(self, model: ir.Model) -> bool:
         """Q and DQ nodes must stay next to the op between them, and they bound its values already."""
-        return not is_quantised(model)
+        return not has_grids(model)
 
     def scalings(self, statistics: Statistics) -> Sequence[Pass]:
         return [TabulateAngles(statistics[Ranges()])]

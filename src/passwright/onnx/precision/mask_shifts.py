@@ -18,10 +18,10 @@ from passwright.onnx.precision.masks import SOFTMAXES, Masks
 from passwright.onnx.rewriting.conditions import inputs, made_by, private_to
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
+from passwright.verification.fills import CLOSING, SWALLOWING
 
-_BLURRING, _SWALLOWING = 100.0, 1e7
-"""From the first, a fill costs scores their digits in float16. From the second, it swallows them in float32 too."""
 _BELOW_FLOAT16 = -66000.0
+"""Just past float16's lowest number, -65504."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class UnfoldMasks(Pass):
             bias = optional_input(node, 2) if is_standard(node, "Gemm") and attribute(node, "beta", 1) == 1 else None
             if bias is None or editor.facts.opset < 11 or not is_added_before_softmax(node.outputs[0]):
                 continue
-            if (tensor := editor.facts.tensor(bias)) is None or np.abs(tensor.numpy()).max(initial=0) >= _BLURRING:
+            if (tensor := editor.facts.tensor(bias)) is None or np.abs(tensor.numpy()).max(initial=0) >= CLOSING:
                 editor.insert_after(node.outputs[0], "Add", bias)
                 node.resize_inputs(2)
                 changed = True
@@ -79,12 +79,12 @@ class ShiftMasks(Pass):
 
     def run(self, model: ir.Model) -> bool:
         editor = Editor(model)
-        fills = Masks(editor.facts, _BLURRING).values
+        fills = Masks(editor.facts, CLOSING).values
 
         def is_moderate(term: ir.Value) -> bool:
             if (tensor := editor.facts.tensor(term)) is not None:
-                return _BLURRING <= float(np.abs(tensor.numpy()).max(initial=0)) < _SWALLOWING
-            return _is_rest_of_fed_mask(term) or (term in fills and fills[term].size < _SWALLOWING)
+                return CLOSING <= float(np.abs(tensor.numpy()).max(initial=0)) < SWALLOWING
+            return _is_rest_of_fed_mask(term) or (term in fills and fills[term].size < SWALLOWING)
 
         @functools.cache
         def shifted(masks: tuple[ir.Value, ...], axis: int) -> ir.Value:

@@ -15,6 +15,7 @@ from passwright.onnx.rewriting.conditions import made_by
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.planning.scheduling.groups import DisjointSets
+from passwright.verification.fills import SWALLOWING
 
 FILL = -12000.0
 """What a masked score becomes. Five of these still add up within float16."""
@@ -22,7 +23,9 @@ FILL = -12000.0
 SOFTMAXES = ("LogSoftmax", "Softmax")
 
 _SMALLEST_FILL = 3e4
+"""Two fills of this size still add up within float16, so smaller ones need no repair."""
 _LARGEST_MASK = 2**24
+"""A constant with more elements is a weight, and reading it to look for fills would take long."""
 _CLOSING = ("Softmax", "Sigmoid", "Exp")
 """These turn any fill into 0."""
 
@@ -147,7 +150,7 @@ class Masks:
                 if not np.isin(tensor.numpy(), (-1, 0, 1)).all():
                     return False
             elif (maker := value.producer()) is None:
-                if (gain := self._facts.tensor(fill)) is not None and np.abs(gain.numpy()).max() < 1e8:
+                if (gain := self._facts.tensor(fill)) is not None and np.abs(gain.numpy()).max() < SWALLOWING:
                     return False
             elif selected_inputs(maker) or is_standard(maker, "Add", "Cast", "ConstantOfShape", "Mul", "Neg", "Sub"):
                 pending += maker.inputs

@@ -4,19 +4,16 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.analysis.facts import is_static, static
 from passwright.onnx.graph.walk import inner_nodes, nested_graphs, reads, subgraphs
 from passwright.onnx.precision.signatures import Narrower, Signature, narrow_array, narrow_attributes, narrow_signature
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.verification.observers import finite_peak
 
-HIDES_A_SHAPE = "it keeps a neighbour off the device, by hiding that one's shapes"
-"""The doc string of each node that `HideShapes` adds."""
 _WORTH_A_CAST = 2**14
+"""Below this many elements, a weight is too small a part of the file to be worth a further node."""
 _Casts = dict[tuple[ir.Value, ir.DataType], ir.Value]
 """The values that stand for others in another dtype, as far as a graph can read them."""
 
@@ -120,49 +117,3 @@ class StoreNarrow(Pass):
                 changed = True
         editor.finish()
         return changed
-
-
-@dataclass(frozen=True)
-class HideShapes(Pass):
-    """Keep nodes off a device that takes every node whose shapes are fixed, wherever the model is later loaded.
-
-    Their inputs pass through a Compress that keeps everything, after which a runtime no longer knows their length.
-    """
-
-    nodes: Collection[str] = field(repr=False)
-
-    def run(self, model: ir.Model) -> bool:
-        editor = Editor(model)
-        nodes = [node for node in editor.nodes if node.name in self.nodes and is_static(node, editor.facts)]
-        dims = {value: static(editor.facts.dims(value)) for node in nodes for value in (*reads(node), *node.outputs)}
-        inside, hidden, others = set(nodes), dict[ir.Value, ir.Value](), set(editor.graph)
-        for node in nodes:
-            for position, value in enumerate(node.inputs):
-                if value and value.producer() not in inside and editor.facts.tensor(value) is None:
-                    hidden[value] = hidden.get(value) or _hide_shape(value, dims[value], node, editor)
-                    editor.set_input(node, position, hidden[value])
-        for node in nodes:
-            for value in node.outputs:
-                _show_shape(value, dims[value], inside, editor)
-        for added in set(editor.graph) - others:
-            added.doc_string = HIDES_A_SHAPE
-        return bool(hidden)
-
-
-def _hide_shape(value: ir.Value, dims: list[int], reader: ir.Node, editor: Editor) -> ir.Value:
-    if dims:
-        return editor.insert(reader, "Compress", value, np.ones(dims[0], bool), axis=0)
-    vector = editor.insert(reader, "Reshape", value, np.ones(1, np.int64))
-    return editor.insert(reader, "Squeeze", _hide_shape(vector, [1], reader, editor))
-
-
-def _show_shape(value: ir.Value, dims: list[int], inside: set[ir.Node], editor: Editor) -> None:
-    outside = [(user, position) for user, position in value.uses() if user not in inside]
-    if outside or value.is_graph_output():
-        shown = editor.insert(None, "Reshape", value, np.array(dims, np.int64))
-        editor.graph.insert_after(value.producer(), shown.producer())  # type: ignore[arg-type]
-        for user, position in outside:
-            editor.set_input(user, position, shown)
-        if value.is_graph_output():
-            editor.set_output(value, shown)
-    value.shape = None

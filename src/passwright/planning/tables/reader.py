@@ -2,18 +2,21 @@
 
 import dataclasses
 import itertools
-import math
 import os
 import re
+import sys
 import tomllib
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError
+from passwright.base.file_formats import checked
 from passwright.base.files import StrPath, read_text
 from passwright.base.wording import suggestion
+from passwright.planning.chips import Chip, Count, IntScheme
 from passwright.planning.speed import Speed
 from passwright.planning.support import Support, dtype_name, op_key
 from passwright.planning.tables.table import QDQ_CHAINS, Constraints, Table
@@ -21,21 +24,43 @@ from passwright.planning.tables.table import QDQ_CHAINS, Constraints, Table
 VERSION = 1
 _BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
-_COMMON_KEYS = ("dtypes", "ranks", "max_rank", "static_shapes", "opset", "quantised")
-_OP_KEYS = (*_COMMON_KEYS, "constant_inputs", "attributes", "non_negative", "equal_batches", "equal_outputs")
-_TABLE_KEYS = (
-    "version",
-    "name",
-    "ops",
-    "except",
-    "domains",
-    "keep_qdq",
-    "together",
-    "op",
-    *_COMMON_KEYS,
-    *Speed._fields,
-)
 _OP_NAME = re.compile(r"[A-Za-z_][\w.:]*")
+_Amount = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+
+
+class _Limits(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """The keys that may stand both at the top and under an op, where they override those at the top."""
+
+    dtypes: tuple[str, ...] | None = None
+    ranks: tuple[Count, ...] | None = None
+    max_rank: Count | None = None
+    static_shapes: bool | None = None
+    opset: tuple[Count, ...] | None = None
+    quantised: bool | None = None
+
+
+class _OpSection(_Limits):
+    constant_inputs: tuple[Count, ...] = ()
+    attributes: dict[str, Any] = {}
+    non_negative: tuple[str, ...] = ()
+    equal_batches: bool = False
+    equal_outputs: bool = False
+
+
+class _Document(_Limits):
+    ops: Any
+    version: Count = VERSION
+    name: str | None = None
+    excepted: list[Any] = msgspec.field(default=[], name="except")
+    domains: tuple[str, ...] = ()
+    keep_qdq: bool = False
+    together: tuple[tuple[str, ...], ...] = ()
+    op: dict[str, _OpSection | Annotated[list[_OpSection], msgspec.Meta(min_length=1)]] = {}
+    """`[op.NAME]` gives one set of constraints, and each `[[op.NAME]]` one of several."""
+    integers: IntScheme | None = None
+    gflops: _Amount | None = None
+    crossing_ms: Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)] = Speed().crossing_ms
+    transfer_gbps: _Amount = Speed().transfer_gbps
 
 
 def table_names() -> list[str]:
@@ -57,7 +82,7 @@ def table(source: StrPath) -> Support:
         if suffix == ".toml":
             return _from_toml(tomllib.loads(text), name)
         return _from_names(_markdown_names(text) if suffix == ".md" else _plain_names(text), name)
-    except (tomllib.TOMLDecodeError, InputError) as error:
+    except ValueError as error:
         raise InputError(f"the table {path} is broken: {error}") from error
     except RecursionError:
         raise InputError(f"the table {path} is broken: it nests too deeply") from None
@@ -82,99 +107,58 @@ def _from_names(ops: list[str], name: str) -> Table:
 
 
 def _from_toml(document: dict[str, Any], name: str) -> Support:
-    top = _section(document, _TABLE_KEYS, "the table")
-    if _one(top, "version", int, VERSION) > VERSION:
-        raise InputError(f"it has format version {top['version']}, and this passwright reads up to {VERSION}")
-    if "ops" not in top:
+    document = _with_plain_keys(document)
+    if isinstance(version := document.get("version"), int) and version > VERSION:
+        raise InputError(f"it has format version {version}, and this passwright reads up to {VERSION}")
+    if "ops" not in document:
         raise InputError('it has no \'ops\'; write ops = ["Conv", ...] or ops = "*"')
-    ops = None if top["ops"] in ("*", ["*"]) else _op_names(top["ops"], "'ops'")
-    common = _constraints(top, Constraints())
-    per_op = {
-        op: [_constraints(_section(each, _OP_KEYS, f"[op.{op}]"), common) for each in _alternatives(keys)]
-        for op, keys in _one(top, "op", dict, {}).items()
-    }
-    for op in per_op:
+    if isinstance(document.get("op"), dict):
+        document["op"] = {op: _with_plain_keys(keys) for op, keys in document["op"].items()}
+    top = checked(document | {"integers": _with_plain_keys(document.get("integers"))}, _Document)
+    ops = None if top.ops in ("*", ["*"]) else _op_names(top.ops, "'ops'")
+    common, per_op = _constraints(top, Constraints(quantised=top.integers is not None)), {}
+    for op, keys in top.op.items():
         if ops is not None and op_key(op) not in map(op_key, ops):
             raise InputError(f"[op.{op}] constrains an op that 'ops' does not list{suggestion(op, ops)}")
-    together = [_many({"together": chain}, "together", str) for chain in _many(top, "together", list)]
-    constraints = [common, *itertools.chain(*per_op.values())]
-    keeps_qdq = _one(top, "keep_qdq", bool, False) or any(each.quantised for each in constraints)
+        per_op[op] = [_constraints(each, common) for each in (keys if isinstance(keys, list) else [keys])]
+    is_quantised = any(each.quantised for each in (common, *itertools.chain(*per_op.values())))
     found = Table(
         name,
         ops,
-        excepted=_op_names(top.get("except", []), "'except'"),
-        domains=_many(top, "domains", str),
+        excepted=_op_names(top.excepted, "'except'"),
+        domains=top.domains,
         common=common,
         per_op=per_op,
-        together=[*together, *(QDQ_CHAINS if keeps_qdq else [])],
-    )
-    found.speed = Speed(**{key: _amount(top, key) for key in Speed._fields if key in top})
-    return found.named(_one(top, "name", str, name).strip())
+        together=[*top.together, *(QDQ_CHAINS if top.keep_qdq or is_quantised else [])],
+    ).named(name if top.name is None else top.name.strip())
+    found.speed = Speed(top.gflops, top.crossing_ms, top.transfer_gbps)
+    if is_quantised or top.integers is not None:
+        found.chip = Chip(name=found.name, integers=top.integers or IntScheme(), opsets=common.opset)
+    return found
 
 
-def _alternatives(keys: object) -> list[object]:
-    """`[op.NAME]` gives one set of constraints, and each `[[op.NAME]]` one of several."""
-    return keys if isinstance(keys, list) and keys else [keys]
+def _with_plain_keys(section: Any) -> Any:
+    """Put the keys of a section, or of each in a list, in lower case and with underscores."""
+    if isinstance(section, list):
+        return list(map(_with_plain_keys, section))
+    if not isinstance(section, dict):
+        return section
+    plain = {key.lower().replace("-", "_"): value for key, value in section.items()}
+    if len(plain) < len(section):
+        raise InputError("it gives a key twice, in different letter case")
+    return plain
 
 
-def _amount(keys: dict[str, Any], key: str) -> float:
-    value = keys[key]
-    if type(value) not in (int, float) or not 0 <= value < math.inf or (value == 0 and key != "crossing_ms"):
-        raise InputError(f"'{key}' must be a number above 0, not {value!r}")
-    return float(value)
-
-
-def _constraints(keys: dict[str, Any], inherited: Constraints) -> Constraints:
-    found: dict[str, Any] = {key: _many(keys, key, int) for key in ("ranks", "opset", "constant_inputs") if key in keys}
-    if "opset" in found and (len(found["opset"]) != 2 or found["opset"][0] > found["opset"][1]):
+def _constraints(section: _Limits, inherited: Constraints) -> Constraints:
+    keys = (field.name for field in dataclasses.fields(Constraints))
+    stated = {key: value for key in keys if (value := getattr(section, key, None)) is not None}
+    if section.opset is not None and (len(section.opset) != 2 or section.opset[0] > section.opset[1]):
         raise InputError("'opset' must be [first, last]")
-    if "dtypes" in keys:
-        found["dtypes"] = tuple(map(dtype_name, _many(keys, "dtypes", str)))
-    attributes = _one(keys, "attributes", dict, {})
-    return dataclasses.replace(
-        inherited,
-        max_rank=_one(keys, "max_rank", int, inherited.max_rank),
-        static_shapes=_one(keys, "static_shapes", bool, inherited.static_shapes),
-        quantised=_one(keys, "quantised", bool, inherited.quantised),
-        attributes={name: value if isinstance(value, list) else [value] for name, value in attributes.items()},
-        non_negative=_many(keys, "non_negative", str),
-        equal_batches=_one(keys, "equal_batches", bool, False),
-        equal_outputs=_one(keys, "equal_outputs", bool, False),
-        **found,
-    )
-
-
-def _section(keys: object, known: Iterable[str], where: str) -> dict[str, Any]:
-    if not isinstance(keys, dict):
-        raise InputError(f"{where} must be a section of keys")
-    section = {key.lower().replace("-", "_"): value for key, value in keys.items()}
-    if len(section) < len(keys):
-        raise InputError(f"{where} gives a key twice, in different letter case")
-    for key in section:
-        if key not in known:
-            raise InputError(f"{where} has the unknown key '{key}'{suggestion(key, known)}")
-    return section
-
-
-_KINDS = {int: "a whole number", str: "quoted text", bool: "true or false", list: "a list", dict: "a section"}
-
-
-def _is(value: object, kind: type) -> bool:
-    return type(value) is kind and not (isinstance(value, int) and value < 0)
-
-
-def _one(keys: dict[str, Any], key: str, kind: type, default: Any) -> Any:
-    if key in keys and not _is(keys[key], kind):
-        raise InputError(f"'{key}' must be {_KINDS[kind]}, not {keys[key]!r}")
-    return keys.get(key, default)
-
-
-def _many(keys: dict[str, Any], key: str, kind: type) -> tuple[Any, ...]:
-    items = _one(keys, key, list, [])
-    for item in items:
-        if not _is(item, kind):
-            raise InputError(f"each item of '{key}' must be {_KINDS[kind]}, not {item!r}")
-    return tuple(items)
+    if section.dtypes is not None:
+        stated["dtypes"] = tuple(map(dtype_name, section.dtypes))
+    attributes = stated.get("attributes", {})
+    stated["attributes"] = {name: value if isinstance(value, list) else [value] for name, value in attributes.items()}
+    return dataclasses.replace(inherited, **stated)
 
 
 def _op_names(names: object, where: str) -> list[str]:

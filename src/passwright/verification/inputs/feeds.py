@@ -1,46 +1,64 @@
 """The inputs that users bring, as files, arrays and tensors, checked against what the model takes."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from passwright.base.errors import InputError
+from passwright.base.spool import Spool
 from passwright.base.wording import suggestion
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness, InputSpec
-from passwright.verification.inputs.sample_files import read_sample, sample_paths
+from passwright.verification.inputs.sample_files import SampleFile, read_sample, sample_paths
 from passwright.verification.tolerance import is_float
 
+Origin = Literal["given", "stored", "derived", "made up", "generated"]
+"""Samples are the user's, or stored with the model, or derived from the user's, or derived from a prompt that was made
+up, or generated one by one from the shapes of the inputs."""
 
-def given_feeds(given: object, harness: Harness) -> Iterator[Values]:
-    """Read one feed, or a list or a folder of them, one at a time.
+
+class Feeds(NamedTuple):
+    """Samples that are read, but not yet checked against a model, whose inputs the edits may still change."""
+
+    items: Iterable[Any] = ()
+    origin: Origin = "generated"
+
+    def for_model(self, harness: Harness) -> Iterator[Values]:
+        return map(harness.feed, self.items)
+
+
+GENERATED = Feeds()
+
+
+def read_feeds(given: object, harness: Harness, later_inputs: Collection[str] = ()) -> Feeds:
+    """Read the `inputs` option: one feed, or a list or a folder of them. `later_inputs` are names that edits add.
 
     A feed is a file, a mapping by name, or a tuple by position.
     """
-    return _read(given, harness.inputs, harness.feed)
-
-
-def partial_feeds(given: object, specs: Sequence[InputSpec]) -> Iterator[Values]:
-    """The same for only some of a model's inputs."""
-    return _read(given, specs, lambda each: conformed(each, specs))
-
-
-def _read(given: object, specs: Sequence[InputSpec], as_feed: Callable[[Any], Values]) -> Iterator[Values]:
-    several = isinstance(given, list) and not all(hasattr(each, "shape") for each in given)
-    for each in given if isinstance(given, list) and several else [given]:
+    if given is None or isinstance(given, Feeds):
+        return given or GENERATED
+    items = given if isinstance(given, list) and not all(hasattr(each, "shape") for each in given) else [given]
+    if not any(isinstance(each, str | os.PathLike) for each in items):
+        return Feeds(items, "given")
+    names, read = {*later_inputs, *(spec.name for spec in harness.inputs)}, Spool[Any]()
+    for each in items:
         if isinstance(each, str | os.PathLike):
-            yield from map(as_feed, sample_paths(each, _required(specs)))
+            for path in sample_paths(each, names):
+                read.append(read_sample(path, names))
         else:
-            yield as_feed(each)
+            read.append(each)
+    return Feeds(read, "given")
 
 
 def conformed(given: Any, specs: Sequence[InputSpec]) -> Values:
     """The feed as arrays of the dtypes that the model takes. Others, such as a tokenizer adds, are left out."""
-    where, required = "the inputs", _required(specs)
+    where, required = "the inputs", [spec.name for spec in specs if spec.default is None]
     if isinstance(given, str | os.PathLike):
-        given, where = read_sample(given, required), os.fspath(given)
+        given = read_sample(given, required)
+    if isinstance(given, SampleFile):
+        given, where = given.contents(required), str(given.path)
     if not isinstance(given, Mapping):
         arrays = given if isinstance(given, tuple | list) else [given]
         if len(arrays) != len(required):
@@ -54,10 +72,6 @@ def conformed(given: Any, specs: Sequence[InputSpec]) -> Values:
         if name not in by_name and (hint := suggestion(name, [each for each in by_name if each not in given])):
             raise InputError(f"'{name}' in {where} is no input of the model{hint}")
     return {name: _conformed(value, by_name[name], where) for name, value in given.items() if name in by_name}
-
-
-def _required(specs: Sequence[InputSpec]) -> list[str]:
-    return [spec.name for spec in specs if spec.default is None]
 
 
 def _conformed(value: Any, spec: InputSpec, where: str) -> Any:

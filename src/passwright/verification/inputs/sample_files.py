@@ -4,6 +4,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +17,38 @@ from passwright.verification.executable import Values
 _TENSOR_FILE = re.compile(r"input_\d+\.pb", re.IGNORECASE)
 
 
-def sample_paths(path: StrPath, required: Collection[str]) -> list[Path]:
-    """The samples at a path, in the order of their names. `required` are the names of the model's inputs."""
-    if found := list(_samples_under(Path(path), required)):
+@dataclass(frozen=True)
+class SampleFile:
+    """The arrays of one sample, as they were read."""
+
+    path: Path
+    names: tuple[str, ...]
+    arrays: tuple[np.ndarray, ...]
+    is_ordered: bool
+    """Whether their order says which input each is, if their names don't."""
+
+    def contents(self, required: Collection[str]) -> Values | tuple[np.ndarray, ...]:
+        """The arrays by name or, where they don't have the names of the model's inputs, by position."""
+        is_named = not self.is_ordered or set(required) <= set(self.names)
+        return dict(zip(self.names, self.arrays)) if is_named else self.arrays
+
+
+def sample_paths(path: StrPath, inputs: Collection[str]) -> list[Path]:
+    """Find the samples at a path, in the order of their names. `inputs` are the names of the model's."""
+    if found := list(_samples_under(Path(path), inputs)):
         return found
     raise InputError(f"the folder {path} holds no samples: no .npz or .npy file, and no input_0.pb")
 
 
-def read_sample(path: StrPath, required: Collection[str]) -> Values | tuple[np.ndarray, ...]:
-    """The arrays of one sample, by name or, where the file has no names of the model's, by position."""
-    if not Path(path).is_dir():
-        return _read_file(Path(path), required)
-    if not (files := _parts_of_one_sample(Path(path), required)):
+def read_sample(path: StrPath, inputs: Collection[str]) -> SampleFile:
+    """Read a file, or a folder with a file for each input."""
+    if not (path := Path(path)).is_dir():
+        return _read_file(path)
+    if not (files := _parts_of_one_sample(path, inputs)):
         raise InputError(f"the folder {path} is not one sample; name a file in it")
-    if files[0].suffix.lower() == ".npy":
-        return {file.stem: _read_file(file, required)[0] for file in files}  # type: ignore[index]
-    named = [_read_tensor(file) for file in files]
-    return dict(named) if set(required) <= dict(named).keys() else tuple(array for _, array in named)
+    parts, are_tensors = list(map(_read_file, files)), files[0].suffix.lower() == ".pb"
+    names = tuple(part.names[0] if are_tensors else part.path.stem for part in parts)
+    return SampleFile(path, names, tuple(part.arrays[0] for part in parts), is_ordered=are_tensors)
 
 
 def write_npz(file: Any, arrays: Values) -> None:
@@ -45,20 +61,20 @@ def write_npz(file: Any, arrays: Values) -> None:
                 np.lib.format.write_array(member, array.astype(storable, copy=False), allow_pickle=False)
 
 
-def _samples_under(path: Path, required: Collection[str]) -> Iterator[Path]:
-    if not path.is_dir() or _parts_of_one_sample(path, required):
+def _samples_under(path: Path, inputs: Collection[str]) -> Iterator[Path]:
+    if not path.is_dir() or _parts_of_one_sample(path, inputs):
         yield path
         return
     for entry in _entries(path):
-        if entry.suffix.lower() in (".npy", ".npz") or _parts_of_one_sample(entry, required):
+        if entry.suffix.lower() in (".npy", ".npz") or _parts_of_one_sample(entry, inputs):
             yield entry
 
 
-def _parts_of_one_sample(folder: Path, required: Collection[str]) -> list[Path]:
+def _parts_of_one_sample(folder: Path, inputs: Collection[str]) -> list[Path]:
     """The folder's files, if it has one for each input: `input_0.pb` and so on, or `NAME.npy`."""
     entries = _entries(folder) if folder.is_dir() else []
     arrays = [entry for entry in entries if entry.suffix.lower() == ".npy"]
-    if required and set(required) <= {entry.stem for entry in arrays}:
+    if any(entry.stem in inputs for entry in arrays):
         return arrays
     return [entry for entry in entries if _TENSOR_FILE.fullmatch(entry.name)]
 
@@ -73,9 +89,10 @@ def _entries(folder: Path) -> list[Path]:
         raise InputError(f"cannot read {folder}: {error.strerror}") from error
 
 
-def _read_file(path: Path, required: Collection[str]) -> Values | tuple[np.ndarray, ...]:
+def _read_file(path: Path) -> SampleFile:
     if path.suffix.lower() == ".pb":
-        return (_read_tensor(path)[1],)
+        name, array = _read_tensor(path)
+        return SampleFile(path, (name,), (array,), is_ordered=True)
     with open_binary(path) as file:
         if not file.read(8).startswith((b"PK", np.lib.format.MAGIC_PREFIX)):
             raise InputError(
@@ -85,14 +102,14 @@ def _read_file(path: Path, required: Collection[str]) -> Values | tuple[np.ndarr
         try:
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
-                return (loaded,)
+                return SampleFile(path, ("",), (loaded,), is_ordered=True)
             arrays = dict(loaded)
         except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"cannot read the arrays in {path}: {first_line(error)}") from error
     positional = [f"arr_{number}" for number in range(len(arrays))]
-    if arrays.keys() == set(positional) and arrays.keys().isdisjoint(required):
-        return tuple(arrays[name] for name in positional)
-    return arrays
+    is_ordered = arrays.keys() == set(positional)
+    names = tuple(positional if is_ordered else arrays)
+    return SampleFile(path, names, tuple(arrays[name] for name in names), is_ordered)
 
 
 def _read_tensor(path: Path) -> tuple[str, np.ndarray]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from passwright.base.spool import Spool
 from passwright.verification.executable import Values
+from passwright.verification.inputs.feeds import Origin
 
 
 class Sample(NamedTuple):
@@ -22,9 +23,9 @@ class Sample(NamedTuple):
 class Samples:
     """First the ordinary samples, then the edge cases derived from them. They are read one at a time."""
 
-    def __init__(self, *, are_given: bool) -> None:
-        self.are_given = are_given
-        """Whether the ordinary ones are the user's, and not generated."""
+    def __init__(self, origin: Origin) -> None:
+        self.origin, self.are_typical = origin, origin != "generated"
+        """Whether the ordinary ones show what the model's inputs are like."""
         self.ordinary, self.edges = Spool[Sample](), Spool[Sample]()
 
     def __len__(self) -> int:

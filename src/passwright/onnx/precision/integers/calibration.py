@@ -13,20 +13,16 @@ from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.operators import optional_input
 from passwright.onnx.graph.walk import is_standard
-from passwright.onnx.precision.integers.formats import Integers
-from passwright.onnx.precision.integers.grids import UNSIGNED, Grid, roomy_grid, tight_grid
+from passwright.onnx.precision.integers.grids import Grid, IntType, roomy_grid, tight_grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of
 from passwright.onnx.precision.integers.observers import SamplePeaks, Spread
 from passwright.onnx.precision.integers.rounding import Rounded, rounded, scales_for
+from passwright.onnx.precision.integers.widths import Widths
 from passwright.onnx.rewriting.conditions import inputs, made_by, only_reader
 from passwright.verification.observers import Ranges, Statistics, Watch, joined
 
 LARGEST_BIAS = 2**30
 """Half of what int32 holds, as the products are added to it."""
-_LEAST_SHARE, _LEAST_MULTIPLIER = 2.0**-13, 2.0**-21
-"""Qualcomm's kernels get a whole layer wrong if one channel's scale is far below the others', as a dead one's is."""
-_NOISE_OF_TRUNCATING = 4
-"""Kernels that drop the low bits of their sums err about this many times as much as the rounding of their input."""
 _FED_FILL = 1e5
 """A mask that is fed may hold any fill, and from this size on, all do the same."""
 
@@ -45,9 +41,9 @@ def watch_for_calibration(facts: Facts) -> Watch:
 class Calibration:
     """For one prepared model. It answers by name, and so serves all copies of that model."""
 
-    def __init__(self, facts: Facts, statistics: Statistics, general: Integers, *, fits_samples: bool) -> None:
-        """If it `fits_samples`, weights are rounded to suit them, which needs some that are held out to judge by."""
-        self._noise = _NOISE_OF_TRUNCATING if general.truncates else 1
+    def __init__(self, facts: Facts, statistics: Statistics, general: Widths, *, fits_samples: bool) -> None:
+        """With `fits_samples`, weights are rounded to suit them, which needs some that are held out to judge by."""
+        self._general, self._scheme = general, general.scheme
         self.layers = {layer.name: layer for layer in layers_of(facts)}
         self._facts, self.statistics, self._fits_samples = facts, statistics, fits_samples
         graph, self._stated = facts.model.graph, statistics[Ranges()]
@@ -56,23 +52,21 @@ class Calibration:
         self._rounded: dict[tuple[object, ...], Rounded] = {}
 
     def grid(self, name: str | None, bits: int) -> Grid:
-        value, dtype = self._values[name], UNSIGNED[bits]
-        # Qualcomm's kernels for these have grids of their own, and a model's output would be read by the wrong one.
-        if made_by(value, "HardSigmoid", "Sigmoid", "Softmax"):
-            return Grid(2.0**-bits, 0, dtype)
-        if made_by(value, "Tanh"):
-            return Grid(2.0 ** (1 - bits), 2 ** (bits - 1), dtype)
+        """The grid of the value of this name, as an activation of so many bits."""
+        value, kind = self._values[name], self._general.activation_type(bits)
+        if maker := made_by(value, *self._scheme.fixed_ranges):
+            return kind.spanning(*self._scheme.fixed_ranges[maker.op_type])
         if (stated := self._stated.get(str(name))) is not None and math.isfinite(stated.peak):
-            return Grid.covering(stated, dtype)
+            return kind.covering(stated)
         possible = self._bounds[value] if stated is None else Interval(-_FED_FILL, math.inf)
-        return self._observed_grid(value, self._as_read(value, possible), bits)
+        return self._observed_grid(value, self._as_read(value, possible), kind)
 
     def shape_read_by(self, layer: Layer) -> tuple[int, ...]:
         """The shape of the layer's input on a sample."""
         assert layer.rows is not None
         return tuple(self.statistics[layer.rows][str(inputs(layer.nodes[0])[0].name)].shape)
 
-    def rounded(self, name: str, integers: Integers) -> Rounded:
+    def rounded(self, name: str, integers: Widths) -> Rounded:
         """The weight of the layer of this name."""
         key = name, integers.largest_weight, integers.block, integers.activation_bits
         if key not in self._rounded:
@@ -80,28 +74,31 @@ class Calibration:
             self._rounded[key] = self._round(self.layers[name], integers)
         return self._rounded[key]
 
-    def _round(self, layer: Layer, integers: Integers) -> Rounded:
+    def _round(self, layer: Layer, integers: Widths) -> Rounded:
         matrices = layer.as_matrices(layer.weight.numpy())
         if not np.isfinite(matrices).all():
             raise InputError(f"the weights of '{layer.name}' are not all finite, so they can't be quantised")
         scales = scales_for(matrices, integers.largest_weight, integers.block)
         if integers.activation_bits is not None and not integers.block:
             scales = np.maximum(scales, self._least_scales(layer, integers.activation_bits, scales))
+        if not integers.scheme.per_channel:
+            scales = np.full_like(scales, scales.max())
         rows = self._rows(layer) if integers.weight_bits < 16 and self._fits_samples else None
         return rounded(matrices, scales, integers.largest_weight, rows, has_bias=layer.bias is not None)
 
     def _least_scales(self, layer: Layer, bits: int, scales: np.ndarray) -> np.ndarray:
-        """Those at which each bias fits into int32, and an integer kernel can still scale each channel's sums."""
-        least = np.full(scales.shape, scales.max() * _LEAST_SHARE, np.float32)
+        """The least scales at which each bias fits into int32, and the kernel can still scale each channel's sums."""
+        least = np.full(scales.shape, scales.max() * self._scheme.least_channel_scale, np.float32)
         for node in (node for node in layer.nodes if self._facts.tensor(node.inputs[0]) is None):
             step, result_step = (self.grid(value.name, bits).scale for value in (inputs(node)[0], node.outputs[0]))
-            least = np.maximum(least, np.float32(min(_LEAST_MULTIPLIER * result_step / step, scales.max())))
+            for_kernel = self._scheme.least_multiplier * result_step / step
+            least = np.maximum(least, np.float32(min(for_kernel, scales.max())))
             if (bias := self._facts.tensor(optional_input(node, 2))) is not None and bias.size == least.size:
                 least = np.maximum(least, np.abs(bias.numpy()).reshape(least.shape) / np.float32(step * LARGEST_BIAS))
         return least
 
     def _rows(self, layer: Layer) -> np.ndarray | None:
-        """Of shape [groups, count, width]."""
+        """Some of the layer's inputs on the samples, in the shape [groups, count, width]."""
         seen = self.statistics.get(layer.rows, {}) if layer.rows else {}
         names = names_of(inputs(node)[0] for node in layer.nodes)
         if not (parts := [part for name in names if name in seen for part in seen[name].parts if len(part)]):
@@ -124,8 +121,10 @@ class Calibration:
     def _highest(self, value: ir.Value) -> float:
         if value.name not in self.statistics[Spread()] or value.producer() is None:
             return max(self._bounds[value].high, 0)
-        return self._observed_grid(value, self._bounds[value], 16).interval.high
+        return self._observed_grid(value, self._bounds[value], self._general.activation_type(16)).interval.high
 
-    def _observed_grid(self, value: ir.Value, possible: Interval, bits: int) -> Grid:
+    def _observed_grid(self, value: ir.Value, possible: Interval, kind: IntType) -> Grid:
         seen, peaks = (self.statistics[each][str(value.name)] for each in (Spread(), SamplePeaks()))
-        return roomy_grid(seen, peaks, possible, self._noise) if bits == 16 else tight_grid(seen, peaks, possible)
+        if kind.dtype.bitwidth == 16:
+            return roomy_grid(seen, peaks, possible, kind, self._scheme.noise)
+        return tight_grid(seen, peaks, possible, kind)

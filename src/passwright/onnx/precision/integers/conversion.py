@@ -10,15 +10,13 @@ import onnx_ir as ir
 from passwright.onnx.graph.walk import is_standard, use_count
 from passwright.onnx.precision.integers.calibration import LARGEST_BIAS, Calibration
 from passwright.onnx.precision.integers.folding import MADE_UP_FOR
-from passwright.onnx.precision.integers.formats import Integers, LayerBuilder
-from passwright.onnx.precision.integers.grids import Grid
+from passwright.onnx.precision.integers.grids import Grid, IntType
 from passwright.onnx.precision.integers.layers import Layer, layers_of
 from passwright.onnx.precision.integers.operands import Role, float_outputs, keeps_grid, roles
+from passwright.onnx.precision.integers.widths import LayerBuilder, Widths
 from passwright.onnx.rewriting.conditions import inputs, only_reader
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
-
-_BIAS_UNIT = 2**8
 
 _Operands = tuple[ir.Value, ...]
 """Those of a DequantizeLinear: the integers, their scale and their zero point."""
@@ -28,7 +26,7 @@ _Operands = tuple[ir.Value, ...]
 class Quantise(Pass):
     """Give each node of these names its format. A value's name passes to its rounded form."""
 
-    formats: Mapping[str, Integers] = field(repr=False)
+    formats: Mapping[str, Widths] = field(repr=False)
     calibration: Calibration = field(repr=False)
 
     def run(self, model: ir.Model) -> bool:
@@ -37,13 +35,13 @@ class Quantise(Pass):
 
 
 class _Quantiser:
-    def __init__(self, editor: Editor, formats: Mapping[str, Integers], calibration: Calibration) -> None:
+    def __init__(self, editor: Editor, formats: Mapping[str, Widths], calibration: Calibration) -> None:
         self._editor, self._op, self._facts, self._calibration = editor, editor.op, editor.facts, calibration
         self._formats = {node: formats[str(node.name)] for node in editor.nodes if node.name in formats}
         self._layers = {node: layer for layer in layers_of(editor.facts) for node in layer.nodes}
         self._held: dict[ir.Value, dict[ir.DataType, tuple[_Operands, Grid]]] = {}
         """For each float, the integers that stand for it. The first are the ones that its maker gives."""
-        self._weights: dict[tuple[str, Integers], _Operands] = {}
+        self._weights: dict[tuple[str, Widths], _Operands] = {}
         self._constants = functools.cache(lambda grid: tuple(map(self._op.constant, grid.operands)))
 
     def run(self) -> None:
@@ -59,7 +57,7 @@ class _Quantiser:
                 self._quantise(node, integers, *plans[node])
         editor.finish()
 
-    def _builder(self, layer: Layer, integers: Integers) -> LayerBuilder:
+    def _builder(self, layer: Layer, integers: Widths) -> LayerBuilder:
         return integers.layer_in_floats(layer, self._calibration.rounded(layer.name, integers), self._op)
 
     def _correct_bias(self, layer: Layer) -> None:
@@ -71,7 +69,7 @@ class _Quantiser:
             place.node.resize_inputs(max(len(place.node.inputs), place.position + 1))
             self._editor.set_input(*place, self._editor.store(self._op.constant(bias), f"{layer.name}_bias"))
 
-    def _quantise(self, node: ir.Node, integers: Integers, found: Mapping[int, Role], results: list[ir.Value]) -> None:
+    def _quantise(self, node: ir.Node, integers: Widths, found: Mapping[int, Role], results: list[ir.Value]) -> None:
         assert integers.activation_bits is not None
         scales: dict[int, np.ndarray] = {}
         grids: dict[int, Grid] = {}
@@ -83,17 +81,18 @@ class _Quantiser:
                 attributes |= integers.weight_attributes(self._layers[node])
             elif role is Role.BIAS and not integers.block and self._fits_int32(value, scales[0] * scales[1]):
                 dropped = integers.dropped if found[1] is Role.WEIGHT else 0
-                operands, attributes = self._bias(value, scales[0] * scales[1], dropped), {"axis": 0}
+                operands, attributes = self._bias(value, scales[0] * scales[1], dropped, integers), {"axis": 0}
             else:
-                dtype = integers.dtype_for(Role.DATA if role is Role.BIAS else role)
+                kind = integers.type_for(Role.DATA if role is Role.BIAS else role)
                 least = self._least_gain_scale(node, found, scales) if role is Role.GAIN else 0
-                operands, grids[position] = self._integers_for(value, dtype, node, least)
+                operands, grids[position] = self._integers_for(value, kind, node, least)
             scales[position] = self._facts.array(operands[1])
             self._read(node, position, operands, attributes)
+        can_start_at_0 = integers.type_for(Role.DATA).peak is None
         for value in results:
             if keeps_grid(node):
                 self._round(value, grids[0])
-            elif (relu := only_reader(value)) is not None and is_standard(relu, "Relu"):
+            elif can_start_at_0 and (relu := only_reader(value)) is not None and is_standard(relu, "Relu"):
                 self._round_in_place_of(relu, self._calibration.grid(relu.outputs[0].name, integers.activation_bits))
             else:
                 self._round(value, self._calibration.grid(value.name, integers.activation_bits))
@@ -106,7 +105,7 @@ class _Quantiser:
             self._editor.insert_built(node, value.name)
             self._editor.set_input(node, position, read)
 
-    def _weight(self, layer: Layer, integers: Integers) -> _Operands:
+    def _weight(self, layer: Layer, integers: Widths) -> _Operands:
         if (key := (layer.name, integers)) not in self._weights:
             self._weights[key] = integers.weight_from(layer, self._calibration.rounded(*key), self._op)
         return self._weights[key]
@@ -115,9 +114,9 @@ class _Quantiser:
         array = self._facts.array(bias)
         return scale.size in (1, array.size) and bool((np.abs(array) < 1.99 * LARGEST_BIAS * scale).all())
 
-    def _bias(self, bias: ir.Value, scale: np.ndarray, dropped: int) -> _Operands:
+    def _bias(self, bias: ir.Value, scale: np.ndarray, dropped: int, integers: Widths) -> _Operands:
         """A kernel that drops the low bits of its sums also cuts them off its bias, so that is rounded to spare it."""
-        unit = _BIAS_UNIT if dropped else 1
+        unit = integers.scheme.bias_step if dropped else 1
         levels = np.rint((self._facts.array(bias) / scale.astype(np.float64) + dropped) / unit) * unit
         operands = tuple(
             map(self._op.constant, (levels.astype(np.int32), np.asarray(scale), np.zeros(scale.shape, np.int32)))
@@ -126,27 +125,25 @@ class _Quantiser:
         return operands
 
     def _least_gain_scale(self, norm: ir.Node, found: Mapping[int, Role], scales: Mapping[int, np.ndarray]) -> float:
-        """That at which the norm's bias fits into int32."""
+        """The least scale at which the norm's bias fits into int32."""
         if found.get(2) is not Role.BIAS:
             return 0
         return float(np.abs(self._facts.array(norm.inputs[2])).max() / scales[0] / LARGEST_BIAS)
 
-    def _integers_for(
-        self, value: ir.Value, dtype: ir.DataType, reader: ir.Node, least: float
-    ) -> tuple[_Operands, Grid]:
-        """A constant gets a scale of at `least` this."""
-        held = self._held.setdefault(value, {})
+    def _integers_for(self, value: ir.Value, kind: IntType, reader: ir.Node, least: float) -> tuple[_Operands, Grid]:
+        """Quantise a value to this type, unless that was done. A constant gets a scale of at `least` this."""
+        held, dtype = self._held.setdefault(value, {}), kind.dtype
         if dtype in held and held[dtype][1].scale >= least:
             return held[dtype]
         if self._facts.tensor(value) is not None:
-            grid = Grid.of_constant(self._facts.array(value), dtype)
+            grid = kind.holding(self._facts.array(value))
             grid = grid._replace(scale=max(grid.scale, least))
             levels = self._editor.derived(value, grid.levels, dtype)
         else:
             bits, source = dtype.bitwidth, value
             grid = self._calibration.grid(value.name, bits)
-            if dtype.is_signed():
-                grid = Grid.covering(grid.interval, dtype)
+            if grid.dtype != dtype:
+                grid = kind.covering(grid.interval)
             if held:
                 source = self._op.DequantizeLinear(*next(iter(held.values()))[0])
             levels = self._op.QuantizeLinear(source, *self._constants(grid))
@@ -163,7 +160,7 @@ class _Quantiser:
 
     def _round_in_place_of(self, relu: ir.Node, grid: Grid) -> None:
         """A grid that starts at 0 does what the Relu did."""
-        grid = grid._replace(zero=0)
+        grid = grid._replace(zero=int(grid.dtype.min))
         levels = self._op.QuantizeLinear(relu.inputs[0], *self._constants(grid))
         rounded = self._op.DequantizeLinear(levels, *self._constants(grid))
         self._editor.replace(relu.outputs[0], rounded)

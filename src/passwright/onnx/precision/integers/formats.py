@@ -4,122 +4,145 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
-import numpy as np
 import onnx_ir as ir
 
+import onnx
+from passwright.base.errors import InputError
 from passwright.base.interval import EMPTY, Interval
-from passwright.onnx.analysis.facts import Fact, Facts
+from passwright.base.wording import suggestion
+from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxOp
-from passwright.onnx.graph import weights
 from passwright.onnx.graph.names import names_of
-from passwright.onnx.graph.operators import optional_input
-from passwright.onnx.graph.walk import is_standard
+from passwright.onnx.graph.quantisation import has_grids, quantised_node
+from passwright.onnx.graph.walk import is_standard, label
 from passwright.onnx.precision.angles import TabulateAngles
+from passwright.onnx.precision.choices import IN_FLOATS, Choices
 from passwright.onnx.precision.floats import RoundingFormat
+from passwright.onnx.precision.formats import Format
+from passwright.onnx.precision.integers.calibration import Calibration, watch_for_calibration
+from passwright.onnx.precision.integers.conversion import Quantise
 from passwright.onnx.precision.integers.equalising import EqualiseChannels, watch_channels
-from passwright.onnx.precision.integers.grids import LARGEST_INT16, UNSIGNED, Grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of, weight_position
-from passwright.onnx.precision.integers.observers import LEAST_FILL, OpenScores
-from passwright.onnx.precision.integers.operands import Role, float_outputs, is_quantisable, keeps_grid, roles
-from passwright.onnx.precision.integers.preparing import ScaleRows, SplitNormScales, TransposeWeights
-from passwright.onnx.precision.integers.rounding import Rounded
+from passwright.onnx.precision.integers.observers import OpenScores
+from passwright.onnx.precision.integers.operands import Role, is_quantisable, roles
+from passwright.onnx.precision.integers.preparing import (
+    ScaleRows,
+    SplitNormScales,
+    TransposeWeights,
+    is_uncentred_mean_square,
+)
 from passwright.onnx.precision.integers.streams import TameStreams, watch_streams
+from passwright.onnx.precision.integers.twins import between_dq_and_q
+from passwright.onnx.precision.integers.widths import Widths, types_by_width
 from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
 from passwright.onnx.precision.masks import SOFTMAXES, RepairMasks
-from passwright.onnx.rewriting.builder import Builder
 from passwright.passes.base import Pass
+from passwright.planning.chips import Chip
+from passwright.verification.fills import BEYOND_SCORES
 from passwright.verification.observers import Ranges, Statistics, Watch, joined
 
-LayerBuilder = Callable[[ir.Node, ir.Value], Any]
-"""Builds what stands for one of a layer's nodes, on a given input."""
-
-BLOCK = 32
 _CLOSED = 12
 """A score this far below another gets less than one 16-bit step of the Softmax."""
+_WITH_CHANNEL_SCALES, _WITH_INT16, _WITH_RMS_NORM = 13, 21, 23
+"""The first opsets that have these. That of int16 brought int4 and blocks too."""
+_USED_OF_16_BITS = 11
+"""What is left of them for typical numbers, once a grid has its headroom."""
 
 
 @dataclass(frozen=True)
-class Integers(RoundingFormat):
-    """Quantised weights and activations, in Q/DQ form. Weights are symmetric, with a scale for each channel.
+class Integers(Widths, RoundingFormat):  # type: ignore[override]
+    """Quantised weights and activations, in Q/DQ form, in the integers of a chip's `scheme`.
 
     With no `activation_bits`, only layers have the format, and each is computed as `layer_in_floats` says.
     """
 
-    weight_bits: int
-    activation_bits: int | None
-    block: int = 0
-    """How many weights of a channel share a scale, if not all."""
-    adapts: bool = False
-    """Whether the search may give layers more bits, or activations fewer."""
-    has_int16: bool = True
-    """Whether a weight, a norm's scale or a MatMul's second operand may have 16 bits."""
-    saturates: bool = True
-    """Whether pairs of 8-bit products may be summed in 16 bits, as on x86 without VNNI. Weights then give up a bit."""
-
-    truncates: bool = False
-    """Whether its 16-bit kernels drop the low bits of their sums, as Qualcomm's do. Biases make up for it."""
+    kernels: Sequence[Format] = field(default=(), compare=False, repr=False)
+    """A runtime's own formats for single layers. If there are any, the search chooses among those."""
+    calibration: Calibration | None = field(default=None, compare=False, repr=False)
+    """The grids and the rounded weights for one model, once it is `calibrated`."""
+    choices: Choices = field(default=Choices(), compare=False, repr=False)
 
     approximations = ("erf_by_quintic",)
+    hidden_by = ("fuse_attention", "fuse_rotary_embedding")
+    is_fixed_point = True
     largest = math.inf
 
-    @property
-    def name(self) -> str:  # type: ignore[override]
+    def for_chip(self, chip: Chip) -> Self:
+        if (scheme := chip.integers) is None:
+            return self
+        weights, activations = types_by_width(scheme.weights), types_by_width(scheme.activations)
         if self.adapts:
-            return f"int{self.weight_bits}"
-        return f"w{self.weight_bits}a{self.activation_bits or 32}" + (f"b{self.block}" if self.block else "")
+            return dataclasses.replace(self, scheme=scheme, activation_bits=self.activation_bits and max(activations))
+        if self.weight_bits not in weights or (self.activation_bits or min(activations)) not in activations:
+            raise InputError(
+                f"{chip.name} has no {self.name}: its weights are {' or '.join(scheme.weights)}, and its activations "
+                f"{' or '.join(scheme.activations)}; --precision int8 chooses among those"
+            )
+        return dataclasses.replace(self, scheme=scheme)
+
+    def with_kernels(self, kernels: Sequence[Format]) -> Self:
+        return dataclasses.replace(self, activation_bits=None, kernels=kernels) if self.adapts and kernels else self
 
     @property
-    def largest_weight(self) -> int:
-        """The greatest magnitude of a weight's integers."""
-        is_at_risk = self.saturates and (self.weight_bits, self.activation_bits) == (8, 8)
-        return min(int(2 ** (self.weight_bits - (2 if is_at_risk else 1))) - 1, LARGEST_INT16)
+    def layers(self) -> Mapping[str, Layer]:
+        """Those of the model that it is calibrated for, by name."""
+        return {} if self.calibration is None else self.calibration.layers
 
     @property
-    def dropped(self) -> int:
-        """By how much a layer's integer sums come out too low, on average."""
-        if not self.truncates or self.activation_bits != 16:
-            return 0
-        return {8: 2**7, 16: 2**15}.get(self.weight_bits, 0)
+    def can_narrow_activations(self) -> bool:
+        return self.adapts and self.activation_bits == 16 and 8 in types_by_width(self.scheme.activations)
 
-    def with_bits(self, weight_bits: int, activation_bits: int | None, block: int = 0) -> Integers:
-        """A fixed format for the same device."""
-        return dataclasses.replace(
-            self, weight_bits=weight_bits, activation_bits=activation_bits, block=block, adapts=False
-        )
+    def remedies(self, *, fits_samples: bool) -> Iterator[str]:
+        if not self.adapts:
+            yield f"--precision int{min(self.weight_bits, 8)} gives more bits to the layers that need them"
+        if not fits_samples:
+            yield "with four samples or more, weights are rounded to suit them, which errs less"
 
     def ladder(self) -> list[Integers]:
         """The formats that the search may give a layer, from the smallest up."""
-        rungs = [(4, 0), (4, BLOCK), (8, 0), *([(16, 0)] if self.has_int16 else [])]
         if not self.adapts:
             return [self]
-        return [self.with_bits(bits, self.activation_bits, block) for bits, block in rungs if bits >= self.weight_bits]
+        if self.kernels:
+            own = (each for each in self.kernels if isinstance(each, Integers))
+            return [each for each in own if each.weight_bits > 4 or self.weight_bits == 4]
+        widths = sorted(types_by_width(self.scheme.weights))
+        rungs = [(bits, 0) for bits in widths if bits >= min(self.weight_bits, widths[-1])]
+        if rungs[0] == (4, 0) and self.scheme.block:
+            rungs.insert(1, (4, self.scheme.block))
+        return [self.with_bits(bits, self.activation_bits, block) for bits, block in rungs]
 
-    def fits(self, layer: Layer) -> bool:
-        """Whether the layer can have the format."""
-        return not self.block or (layer.is_matrix and layer.width % self.block == 0)
+    def named_rungs(self) -> dict[str, Integers | None]:
+        """The formats that a recipe may name for a layer. None stands for floats."""
+        is_one_kernel = self.activation_bits is None and not self.kernels
+        rungs = (
+            [self]
+            if is_one_kernel
+            else [*dataclasses.replace(self, weight_bits=4, adapts=True).ladder(), *self.ladder()]
+        )
+        return {IN_FLOATS: None, **{each.name: each for each in rungs}}
 
-    def size_of(self, layer: Layer) -> float:
-        """The bytes that the layer's weight takes."""
-        bits = max(self.weight_bits, 8) if layer.is_table else self.weight_bits + (32 / self.block if self.block else 0)
-        return layer.weight.size * bits / 8
+    def suits(self, model: ir.Model) -> bool:
+        """Whether it is not quantised yet, and computes in floats."""
+        facts = facts_about(model)
+        return not has_grids(model) and any(is_quantisable(node, facts) for node in model.graph)
 
-    def dtype_for(self, role: Role) -> ir.DataType:
-        """That of the integers which stand for an input."""
-        is_wide = self.activation_bits == 16 and self.has_int16
-        return {
-            Role.DATA: UNSIGNED[self.activation_bits or 8],
-            Role.WEIGHT: ir.DataType[f"INT{self.weight_bits}"],
-            Role.TABLE: UNSIGNED[max(self.weight_bits, 8)],
-            # Qualcomm's compiler takes an unsigned 16-bit factor for an 8-bit one, and refuses such a gain.
-            Role.FACTOR: ir.DataType.INT16 if is_wide else ir.DataType.UINT8,
-            Role.GAIN: ir.DataType.INT16 if is_wide else ir.DataType.UINT8,
-            Role.BIAS: ir.DataType.INT32,
-        }[role]
+    def obstacle(self, model: ir.Model) -> str | None:
+        if (node := quantised_node(model)) is None:
+            return None
+        return f"the model is quantised already, as '{label(node)}' shows; give the one in floats, or no precision"
+
+    def opsets(self, model: ir.Model) -> tuple[int, int]:
+        """No grid holds the squares inside a norm, so each should be one op."""
+        if has_grids(model):
+            return super().opsets(model)
+        is_all_bytes = self.activation_bits == 8 and all(each.weight_bits == 8 for each in self.ladder())
+        has_rms_norm = onnx.defs.has("RMSNormalization") and any(map(is_uncentred_mean_square, model.graph))
+        return _WITH_CHANNEL_SCALES if is_all_bytes else _WITH_INT16, _WITH_RMS_NORM if has_rms_norm else _WITH_INT16
 
     def rounded_inputs(self, node: ir.Node, facts: Facts) -> Collection[int]:
         return roles(node, facts) if is_quantisable(node, facts) else ()
@@ -128,12 +151,15 @@ class Integers(RoundingFormat):
         node, facts = op.node, op.facts
         if not is_quantisable(node, facts) or not (self.activation_bits or weight_position(node, facts)):
             return None
-        return op if self.activation_bits is None else _between_dq_and_q(op, self)
+        return op if self.activation_bits is None else between_dq_and_q(op, self)
 
     def repairs(self) -> Sequence[Pass]:
         if self.activation_bits is None:
             return [TransposeWeights()]
-        return [TransposeWeights(), UnfoldMasks(), SplitFedMasks(), *([] if self.has_int16 else [SplitNormScales()])]
+        repairs = [TransposeWeights(), UnfoldMasks(), SplitFedMasks()]
+        if self.type_for(Role.GAIN).dtype.bitwidth < self.activation_bits:
+            repairs.append(SplitNormScales())
+        return repairs
 
     def watch(self, model: ir.Model) -> Watch:
         scores = (node.inputs[0] for node in model.graph if is_standard(node, *SOFTMAXES))
@@ -143,9 +169,8 @@ class Integers(RoundingFormat):
         )
 
     def scalings(self, statistics: Statistics) -> Sequence[Pass]:
-        # Headroom takes some of 16 bits, and the layers that matter get wider weights.
-        weight_bits = 8 if self.adapts else self.weight_bits
-        equalising = EqualiseChannels(statistics, weight_bits, 11 if self.activation_bits == 16 else 8)
+        weight_bits = 8 if self.adapts else self.weight_bits  # the layers that matter get wider weights
+        equalising = EqualiseChannels(statistics, weight_bits, _USED_OF_16_BITS if self.activation_bits == 16 else 8)
         if self.activation_bits is None:
             return [equalising]
         scores = EMPTY
@@ -153,74 +178,34 @@ class Integers(RoundingFormat):
             scores = scores.hull(each)
         # The repair levels all that lies below half of the fill, which no open score may reach.
         fill = -2 * (_CLOSED + 2 * scores.hull(Interval(0, 0)).peak)
-        masks = [ShiftMasks(fill), RepairMasks(fill, LEAST_FILL)]
+        masks = [ShiftMasks(fill), RepairMasks(fill, BEYOND_SCORES)]
         return [*masks, TabulateAngles(statistics[Ranges()]), ScaleRows(), equalising, TameStreams(statistics)]
 
-    def weight_from(self, layer: Layer, rounded: Rounded, op: Builder) -> tuple[ir.Value, ...]:
-        """The operands of the weight's DequantizeLinear."""
-        dtype = self.dtype_for(Role.WEIGHT).numpy()
-        scales = rounded.scales.ravel()
-        if self.block:
-            scales = np.ascontiguousarray(np.moveaxis(rounded.scales[0], 0, layer.output_axis))
-        arrays = layer.from_matrices(rounded.levels).astype(dtype), scales, np.zeros(scales.shape, dtype)
-        return tuple(map(op.constant, arrays))
+    def watch_scaled(self, model: ir.Model) -> Watch:
+        return watch_for_calibration(facts_about(model))
 
-    def weight_attributes(self, layer: Layer) -> Mapping[str, int]:
-        """Those of the weight's DequantizeLinear."""
-        return {"axis": 1 - layer.output_axis, "block_size": self.block} if self.block else {"axis": layer.output_axis}
+    def calibrated(self, model: ir.Model, statistics: Statistics, *, fits_samples: bool) -> Self:
+        calibration = Calibration(facts_about(model), statistics, self, fits_samples=fits_samples)
+        return dataclasses.replace(self, calibration=calibration)
 
-    def layer_in_floats(self, layer: Layer, rounded: Rounded, op: Builder) -> LayerBuilder:
-        """How to compute the layer with the rounded weight, from floats to floats."""
-        stored = self.weight_from(layer, rounded, op)
+    def choosing(self, choices: Choices) -> Self:
+        rungs = self.named_rungs()
+        for name in set(choices.layers.values()) - rungs.keys():
+            raise InputError(f"the recipe names the format '{name}', which is not on offer{suggestion(name, rungs)}")
+        return dataclasses.replace(self, choices=choices)
 
-        def build(node: ir.Node, x: ir.Value) -> Any:
-            weight = op.DequantizeLinear(*stored, **self.weight_attributes(layer))
-            attributes: dict[str, Any] = dict(node.attributes)
-            return op.build(node.op_type, x, weight, optional_input(node, 2), **attributes)
+    def conversion(self, nodes: Collection[str]) -> Pass:
+        """Neighbours share their grids, so the layers with formats of their own are converted in the same pass."""
+        assert self.calibration is not None
+        formats: dict[str, Widths | None] = dict.fromkeys(nodes, self)
+        layers, rungs = self.layers, self.named_rungs()
+        for name in layers.keys() & self.choices.layers.keys():
+            formats |= {str(node.name): rungs[self.choices.layers[name]] for node in layers[name].nodes}
+        chosen = {name: each for name in nodes if (each := formats[name]) is not None}
+        if (bits := self.choices.activation_bits) is not None:
+            chosen = {name: dataclasses.replace(each, activation_bits=bits) for name, each in chosen.items()}
+        return Quantise(chosen, self.calibration)
 
-        return build
 
-
-def _between_dq_and_q(op: OnnxOp, integers: Integers) -> OnnxOp:
-    """A loose node like this one in Q/DQ form, with made-up numbers."""
-    node, facts, build = op.node, op.facts, Builder(op.facts)
-    found = roles(node, facts)
-
-    def like(value: ir.Value, dtype: ir.DataType | None = None) -> ir.Value:
-        fact, tensor = facts[value], facts.tensor(value)
-        if tensor is not None and dtype is not None:
-            shape = tensor.shape.numpy()
-            tensor = weights.derived(lambda _: np.ones(shape, np.int8), [tensor], dtype, shape)
-        facts.assume(made := ir.Value(const_value=tensor), fact if dtype is None else Fact(dtype, fact.dims))
-        return made
-
-    operands: list[ir.Value | None] = []
-    attributes: Mapping[str, int]
-    shape: Sequence[int]
-    scale_shape: Sequence[int] = ()
-    for position, value in enumerate(node.inputs):
-        if value is None or position not in found:
-            operands.append(value and like(value))
-            continue
-        dtype, attributes = integers.dtype_for(found[position]), {}
-        if found[position] is Role.WEIGHT and (tensor := facts.tensor(value)):
-            layer = Layer((node,), tensor, facts)
-            attributes, scale_shape = integers.weight_attributes(layer), [layer.shape[layer.output_axis]]
-            blocks = [size if axis == layer.output_axis else size // BLOCK for axis, size in enumerate(layer.shape)]
-            shape = blocks if integers.block else scale_shape
-        elif found[position] is Role.BIAS:
-            shape, attributes = scale_shape, {"axis": 0}
-        else:
-            shape = ()
-        scale = np.full(shape, 2.0**-16 if found[position] is Role.BIAS else 2.0**-8, np.float32)
-        operands.append(build.DequantizeLinear(like(value, dtype), scale, np.zeros(shape, dtype.numpy()), **attributes))
-        facts.assume(build.built[-1].outputs[0], Fact(ir.DataType.FLOAT, facts[value].dims))
-    outputs = [ir.Value(name=value.name) for value in node.outputs]
-    twin = ir.Node("", node.op_type, operands, node.attributes.values(), outputs=outputs, name=node.name)
-    result = integers.dtype_for(Role.TABLE if Role.TABLE in found.values() else Role.DATA)
-    grid = Grid(2.0**-8 if keeps_grid(node) else 2.0**-7, 0, result)
-    for old, new in zip(node.outputs, outputs):
-        facts.assume(new, facts[old])
-        if old in float_outputs(node, facts):
-            facts.assume(build.QuantizeLinear(new, *grid.operands), Fact(result, facts[old].dims))
-    return OnnxOp(twin, facts)
+def integers_among(formats: Iterable[Format]) -> Integers | None:
+    return next((each for each in formats if isinstance(each, Integers)), None)

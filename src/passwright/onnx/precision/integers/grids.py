@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -11,15 +11,14 @@ import onnx_ir as ir
 from passwright.base.interval import Interval
 from passwright.onnx.precision.integers.observers import LEVELS, Histogram
 
-UNSIGNED = {8: ir.DataType.UINT8, 16: ir.DataType.UINT16}
-LARGEST_INT16 = 0x7F7F
-"""Kernels that split a signed 16-bit number into two signed bytes clip any above this."""
 _MOST_HEADROOM, _EDGE_HEADROOM, _LEAST_EDGE_HEADROOM = 16, 2, 1.1
 """At 16 bits, how many times larger than on any sample, or on any edge case, a value may get on other inputs."""
 _FEWEST_STEPS, _AMPLE_STEPS = 100, 1000
 """Headroom should leave a typical number the first count of steps, and is free while it leaves the second."""
 _SHARES_KEPT = np.linspace(1.25, 0.25, 21)
+"""The 8-bit grids that are tried, as shares of all that was seen."""
 _LEAST_SCALE = 1e-20
+"""A bias has the product of two scales, which must still be a normal float32."""
 
 
 class Grid(NamedTuple):
@@ -28,27 +27,6 @@ class Grid(NamedTuple):
     scale: float
     zero: int
     dtype: ir.DataType
-
-    @classmethod
-    def covering(cls, interval: Interval, dtype: ir.DataType) -> Self:
-        """It holds 0 exactly. A signed one is symmetric."""
-        low, high = min(interval.low, 0), max(interval.high, 0)
-        if high == low:
-            low, high = -1, 1
-        if dtype.is_signed():
-            return cls(max(max(-low, high) / min(int(dtype.max), LARGEST_INT16), _LEAST_SCALE), 0, dtype)
-        scale = max((high - low) / int(dtype.max), _LEAST_SCALE)
-        return cls(scale, round(-low / scale), dtype)
-
-    @classmethod
-    def of_constant(cls, array: np.ndarray, dtype: ir.DataType) -> Self:
-        """A constant with one magnitude, such as an exponent or a mask, is held exactly."""
-        finite = array if np.isfinite(array).all() else array[np.isfinite(array)]
-        extent = Interval(float(finite.min(initial=0)), float(finite.max(initial=0)))
-        if extent.peak and np.isin(finite, (0, extent.peak, -extent.peak)).all():
-            steps = 2 ** (dtype.bitwidth - 2)
-            return cls(extent.peak / steps, 0 if dtype.is_signed() else 2 * steps, dtype)
-        return cls.covering(extent, dtype)
 
     @property
     def interval(self) -> Interval:
@@ -65,6 +43,38 @@ class Grid(NamedTuple):
         return np.array(self.scale, np.float32), np.array(self.zero, self.dtype.numpy())
 
 
+class IntType(NamedTuple):
+    """The integers that a grid may use."""
+
+    dtype: ir.DataType
+    peak: int | None = None
+    """If the grid must be symmetric, the greatest magnitude among them."""
+
+    def covering(self, interval: Interval) -> Grid:
+        """The finest grid that holds the interval, and 0 exactly."""
+        low, high, least = min(interval.low, 0), max(interval.high, 0), int(self.dtype.min)
+        if high == low:
+            low, high = -1, 1
+        if self.peak is not None:
+            return Grid(max(max(-low, high) / self.peak, _LEAST_SCALE), 0, self.dtype)
+        scale = max((high - low) / (int(self.dtype.max) - least), _LEAST_SCALE)
+        return Grid(scale, least + round(-low / scale), self.dtype)
+
+    def spanning(self, low: float, high: float) -> Grid:
+        """The grid that divides a kernel's fixed range evenly, and so ends one step short of `high`."""
+        scale = (high - low) / 2**self.dtype.bitwidth
+        return Grid(scale, int(self.dtype.min) + round(-low / scale), self.dtype)
+
+    def holding(self, constant: np.ndarray) -> Grid:
+        """The grid for a constant. One with a single magnitude, such as an exponent or a mask, is held exactly."""
+        finite = constant if np.isfinite(constant).all() else constant[np.isfinite(constant)]
+        extent = Interval(float(finite.min(initial=0)), float(finite.max(initial=0)))
+        if extent.peak and np.isin(finite, (0, extent.peak, -extent.peak)).all():
+            steps = 2 ** (self.dtype.bitwidth - 2)
+            return Grid(extent.peak / steps, 0 if self.dtype.is_signed() else 2 * steps, self.dtype)
+        return self.covering(extent)
+
+
 def _typical_size(seen: Histogram) -> float:
     """The median magnitude of the numbers that are not 0."""
     shares = np.cumsum(seen.shares.reshape(2, -1).sum(0)[1:])
@@ -72,15 +82,17 @@ def _typical_size(seen: Histogram) -> float:
 
 
 def headroom(peaks: Sequence[float], affordable: float) -> float:
-    """How many times larger than on any sample a value may get. The more samples, and the more alike their `peaks`
-    are, the less that is. What it allows for their differences stays within what is `affordable`.
-    """
-    excess = max(peaks) / typical - 1 if (typical := statistics.median(peaks)) else math.inf
-    least = 1.2 + 3 / len(peaks)
-    return min(least + 3 * excess, max(affordable, least + min(excess, 0.5)), _MOST_HEADROOM)
+    """How many times larger than on any sample a value may get, by its `peaks` on the samples."""
+    for_unseen = 1.2 + 3 / len(peaks)  # the greatest of a few samples is soon beaten
+    typical = statistics.median(peaks)
+    spread = max(peaks) / typical - 1 if typical else math.inf
+    wanted = for_unseen + 3 * spread  # peaks that differ much have a long tail
+    # Room costs digits, so beyond what is affordable it makes only a small allowance for that.
+    granted = max(affordable, for_unseen + min(spread, 0.5))
+    return min(wanted, granted, _MOST_HEADROOM)
 
 
-def roomy_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, noise: float) -> Grid:
+def roomy_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, kind: IntType, noise: float) -> Grid:
     """The 16-bit grid for a value with these numbers, of which those beyond `possible` can't occur or don't count.
 
     Rounding costs little there, so it has headroom. The kernels that read it err `noise` times as much as rounding.
@@ -96,10 +108,10 @@ def roomy_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, nois
         for_edges = min(size * edge_room, on_samples + 3 * (size - on_samples))
         return max(on_samples * room, for_edges, size * free, other_side * min(max(room, free) - 1, 1))
 
-    return _within(possible, -with_room(-low, high), with_room(high, -low), 16)
+    return _within(possible, -with_room(-low, high), with_room(high, -low), kind)
 
 
-def tight_grid(seen: Histogram, peaks: Sequence[float], possible: Interval) -> Grid:
+def tight_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, kind: IntType) -> Grid:
     """The 8-bit grid with the least squared error, of those that hold the samples with some headroom.
 
     One that clipped the samples' rare outliers would err less on those, and far more on inputs that have many.
@@ -111,9 +123,9 @@ def tight_grid(seen: Histogram, peaks: Sequence[float], possible: Interval) -> G
     def squared_error(each: Grid) -> float:
         return float(seen.shares @ (np.square(numbers - np.clip(numbers, *each.interval)) + each.scale**2 / 12))
 
-    grids = (_within(possible, min(low * share, least), max(high * share, most), 8) for share in _SHARES_KEPT)
+    grids = (_within(possible, min(low * share, least), max(high * share, most), kind) for share in _SHARES_KEPT)
     return min(grids, key=squared_error)
 
 
-def _within(possible: Interval, low: float, high: float, bits: int) -> Grid:
-    return Grid.covering(Interval(max(low, possible.low), min(high, possible.high)), UNSIGNED[bits])
+def _within(possible: Interval, low: float, high: float, kind: IntType) -> Grid:
+    return kind.covering(Interval(max(low, possible.low), min(high, possible.high)))

@@ -9,12 +9,11 @@ import ml_dtypes
 import numpy as np
 
 from passwright.base.interval import EMPTY, Interval
+from passwright.verification.fills import BEYOND_SCORES
 from passwright.verification.observers import Observer, finite_peak
 
 _COUNTED = 2**14
 _BINS, _BINS_PER_OCTAVE = 512, 4
-LEAST_FILL = 1000.0
-"""From this magnitude on, a constant may be a mask's fill, and a score counts as closed."""
 _ROWS_PER_RUN, _MOST_ROWS = 128, 4096
 
 
@@ -77,7 +76,7 @@ class OpenScores(Observer):
     """The least and the greatest of the scores that no mask has closed."""
 
     def measure(self, array: np.ndarray) -> Interval:
-        return _extent(array[np.abs(array) < LEAST_FILL])
+        return _extent(array[np.abs(array) < BEYOND_SCORES])
 
     def merge(self, first: Interval, second: Interval) -> Interval:
         return first.hull(second)

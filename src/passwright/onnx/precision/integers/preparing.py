@@ -9,7 +9,7 @@ from passwright.onnx.graph.operators import optional_input
 from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.integers.absorbing import NORMS
 from passwright.onnx.precision.integers.layers import layers_of
-from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.conditions import inputs, made_by
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 
@@ -72,3 +72,11 @@ class SplitNormScales(Pass):
             editor.set_input(node, 1, editor.derived(scale, np.ones_like))
             node.resize_inputs(2)
         return bool(norms)
+
+
+def is_uncentred_mean_square(node: ir.Node) -> bool:
+    """Whether the node is the mean inside an RMS norm that is written out."""
+    square = made_by(node.inputs[0], "Mul", "Pow") if is_standard(node, "ReduceMean") else None
+    if square is None or (square.op_type == "Mul" and square.inputs[0] is not square.inputs[1]):
+        return False
+    return made_by(square.inputs[0], "Sub") is None

@@ -8,10 +8,9 @@ import onnx_ir as ir
 
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.precision.integers.calibration import Calibration
-from passwright.onnx.precision.integers.formats import Integers
-from passwright.onnx.precision.integers.grids import Grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of
 from passwright.onnx.precision.integers.operands import Role
+from passwright.onnx.precision.integers.widths import Widths
 from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.editor import Editor
 
@@ -21,7 +20,7 @@ CHOICE = "passwright.choice"
 _Build = Callable[[ir.Node], Any]
 
 
-def switchboard(model: ir.Model, choices: Sequence[tuple[str, Integers]], calibration: Calibration) -> ir.Model:
+def switchboard(model: ir.Model, choices: Sequence[tuple[str, Widths]], calibration: Calibration) -> ir.Model:
     """Each choice is a layer's name and a format. Activations of 16 bits are left as floats."""
     editor = Editor(copy := copy_model(model))
     layers = {layer.name: layer for layer in layers_of(editor.facts)}
@@ -48,13 +47,13 @@ def _branch(result: ir.Value, editor: Editor, node: ir.Node) -> ir.Graph:
     return body
 
 
-def _table(layer: Layer, integers: Integers, calibration: Calibration, editor: Editor) -> _Build:
-    op, grid = editor.op, Grid.of_constant(layer.weight.numpy(), integers.dtype_for(Role.TABLE))
+def _table(layer: Layer, integers: Widths, calibration: Calibration, editor: Editor) -> _Build:
+    op, grid = editor.op, integers.type_for(Role.TABLE).holding(layer.weight.numpy())
     levels = editor.derived(inputs(layer.nodes[0])[0], grid.levels, grid.dtype)
     return lambda node: op.DequantizeLinear(op.Gather(levels, node.inputs[1]), *grid.operands)
 
 
-def _product(layer: Layer, integers: Integers, calibration: Calibration, editor: Editor) -> _Build:
+def _product(layer: Layer, integers: Widths, calibration: Calibration, editor: Editor) -> _Build:
     op, rounded = editor.op, calibration.rounded(layer.name, integers)
     compute, prepared = integers.layer_in_floats(layer, rounded, op), calibration.layers[layer.name]
 

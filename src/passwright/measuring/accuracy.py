@@ -1,0 +1,94 @@
+"""What a user is told of an inexact model's error."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from passwright.backends.toolchains.interface import Cost
+from passwright.base.interval import Interval
+from passwright.base.wording import counted, listed
+from passwright.measuring.metrics import Scores
+from passwright.verification.diagnosis import Attempt, ErrorSource, LayerFormat
+from passwright.verification.verdict import MismatchError, Verification, finite
+
+Source = Literal["device", "emulator", "stand-in"]
+"""Where a case ran. The stand-in is onnxruntime on this CPU, rounding as the device would."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """How far a model with inexact changes is from the original."""
+
+    error: float
+    """The L2 distance of an output from the original's, relative to that one's norm. It is the worst on any case."""
+    max_error: float
+    """The budget."""
+    measured_on: str
+    """The backend that ran the worst case, or "the reference" if the stand-in did."""
+    on_generated_inputs: bool
+    """Whether it was measured without samples of the user's, on inputs that were drawn from the `ranges`."""
+    kept: tuple[str, ...] = ()
+    """The nodes that stay in float32, since a narrower format would overflow or cost too much there."""
+    ranges: Mapping[str, Interval] = field(default_factory=dict)
+    """The lowest and the highest value of each input for which it holds. They are in the model's metadata too."""
+    worst_case: str = ""
+    """The sample or the edge case that shows the error."""
+    edge_error: float | None = None
+    """The worst error on the edge cases, if they have a limit of their own. `error` is then that of the samples."""
+    max_edge_error: float | None = None
+    worst_edge: str = ""
+    metric: str = "l2"
+    """What the errors and the budget are in, if not the L2 distance."""
+    scores: Mapping[str, Scores] = field(default_factory=dict)
+    """For a quantised model, the `cosine`, the `snr` and the `top1` agreement of each output, on held-out samples."""
+    layers: Sequence[LayerFormat] = ()
+    """For a quantised model, the `node`, `op`, `format`, `bytes` and `error` of each layer."""
+    attempts: Sequence[Attempt] = ()
+    """For a quantised model, the `bytes` and the `error` of all that the search tried."""
+    source: Source = "stand-in"
+    """Where the `error` was measured: on the "device", on an "emulator" or on the "stand-in"."""
+    cases_run: Mapping[Source, int] = field(default_factory=dict)
+    """How many cases ran on each of those."""
+    cost: Cost | None = None
+    """The `seconds`, the `memory` and the `size` of the model, with their `source`, if its compiler gives any."""
+
+    @property
+    def is_within_budget(self) -> bool:
+        """On the samples, and on the edge cases."""
+        return self.error <= self.max_error and (self.edge_error or 0) <= (self.max_edge_error or 0)
+
+    def __str__(self) -> str:
+        kept = f"; {counted(len(self.kept), 'node')} kept in float32: {listed(self.kept, 5)}" if self.kept else ""
+        case = f" for {self.worst_case}" if self.worst_case else ""
+        unit = "" if self.metric == "l2" else f" ({self.metric})"
+        text = (
+            f"an error of {self.error:.2g}{unit} on {self.measured_on}{case}, where the budget is {self.max_error:.3g}"
+        )
+        if self.edge_error is not None:
+            text += f", and of {self.edge_error:.2g} for {self.worst_edge}, where it is {self.max_edge_error:.3g}"
+        return text + kept
+
+    def as_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        ranges = {name: list(map(finite, ends)) for name, ends in self.ranges.items()}
+        return vars(self) | {
+            "error": finite(self.error),
+            "edge_error": finite(self.edge_error),
+            "ranges": ranges,
+            "cost": self.cost and vars(self.cost),
+            "scores": {name: each._asdict() | {"snr": finite(each.snr)} for name, each in self.scores.items()},
+            "layers": [each._asdict() | {"error": finite(each.error)} for each in self.layers],
+            "attempts": [each._asdict() | {"error": finite(each.error)} for each in self.attempts],
+        }
+
+
+class BudgetError(MismatchError):
+    """The best model that was found errs too much. It has that one's `accuracy`, and the `causes`, worst first."""
+
+    def __init__(self, accuracy: Accuracy, causes: Sequence[ErrorSource], remedies: Sequence[str]) -> None:
+        self.accuracy, self.causes, self.remedies = accuracy, causes, remedies
+        super().__init__(Verification("different", f"the best model is over the budget, with {accuracy}"), [])
+
+    def __str__(self) -> str:
+        causes = [f"most of it comes from {listed(list(map(str, self.causes)), 8)}"] if self.causes else []
+        return "; ".join([self.verification.reason, *causes, *self.remedies])

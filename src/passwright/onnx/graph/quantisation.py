@@ -1,0 +1,38 @@
+"""Telling whether a model is quantised, and which of its nodes only convert its inputs and outputs."""
+
+import onnx_ir as ir
+
+from passwright.onnx.graph.walk import all_graphs, is_standard
+
+CONVERSIONS = ("Cast", "DequantizeLinear", "QuantizeLinear")
+_ON_GRIDS = ("QGemm", "QLinear", "QuantizeLinear")
+_ON_INTEGERS = ("DequantizeLinear", "Integer", "MatMulNBits", "Quantize", *_ON_GRIDS)
+"""Parts of the names of ops, in the standard and among onnxruntime's own."""
+
+
+def quantised_node(model: ir.Model) -> ir.Node | None:
+    """Find a node that shows the model to be quantised in any way, if only in its weights."""
+    nodes = (node for graph in all_graphs(model) for node in graph)
+    return next((node for node in nodes if any(part in node.op_type for part in _ON_INTEGERS)), None)
+
+
+def has_grids(model: ir.Model) -> bool:
+    """Whether it is quantised statically: it rounds its values to integers, at scales that were fixed ahead."""
+    return any(node.op_type.startswith(_ON_GRIDS) for graph in all_graphs(model) for node in graph)
+
+
+def converts_at_edge(node: ir.Node) -> bool:
+    """Whether nothing but conversions lie between this conversion and an input or an output of the model."""
+    return _converts_an_input(node) or _converts_an_output(node)
+
+
+def _converts_an_input(node: ir.Node) -> bool:
+    if not is_standard(node, *CONVERSIONS) or (source := node.inputs[0]) is None:
+        return False
+    return (maker := source.producer()) is None or _converts_an_input(maker)
+
+
+def _converts_an_output(node: ir.Node) -> bool:
+    if not is_standard(node, *CONVERSIONS):
+        return False
+    return node.outputs[0].is_graph_output() or any(map(_converts_an_output, node.successors()))

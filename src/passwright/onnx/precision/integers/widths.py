@@ -1,0 +1,125 @@
+"""The widths of a node's weights and activations, and the integers that a chip has for each."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx.graph.operators import optional_input
+from passwright.onnx.precision.integers.grids import IntType
+from passwright.onnx.precision.integers.layers import Layer
+from passwright.onnx.precision.integers.operands import Role
+from passwright.onnx.precision.integers.rounding import Rounded
+from passwright.onnx.rewriting.builder import Builder
+from passwright.planning.chips import IntScheme
+
+LayerBuilder = Callable[[ir.Node, ir.Value], Any]
+"""Builds what stands for one of a layer's nodes, on a given input."""
+
+ON_ANY_CPU = IntScheme(saturates=True)
+"""The scheme where no chip states one. Without VNNI, x86 sums pairs of 8-bit products in 16 bits."""
+
+
+def types_by_width(names: tuple[str, ...]) -> dict[int, ir.DataType]:
+    return {dtype.bitwidth: dtype for dtype in (ir.DataType[name.upper()] for name in names)}
+
+
+@dataclass(frozen=True)
+class Widths:
+    """How one node is quantised. With no `activation_bits` it is a layer, computed as `layer_in_floats` says."""
+
+    weight_bits: int
+    activation_bits: int | None
+    block: int = 0
+    """How many weights of a channel share a scale, if not all."""
+    adapts: bool = False
+    """Whether the search may give layers more bits, or activations fewer."""
+    scheme: IntScheme = field(default=ON_ANY_CPU, hash=False)
+    """The integers of the chip that it is for."""
+
+    @property
+    def name(self) -> str:
+        if self.adapts:
+            return f"int{self.weight_bits}"
+        return f"w{self.weight_bits}a{self.activation_bits or 32}" + (f"b{self.block}" if self.block else "")
+
+    @property
+    def largest_weight(self) -> int:
+        """The greatest magnitude of a weight's integers."""
+        is_at_risk = self.scheme.saturates and (self.weight_bits, self.activation_bits) == (8, 8)
+        return self._peak(7 if is_at_risk else self.weight_bits)
+
+    @property
+    def dropped(self) -> int:
+        """By how much a layer's integer sums come out too low, on average."""
+        dropped_bits: Mapping[Any, int] = self.scheme.dropped_bits if self.activation_bits == 16 else {}
+        return int(2 ** dropped_bits.get(f"int{self.weight_bits}", 0)) // 2
+
+    def with_bits(self, weight_bits: int, activation_bits: int | None, block: int = 0) -> Self:
+        """A fixed format for the same chip."""
+        return dataclasses.replace(
+            self, weight_bits=weight_bits, activation_bits=activation_bits, block=block, adapts=False
+        )
+
+    def fits(self, layer: Layer) -> bool:
+        """Whether the layer can have the format."""
+        return not self.block or (layer.is_matrix and layer.width % self.block == 0)
+
+    def size_of(self, layer: Layer) -> float:
+        """The bytes that the layer's weight takes."""
+        if layer.is_table:
+            return layer.weight.size * self.type_for(Role.TABLE).dtype.itemsize
+        return layer.weight.size * (self.weight_bits + (32 / self.block if self.block else 0)) / 8
+
+    def activation_type(self, bits: int) -> IntType:
+        """The chip's widest integers for values that have at most so many bits, or else its narrowest."""
+        dtype = _widest(self.scheme.activations, bits)
+        return IntType(dtype, self._peak(dtype.bitwidth) if dtype.is_signed() and self.scheme.symmetric else None)
+
+    def type_for(self, role: Role) -> IntType:
+        """The integers that stand for an input."""
+        bits = self.activation_bits or 8
+        if role is Role.WEIGHT:
+            return IntType(ir.DataType[f"INT{self.weight_bits}"], self.largest_weight)
+        if role is Role.BIAS:
+            return IntType(ir.DataType.INT32)
+        if role in (Role.FACTOR, Role.GAIN) and self.scheme.factors is not None:
+            dtype = _widest(self.scheme.factors, bits)
+            return IntType(dtype, self._peak(dtype.bitwidth) if dtype.is_signed() else None)
+        # The rows of a table keep their integers once they are looked up.
+        return self.activation_type(self.weight_bits if role is Role.TABLE else bits)
+
+    def weight_from(self, layer: Layer, rounded: Rounded, op: Builder) -> tuple[ir.Value, ...]:
+        """The operands of the weight's DequantizeLinear."""
+        dtype = self.type_for(Role.WEIGHT).dtype.numpy()
+        scales = rounded.scales.ravel() if self.scheme.per_channel else np.array(rounded.scales.max())
+        if self.block:
+            scales = np.ascontiguousarray(np.moveaxis(rounded.scales[0], 0, layer.output_axis))
+        arrays = layer.from_matrices(rounded.levels).astype(dtype), scales, np.zeros(scales.shape, dtype)
+        return tuple(map(op.constant, arrays))
+
+    def weight_attributes(self, layer: Layer) -> Mapping[str, int]:
+        """Those of the weight's DequantizeLinear."""
+        return {"axis": 1 - layer.output_axis, "block_size": self.block} if self.block else {"axis": layer.output_axis}
+
+    def layer_in_floats(self, layer: Layer, rounded: Rounded, op: Builder) -> LayerBuilder:
+        """How to compute the layer with the rounded weight, from floats to floats."""
+        stored = self.weight_from(layer, rounded, op)
+
+        def build(node: ir.Node, x: ir.Value) -> Any:
+            weight = op.DequantizeLinear(*stored, **self.weight_attributes(layer))
+            attributes: dict[str, Any] = dict(node.attributes)
+            return op.build(node.op_type, x, weight, optional_input(node, 2), **attributes)
+
+        return build
+
+    def _peak(self, bits: int) -> int:
+        return min(int(2 ** (bits - 1)) - 1, self.scheme.largest_int16)
+
+
+def _widest(names: tuple[str, ...], bits: int) -> ir.DataType:
+    types = types_by_width(names)
+    return types[max((width for width in types if width <= bits), default=min(types))]
