@@ -103,7 +103,8 @@ class Bounds:
             )
             return _ARITHMETIC["Min"](raised, self[high] if high else Interval(*[attribute(node, "max", math.inf)] * 2))
         if selected := selected_inputs(node):
-            return _hull([*(self[node.inputs[at]] for at in selected), *[_ZERO] * (kind in ("Pad", "Trilu"))])
+            picked = _hull(self[node.inputs[at]] for at in selected)
+            return picked.hull(_ZERO) if kind in ("Pad", "Trilu") else picked
         if kind in ("Cast", "ReduceMean") or (kind, position) == ("TopK", 0):
             return _hull([self[x], _ZERO])  # integers round toward 0
         if kind == "Div" and facts.dtype(x).is_integer():

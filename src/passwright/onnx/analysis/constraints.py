@@ -37,8 +37,10 @@ class Equality(NamedTuple):
 
 def equalities(facts: Facts) -> Iterator[Equality]:
     for node in facts.model.graph:
+        if node.domain:
+            continue
         with contextlib.suppress(Unknown, IndexError):
-            for left, right, broadcasts in [] if node.domain else list(_demands(node, facts)):
+            for left, right, broadcasts in list(_demands(node, facts)):
                 if left != right and not (broadcasts and 1 in (left, right)):
                     yield Equality(node, left, right, broadcasts)
 
@@ -75,15 +77,10 @@ class SizeSolver:
                     self._define(by_graph, right, left, masks)
         by_name = {text: found for text in masks if (found := _spelled(text)) is not None}
         # A decoder's mask covers its cache and its new tokens, but is often read in a way that demands no length.
-        outputs = (
-            (dim for value in facts.model.graph.outputs for dim in facts[value].dims or ()) if len(masks) > 1 else ()
-        )
-        total = next(
-            (dim for dim in outputs if isinstance(dim, Size) and len(sizes.symbols(dim)) == len(dim.terms) == 2), None
-        )
         covering = dict(by_graph)
-        for text in (text for text, is_length in masks.items() if is_length and total is not None):
-            self._define(covering, _symbol(text), total or 0, masks)
+        if len(masks) > 1 and (total := _sum_of_two_sizes(facts)) is not None:
+            for text in filter(masks.get, masks):
+                self._define(covering, sizes.of_atom(sizes.Atom(text, "named")), total, masks)
         self._choices = [by_name | covering, by_graph | by_name, by_graph, {}]
 
     def solutions(self, wanted: Mapping[str, int], fixed: Collection[str]) -> Iterator[dict[str, int]]:
@@ -106,12 +103,7 @@ class SizeSolver:
 
         while isinstance(left, Size) and left.text in definitions:
             left = definitions[left.text]
-        if (
-            not isinstance(left, Size)
-            or left.text not in known
-            or left.text in roots(right)
-            or not roots(right) <= set(known)
-        ):
+        if not isinstance(left, Size) or left.text not in known or not roots(right) <= set(known) - {left.text}:
             return False
         definitions[left.text] = right
         return True
@@ -157,8 +149,10 @@ def _without_shared_terms(left: Dim, right: Dim) -> tuple[Dim, Dim]:
     return (left - Size(shared), right - Size(shared)) if shared else (left, right)
 
 
-def _symbol(text: str) -> Size:
-    return Size({(sizes.Atom(text, "named"),): 1})
+def _sum_of_two_sizes(facts: Facts) -> Size | None:
+    """The first dimension of an output that is a sum of two dynamic sizes, such as `past + new`."""
+    dims = (dim for value in facts.model.graph.outputs for dim in facts[value].dims or ())
+    return next((dim for dim in dims if isinstance(dim, Size) and len(sizes.symbols(dim)) == len(dim.terms) == 2), None)
 
 
 def _spelled(text: str) -> Dim | None:

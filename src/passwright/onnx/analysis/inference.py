@@ -184,7 +184,7 @@ def _reshape(node: ir.Node, facts: Facts) -> Dims:
 def _is_plain_size(entry: Size, facts: Facts) -> bool:
     """Whether it is positive unless a tensor is empty. Otherwise a Reshape may read it as "copy" or "infer"."""
     return entry in facts.origins or all(
-        factor > 0 and all(Size({(atom,): 1}) in facts.origins for atom in monomial)
+        factor > 0 and all(sizes.of_atom(atom) in facts.origins for atom in monomial)
         for monomial, factor in entry.terms.items()
     )
 
@@ -329,7 +329,8 @@ def _reduce(node: ir.Node, facts: Facts) -> Dims:
 @_dims_of("MatMul")
 def _matmul(node: ir.Node, facts: Facts) -> Dims:
     a, b = map(facts.dims, node.inputs)
-    return [*broadcast_dims(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ())]
+    batch_and_rows = [*broadcast_dims(a[:-2], b[:-2]), *a[-2:-1]]
+    return [*batch_and_rows, b[-1]] if len(b) > 1 else batch_and_rows
 
 
 @_dims_of("Gemm")
@@ -403,7 +404,8 @@ def _einsum(node: ir.Node, facts: Facts) -> Dims:
 def _control_flow(node: ir.Node, facts: Facts) -> list[Fact]:
     bodies = [[facts[value] for value in body.outputs] for body in subgraphs(node)]
     if node.op_type != "If":
-        return [Fact(fact.dtype) for fact in bodies[0][node.op_type == "Loop" :]]
+        results = bodies[0][1:] if node.op_type == "Loop" else bodies[0]  # a Loop's body gives its condition first
+        return [Fact(fact.dtype) for fact in results]
     merged = []
     for a, b in zip(*bodies):
         same_rank = a.dims is not None and b.dims is not None and len(a.dims) == len(b.dims)

@@ -87,11 +87,11 @@ Dim = int | Size
 
 
 def named(name: str) -> Size:
-    return _of(Atom(name if name.isidentifier() else f"({name})", "named"))
+    return of_atom(Atom(name if name.isidentifier() else f"({name})", "named"))
 
 
 def unknown(serial: int, *, signed: bool = False) -> Size:
-    return _of(Atom(f"?{serial}", "unknown", least=-math.inf if signed else 0))
+    return of_atom(Atom(f"?{serial}", "unknown", least=-math.inf if signed else 0))
 
 
 def least(dim: Dim) -> float:
@@ -171,8 +171,8 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         rest = a - quotient * b
         if isinstance(rest, int):
             return quotient
-        return quotient + _of(Atom(f"floordiv({rest}, {b})", "floordiv", (rest, b), _sign_bound(rest)))
-    return _of(Atom(f"floordiv({a}, {b})", "floordiv", (a, b), min(_sign_bound(a), _sign_bound(b))))
+        return quotient + of_atom(Atom(f"floordiv({rest}, {b})", "floordiv", (rest, b), _sign_bound(rest)))
+    return of_atom(Atom(f"floordiv({a}, {b})", "floordiv", (a, b), min(_sign_bound(a), _sign_bound(b))))
 
 
 def product(dims: Sequence[Dim]) -> Dim:
@@ -185,7 +185,7 @@ def product(dims: Sequence[Dim]) -> Dim:
 def estimate(dim: Dim, nominal: int, given: Mapping[str, int] | None = None) -> int:
     """The size if each number that is open were as `given`, by its text, or else `nominal`."""
 
-    def of_atom(atom: Atom) -> int:
+    def value_of(atom: Atom) -> int:
         if given and atom.text in given:
             return given[atom.text]
         known = [estimate(argument, nominal, given) for argument in atom.arguments]
@@ -193,15 +193,15 @@ def estimate(dim: Dim, nominal: int, given: Mapping[str, int] | None = None) -> 
             return known[0] // (known[1] or 1)
         return (min if atom.kind == "min" else max)(known, default=nominal)
 
-    return sum(factor * math.prod(map(of_atom, monomial)) for monomial, factor in _terms(dim).items())
+    return sum(factor * math.prod(map(value_of, monomial)) for monomial, factor in _terms(dim).items())
 
 
 def symbols(dim: Dim) -> set[Atom]:
     """The dimensions and unknown numbers that a size is made from."""
-    atoms = dim.atoms() if isinstance(dim, Size) else ()
-    return {
-        leaf for atom in atoms for leaf in (set().union(*map(symbols, atom.arguments)) if atom.arguments else [atom])
-    }
+    if not isinstance(dim, Size):
+        return set()
+    leaves = {atom for atom in dim.atoms() if not atom.arguments}
+    return leaves.union(*(symbols(argument) for atom in dim.atoms() for argument in atom.arguments))
 
 
 def _sign_bound(dim: Dim) -> float:
@@ -215,10 +215,10 @@ def _arguments(dim: Dim, kind: Kind) -> tuple[Dim, ...]:
 
 def _function(kind: Kind, arguments: set[Dim], bound: float) -> Size:
     ordered = tuple(sorted(arguments, key=str))
-    return _of(Atom(f"{kind}({', '.join(map(str, ordered))})", kind, ordered, bound))
+    return of_atom(Atom(f"{kind}({', '.join(map(str, ordered))})", kind, ordered, bound))
 
 
-def _of(atom: Atom) -> Size:
+def of_atom(atom: Atom) -> Size:
     return Size({(atom,): 1})
 
 

@@ -101,7 +101,8 @@ def _looked_up(
     (batch, width), op, ones = sizes, editor.op, (1,) * (rank - len(table.shape))
     single, shape = (*ones, *table.rows.shape[1:]), (*ones, *table.shape)
     axes = [axis for axis, (one, all_) in enumerate(zip(single, shape)) if one != all_]
-    has_rows = [(single[axis], shape[axis]) for axis in axes] == [(1, width)] * (width > 1)
+    changes = [(single[axis], shape[axis]) for axis in axes]
+    has_rows = changes == [(1, width)] if width > 1 else not changes
     if not has_rows or (batch > 1 and (not rank or single[0] not in (1, batch) or axes == [0])):
         maker = table.value.producer()
         what = f"the {maker.op_type} '{label(maker)}'" if maker else f"the input '{table.value.name}'"

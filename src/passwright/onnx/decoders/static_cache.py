@@ -97,8 +97,9 @@ class StaticCache(Edit):
         mask = values[decoder.mask.name] if decoder.mask else _new_input("attention_mask", editor)
         positions.shape, mask.shape = ir.Shape([batch, self.width]), ir.Shape([batch, self.capacity])
         look_up(tables, positions, (batch, self.width), editor, editor.facts)
-        for node in () if roles.is_masked else softmaxes:
-            self._mask(node, mask, batch, editor)
+        if not roles.is_masked:
+            for node in softmaxes:
+                self._mask(node, mask, batch, editor)
         for cache in roles.caches:
             newest = editor.insert(None, "Slice", cache.output, starts=[-self.width], ends=[2**62], axes=[cache.axis])
             editor.set_output(cache.output, newest)
@@ -125,8 +126,9 @@ class StaticCache(Edit):
         graph = model.graph
         inputs, outputs = ({value.name: value for value in side} for side in (graph.inputs, graph.outputs))
         kept = {outputs[each.output]: inputs[each.input.name] for each in state.carried if each.is_kept}
-        for output, fed in kept.items() if self.computes_kept else ():
-            redirect_uses(fed, output)
+        if self.computes_kept:
+            for output, fed in kept.items():
+                redirect_uses(fed, output)
         graph.outputs[:] = [v for v in graph.outputs if not is_idle(v) and (self.computes_kept or v not in kept)]
         DeadCode().run(model)
         put_in_order(model)

@@ -204,7 +204,8 @@ def _respelled(node: ir.Node, op: Builder, version: int) -> tuple[list[ir.Value 
 
     now, then = schema(node.op_type, "", op.opset), schema(node.op_type, "", version)
     if now is None or then is None or not _is_available(node, op.facts, version):
-        raise refusal(f"that has no such op{' for its dtype' * (then is not None)}, and no lowering applies")
+        lacking = "no such op" if then is None else "no such op for its dtype"
+        raise refusal(f"that has {lacking}, and no lowering applies")
     operands, attributes = list(node.inputs), dict[str, Any](node.attributes)
     if now.since_version == then.since_version:
         return operands, attributes

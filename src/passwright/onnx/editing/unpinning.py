@@ -149,7 +149,7 @@ class _Repairs:
     def _freed_factors(self, dim: Dim) -> list[Dim]:
         if not isinstance(dim, Size) or len(dim.terms) > 1:
             return [dim] if self._is_freed(dim) else []
-        return [factor for atom in dim.atoms() if self._is_freed(factor := Size({(atom,): 1}))]
+        return [factor for atom in dim.atoms() if self._is_freed(factor := sizes.of_atom(atom))]
 
     def _expand(self, node: ir.Node) -> None:
         target, source = list(self._facts.elements(node.inputs[1])), self._op.dims(node.inputs[0])

@@ -184,9 +184,11 @@ def _expose(proto: onnx.ModelProto, names: Collection[str] | None) -> list[str]:
 
 def _force(proto: onnx.ModelProto, forced: Values) -> Values:
     """Make nodes read these values from new inputs, and return what to feed those."""
-    made = {name for node in proto.graph.node for name in node.output} if forced else set()
+    if not forced:
+        return {}
+    made = {name for node in proto.graph.node for name in node.output}
     stand_ins = {}
-    for node in proto.graph.node if forced else ():
+    for node in proto.graph.node:
         for position, name in enumerate(node.input):
             if name in made and isinstance(given := forced.get(name), np.ndarray) and given.dtype.kind in "biuf":
                 node.input[position] = f"{name} (forced)"

@@ -26,24 +26,22 @@ def seeds_for(model: ir.Model, original: ir.Model) -> dict[str, int]:
     No random op may be in a function, where two calls would share its seed.
     """
     names = list(map(_output_name, random_nodes(model)))
-    if names and original.functions:
+    if not names:
+        return {}
+    if original.functions:
         inline_functions(original := copy_model(original))
-    twins = set(map(_output_name, random_nodes(original))) if names else set()
+    twins = set(map(_output_name, random_nodes(original)))
     unclaimed = iter(() if twins.issuperset(names) else [name for name in _drawing(original) if name not in names])
     return {name: zlib.crc32((name if name in twins else next(unclaimed, name)).encode()) % 2**24 for name in names}
 
 
 def plant_seeds(proto: onnx.ModelProto, seeds: dict[str, int]) -> None:
-    for node in (node for graph in nested_protos(proto.graph) for node in graph.node) if seeds else ():
-        if (
-            node.op_type in RANDOM_OPS
-            and node.output[0] in seeds
-            and all(each.name != "seed" for each in node.attribute)
-        ):
-            seed = seeds[node.output[0]]
-            node.attribute.append(
-                onnx.helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
-            )
+    if not seeds:
+        return
+    for node in (node for graph in nested_protos(proto.graph) for node in graph.node if node.op_type in RANDOM_OPS):
+        if node.output[0] in seeds and all(each.name != "seed" for each in node.attribute):
+            kind = int if node.op_type == "Dropout" else float
+            node.attribute.append(onnx.helper.make_attribute("seed", kind(seeds[node.output[0]])))
 
 
 def seeded(model: ir.Model) -> ir.Model:

@@ -54,7 +54,8 @@ def _cycle(root: ir.Graph) -> str:
     try:
         graphlib.TopologicalSorter(edges).prepare()
     except graphlib.CycleError as error:
-        return " -> ".join(map(label, error.args[1][:8])) + " -> ..." * (len(error.args[1]) > 8)
+        start = " -> ".join(map(label, error.args[1][:8]))
+        return f"{start} -> ..." if len(error.args[1]) > 8 else start
     return "through a subgraph"
 
 

@@ -77,7 +77,9 @@ def _graphs(proto: onnx.ModelProto) -> Iterator[Any]:
 
 
 def _declared(graph: Any) -> list[onnx.ValueInfoProto]:
-    return [*graph.value_info, *((*graph.input, *graph.output) if isinstance(graph, onnx.GraphProto) else ())]
+    if isinstance(graph, onnx.GraphProto):
+        return [*graph.value_info, *graph.input, *graph.output]
+    return list(graph.value_info)
 
 
 def _foreign_values(graph: Any) -> list[onnx.ValueInfoProto]:

@@ -261,5 +261,6 @@ def model_digest(model: ir.Model, *, with_weights: bool) -> str:
     """Equal for equal models, across processes."""
     large = large_weights(model)
     parts = [skeleton(model, "", dict.fromkeys(large, 0)).SerializeToString(deterministic=True)]
-    parts += [repr(weights.content(tensor)).encode() for tensor in large.values() if with_weights]
+    if with_weights:
+        parts += [repr(weights.content(tensor)).encode() for tensor in large.values()]
     return weights.digest_of(iter(parts)).hex()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -144,19 +145,25 @@ def mirror(node: ir.Node, op: Builder) -> Replacement:
 @lowering_rule("Max", "Min")
 def extreme_as_clip(node: ir.Node, op: Builder) -> Replacement:
     """Max(x, c) and Min(x, c), for a number c, are a Clip."""
-    given = operands(node, op)
-    for x, other in (given, given[::-1]) if len(given) == 2 else ():
-        if (bound := scalar(other, op, beside=x)) is not None and not math.isnan(bound):
+    for x, bound in _with_a_number(node, op):
+        if not math.isnan(bound):
             low, high = (bound, math.inf) if node.op_type == "Max" else (-math.inf, bound)
             return op.Clip(x, min=low, max=high)
     return None
 
 
+def _with_a_number(node: ir.Node, op: Builder) -> Iterator[tuple[ir.Value, float]]:
+    """For a node with two float operands, each one whose partner is a constant number, with that number."""
+    if len(given := operands(node, op)) == 2:
+        for x, other in (given, given[::-1]):
+            if (number := scalar(other, op, beside=x)) is not None:
+                yield x, number
+
+
 @lowering_rule("Max")
 def max_as_relu(node: ir.Node, op: Builder) -> Replacement:
     """Max(x, 0) = Relu(x)."""
-    given = operands(node, op)
-    zeros = [x for x, other in ((given, given[::-1]) if len(given) == 2 else ()) if scalar(other, op, beside=x) == 0]
+    zeros = [x for x, number in _with_a_number(node, op) if number == 0]
     return op.Relu(zeros[0]) if zeros else None
 
 

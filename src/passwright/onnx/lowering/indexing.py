@@ -129,7 +129,7 @@ def slice_as_split(node: ir.Node, op: Builder) -> Replacement:
             return None
         parts = [part for part in (kept.start, len(kept), op.dims(x)[axis] - kept.stop) if part]
         if len(parts) > 1:
-            x = op.Split(x, split=parts, axis=axis, outputs=len(parts))[kept.start > 0]
+            x = op.Split(x, split=parts, axis=axis, outputs=len(parts))[1 if kept.start else 0]
     return x
 
 

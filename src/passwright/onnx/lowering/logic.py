@@ -52,8 +52,10 @@ def nan_as_unequal(node: ir.Node, op: Builder) -> Replacement:
 def logic_as_arithmetic(node: ir.Node, op: Builder) -> Replacement:
     """On 0 and 1, And is a product, Or a sum, Xor a difference, and Not is 1 - x."""
     numbers = [op.Cast(value, to=_INT32) for value in node.inputs]
-    combine = {"And": op.Mul, "Or": op.Add}.get(node.op_type, op.Sub)
-    return op.Cast(combine(*[1] * (node.op_type == "Not"), *numbers), to=_BOOL)
+    if node.op_type == "Not":
+        return op.Cast(op.Sub(1, *numbers), to=_BOOL)
+    combine = {"And": op.Mul, "Or": op.Add, "Xor": op.Sub}[node.op_type]
+    return op.Cast(combine(*numbers), to=_BOOL)
 
 
 @lowering_rule("Where")

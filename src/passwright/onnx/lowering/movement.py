@@ -67,9 +67,10 @@ def reshape_as_squeeze_or_flatten(node: ir.Node, op: Builder) -> Replacement:
     """A reshape that makes a matrix is a Flatten, and one that adds or drops axes of 1 an Unsqueeze or a Squeeze."""
     x = inputs(node)[0]
     source, wanted = op.dims(x), op.dims(node.outputs[0])
-    for axis in range(len(source) + 1) if node.op_type != "Flatten" else ():
-        if wanted == (sizes.product(source[:axis]), sizes.product(source[axis:])):
-            return op.Flatten(x, axis=axis)
+    if node.op_type != "Flatten":
+        for axis in range(len(source) + 1):
+            if wanted == (sizes.product(source[:axis]), sizes.product(source[axis:])):
+                return op.Flatten(x, axis=axis)
     made = reshaped(x, source, wanted, op)
     return None if made_by(made, node.op_type) else made
 
@@ -196,8 +197,8 @@ def mirror_pad_as_slices(node: ir.Node, op: Builder) -> Replacement:
         elif isinstance(dim := op.dims(x)[axis], int) and max(before, after) >= dim:
             return None
         else:
-            first = [op.Slice(x, [before], [0], [axis], [-1])] * (before > 0)
-            last = [op.Slice(x, [-2], [-2 - after], [axis], [-1])] * (after > 0)
+            first = [op.Slice(x, [before], [0], [axis], [-1])] if before else []
+            last = [op.Slice(x, [-2], [-2 - after], [axis], [-1])] if after else []
         x = op.Concat(*first, x, *last, axis=axis)
     return x
 

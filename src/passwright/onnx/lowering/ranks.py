@@ -29,8 +29,9 @@ def has_high_rank(node: ir.Node, facts: Facts) -> bool:
 def _high_rank_result(node: ir.Node, op: Builder) -> tuple[Dim, ...]:
     if not has_high_rank(node, op.facts):
         raise Unknown(f"its ranks are at most {_LOW_RANK}")
-    for value in filter(None, (*node.inputs, *node.outputs)) if op.opset < 14 else ():
-        static(op.dims(value))  # Reshape would read the size of an empty axis as "copy this axis"
+    if op.opset < 14:
+        for value in filter(None, (*node.inputs, *node.outputs)):
+            static(op.dims(value))  # Reshape would read the size of an empty axis as "copy this axis"
     return op.dims(node.outputs[0])
 
 
@@ -43,8 +44,8 @@ def _viewed(x: ir.Value, dims: Sequence[Dim], node: ir.Node, op: Builder) -> Any
 
 def _around(dims: Sequence[Dim], first: int, last: int) -> list[Dim]:
     """The shape in which the axes from `first` to `last` are axis 1."""
-    behind = product(dims[last + 1 :])
-    return [product(dims[:first]), product(dims[first : last + 1]), *[behind] * (behind != 1)]
+    shape = [product(dims[:first]), product(dims[first : last + 1]), product(dims[last + 1 :])]
+    return shape[:2] if shape[2] == 1 else shape
 
 
 def _runs(dims: Sequence[Dim], keys: Sequence[Hashable]) -> list[list[int]]:
@@ -108,11 +109,12 @@ def transpose_at_low_rank(node: ir.Node, op: Builder) -> Replacement:
 
     if 1 < len(goal) <= _LOW_RANK:
         x = op.Transpose(_viewed(x, [size([run]) for run in order], node, op), perm=list(map(order.index, goal)))
-    for place, run in enumerate(goal) if len(goal) > _LOW_RANK else ():
-        if (now := order.index(run)) != place:
-            parts = order[:place], order[place:now], [run], order[now + 1 :]
-            x = op.Transpose(_viewed(x, list(map(size, parts)), node, op), perm=[0, 2, 1, 3])
-            order.insert(place, order.pop(now))
+    if len(goal) > _LOW_RANK:
+        for place, run in enumerate(goal):
+            if (now := order.index(run)) != place:
+                parts = order[:place], order[place:now], [run], order[now + 1 :]
+                x = op.Transpose(_viewed(x, list(map(size, parts)), node, op), perm=[0, 2, 1, 3])
+                order.insert(place, order.pop(now))
     return _viewed(x, wanted, node, op)
 
 
@@ -172,7 +174,7 @@ def resize_axes_at_low_rank(node: ir.Node, op: Builder) -> Replacement:
                 _viewed(x, shape, node, op), starts=[start], ends=[end], axes=[1], steps=[step] if step != 1 else None
             )
         elif node.op_type == "Pad" and any(amounts := pad_amounts(node, op.facts)[axis]):
-            pads = [amount * (at == 1) for amount in amounts for at in range(len(shape))]
+            pads = [amount if at == 1 else 0 for amount in amounts for at in range(len(shape))]
             fill = optional_input(node, 2) or attribute(node, "value")
             x = op.Pad(_viewed(x, shape, node, op), pads=pads, value=fill, mode=attribute(node, "mode"))
         elif node.op_type == "Expand" and dims[axis] != size:

@@ -164,9 +164,8 @@ class OnnxChains(ChainSearch[_Trial]):
     """Builds the nodes that are tried."""
 
     def lowerings_for(self, node: ir.Node) -> list[Rule]:
-        return [
-            rule for rule in self.rules if op_name(node) in (rule.roots or ([] if subgraphs(node) else [node.op_type]))
-        ]
+        takes_any_rule = not node.domain and not subgraphs(node)
+        return [rule for rule in self.rules if op_name(node) in rule.roots or (takes_any_rule and not rule.roots)]
 
     def try_rule(self, rule: Rule, node: ir.Node) -> _Trial | None:
         if (trial := _Trial(rule, node, self.op)).values:
@@ -218,6 +217,8 @@ def _applied(rule: Rule, node: ir.Node, op: Builder) -> list[ir.Value | None]:
         returned = rule.apply(node, op) if op_name(node) in (rule.roots or [node.op_type]) else None
     except Unknown:
         return []
-    values = list(returned) if isinstance(returned, Sequence) else [returned] * (returned is not None)
+    if returned is None:
+        return []
+    values = list(returned) if isinstance(returned, Sequence) else [returned]
     in_use = [at for at, output in enumerate(node.outputs) if output.uses() or output.is_graph_output()]
     return values if all(at < len(values) and values[at] is not None for at in in_use) else []

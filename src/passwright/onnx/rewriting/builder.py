@@ -90,8 +90,8 @@ class Builder:
         """A node of an op type that is given as text."""
         found = schema(op_type, domain, self.facts.opsets.get(domain, 1))
         inputs = list(given)
-        for name, (position, since) in MOVED_TO_INPUT.get(op_type, {}).items() if not domain else ():
-            if self.opset >= since and attributes.get(name) is not None:
+        for name, (position, since) in MOVED_TO_INPUT.get(op_type, {}).items():
+            if not domain and self.opset >= since and attributes.get(name) is not None:
                 inputs += [None] * (position + 1 - len(inputs))
                 inputs[position] = attributes.pop(name)
         while inputs and inputs[-1] is None:

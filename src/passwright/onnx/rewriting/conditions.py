@@ -75,7 +75,9 @@ def feeds(node: ir.Node, is_sought: Callable[[ir.Node, int], bool]) -> bool:
     pending, seen = [node], {node}
     while pending and len(seen) < _SEARCHED:
         for value in pending.pop(0).outputs:
-            for user, position in value.uses() if use_count(value) < _SEARCHED else ():
+            if use_count(value) >= _SEARCHED:
+                continue
+            for user, position in value.uses():
                 if is_sought(user, position):
                     return True
                 if user not in seen and user.op_type not in _BLURRING:

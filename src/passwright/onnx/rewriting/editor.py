@@ -96,7 +96,8 @@ class Editor:
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
         if (old := node.inputs[position]) is not value:
-            self._released += [] if old is None else [old]
+            if old is not None:
+                self._released.append(old)
             set_input(node, position, value)
 
     def set_output(self, old: ir.Value, new: ir.Value) -> None:

@@ -63,7 +63,8 @@ def patch_for(node: ir.Node, returned: Any) -> Patch:
         if value.graph is not None or producer in nodes:
             continue
         if producer is None:
-            constants.update({value: None} if value.const_value is not None else {})
+            if value.const_value is not None:
+                constants[value] = None
         elif ready:
             nodes[producer] = None
         else:
@@ -195,7 +196,8 @@ class Replacer:
                 else:
                     constant.name = self._value_names.claim(constant.name or f"{node.outputs[0].name}_constant")
                 graph.initializers.add(constant)
-                self._pool(graph).update({key: constant} if key else {})
+                if key:
+                    self._pool(graph)[key] = constant
         if stored is not constant:
             constant.replace_all_uses_with(stored)
         return stored

@@ -12,7 +12,7 @@ from passwright.passes.errors import Unknown
 
 _CONTINUOUS = (UNARY - {"Ceil", "Floor", "Round", "Sign", "ThresholdedRelu"}) | REDUCTIONS | RESHAPES | frozenset(
     """Add AveragePool BatchNormalization Clip Col2Im Concat ConcatFromSequence CumSum DFT DepthToSpace Det Div Einsum
-    Expm1 GeGLU GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample Identity IsInf IsNaN LRN Log1p LpNormalization
+    Expm1 GeGLU GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample Identity LRN Log1p LpNormalization
     LpPool Max MaxPool Mean MeanVarianceNormalization Min Mul Optional OptionalGetElement PRelu Pow RotaryEmbedding STFT
     SequenceAt SequenceConstruct SequenceInsert SpaceToDepth Sub Sum SwiGLU Transpose Where com.microsoft:BiasGelu
     com.microsoft:FastGelu com.microsoft:Gelu com.microsoft:QuickGelu com.microsoft:RotaryEmbedding""".split()  # noqa: SIM905
@@ -28,11 +28,11 @@ _CONTINUOUS_IN_DATA = frozenset(
 _ENDS = frozenset(
     """Attention Conv ConvTranspose EyeLike GRU Gemm GroupNormalization InstanceNormalization LSTM LayerNormalization
     LogSoftmax MatMul RMSNormalization RNN RandomNormalLike RandomUniformLike Shape Size Softmax
-    SimplifiedLayerNormalization
+    IsInf IsNaN SimplifiedLayerNormalization
     com.microsoft:Attention com.microsoft:GroupQueryAttention com.microsoft:MatMulNBits com.microsoft:MultiHeadAttention
     com.microsoft:SkipLayerNormalization com.microsoft:SkipSimplifiedLayerNormalization""".split()  # noqa: SIM905
 )
-"""These read only a shape, or sum many elements, after which no value sits exactly on a step."""
+"""These read only a shape or whether a number is finite, or sum many elements, after which none is on a step."""
 
 
 def require_smooth_users(node: ir.Node, op: Builder) -> None:
@@ -87,17 +87,19 @@ def _users(value: ir.Value, op: Builder, owners: dict[ir.Graph, ir.Node]) -> tup
         if kind in ("If", "Loop", "Scan"):
             onward += [*user.outputs, *(each for body in subgraphs(user) for each in body.inputs)]
         elif kind in ("ArgMax", "ArgMin", "TopK") and op.facts[value].dtype in WIDE_FLOATS:
-            onward += user.outputs[: kind == "TopK"]  # near ties are common only among narrow floats
+            if kind == "TopK":  # its values move; near ties, which move an index, are common only among narrow floats
+                onward.append(user.outputs[0])
         elif kind in ("Cast", "CastLike"):
-            if position == 0 and not (
-                (dtype := op.facts[user.outputs[0]].dtype) and dtype.is_floating_point() and dtype.bitwidth > 8
-            ):
+            if position > 0:  # only its dtype is read
+                continue
+            dtype = op.facts[user.outputs[0]].dtype
+            if not (dtype and dtype.is_floating_point() and dtype.bitwidth > 8):
                 return user, []
-            onward += user.outputs[: position == 0]
-        elif kind in _CONTINUOUS or (
-            kind in _CONTINUOUS_IN_DATA and (position == 0 or kind not in ("Resize", "Upsample"))
-        ):
-            onward += user.outputs[: kind not in ("IsInf", "IsNaN") and len(user.outputs)]
+            onward += user.outputs
+        elif kind in ("Resize", "Upsample") and position > 0:
+            return user, []
+        elif kind in _CONTINUOUS or kind in _CONTINUOUS_IN_DATA:
+            onward += user.outputs
         elif kind not in _ENDS:
             return user, []
     return None, [each for each in onward if (dtype := op.facts[each].dtype) is None or dtype.is_floating_point()]

@@ -99,10 +99,8 @@ class OnnxSite(NamedTuple):
 
 def _spelled(dim: Size, symbols: dict[str, int]) -> str:
     """The size as arithmetic on plain names, which the generator of inputs can read."""
-    terms = (
-        "*".join(
-            [str(factor)] * (factor != 1 or not atoms) + [f"d{symbols.setdefault(a.text, len(symbols))}" for a in atoms]
-        )
-        for atoms, factor in dim.terms.items()
-    )
+    terms = []
+    for atoms, factor in dim.terms.items():
+        names = [f"d{symbols.setdefault(atom.text, len(symbols))}" for atom in atoms]
+        terms.append("*".join(names if factor == 1 and atoms else [str(factor), *names]))
     return " + ".join(terms)

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from passwright.onnx.analysis.sizes import Atom, Dim, Size, least
+from passwright.onnx.analysis.sizes import Atom, Dim, Size, least, of_atom
 from passwright.onnx.rewriting.builder import Builder
 from passwright.passes.errors import Unknown
 
@@ -87,8 +87,10 @@ class SizeBuilder:
             return self._function(size.atom)
         terms = []
         for monomial, factor in size.terms.items():
-            factors = [self.vector([Size({(atom,): 1})]) for atom in monomial]
-            terms.append(functools.reduce(op.Mul, factors + [self.vector([factor])] * (factor != 1 or not factors)))
+            factors = [self.vector([of_atom(atom)]) for atom in monomial]
+            if factor != 1 or not factors:
+                factors.append(self.vector([factor]))
+            terms.append(functools.reduce(op.Mul, factors))
         return functools.reduce(op.Add, terms)
 
     def _function(self, atom: Atom) -> Any:

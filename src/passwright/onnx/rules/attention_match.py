@@ -1,5 +1,6 @@
 """Recognising attention and rotary embeddings by what they compute, for the rules that fuse them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -146,10 +147,10 @@ def _leads_to_product(value: ir.Value | None, reach: int) -> bool:
 
 
 def _unscaled(value: ir.Value, op: Builder) -> tuple[ir.Value, float]:
-    node = private_to(value, "Div", "Mul")
-    for x, other in both_ways(node) if node else ():
-        if node and (factor := scalar(other, op, beside=x)) and factor > 0:
-            return x, factor if node.op_type == "Mul" else 1 / factor
+    if node := private_to(value, "Div", "Mul"):
+        for x, other in both_ways(node):
+            if (factor := scalar(other, op, beside=x)) and factor > 0:
+                return x, factor if node.op_type == "Mul" else 1 / factor
     return value, 1.0
 
 
@@ -247,11 +248,11 @@ def match_rotary(node: ir.Node, op: Builder) -> Rotary:
     for straight, turned in both_ways(node):
         if not (first := private_to(straight, "Mul")) or not (second := private_to(turned, "Mul")):
             break
-        for rotated, sin in both_ways(second):
-            for x, cos in both_ways(first) if (swap := private_to(rotated, "Concat")) else ():
-                if swap and _swaps_halves(swap, x, op) and op.dims(node.outputs[0]) == op.dims(x):
-                    require_smooth_users(node, op)
-                    return Rotary(x, _half_table(cos, x, op), _half_table(sin, x, op))
+        for (rotated, sin), (x, cos) in itertools.product(both_ways(second), both_ways(first)):
+            swap = private_to(rotated, "Concat")
+            if swap and _swaps_halves(swap, x, op) and op.dims(node.outputs[0]) == op.dims(x):
+                require_smooth_users(node, op)
+                return Rotary(x, _half_table(cos, x, op), _half_table(sin, x, op))
     raise Unknown("it does not add a product to one with the halves swapped")
 
 

@@ -89,8 +89,9 @@ def fuse_gelu(node: ir.Node, op: Builder) -> Replacement:
 
 def _curve_in(gate: ir.Value, op: Builder) -> ir.Node | None:
     """The Erf or Tanh in `curve + 1`."""
-    pairs = both_ways(add) if (add := private_to(gate, "Add")) else ()
-    return next((private_to(a, "Erf", "Tanh") for a, b in pairs if scalar(b, op, beside=a) == 1), None)
+    if not (add := private_to(gate, "Add")):
+        return None
+    return next((private_to(a, "Erf", "Tanh") for a, b in both_ways(add) if scalar(b, op, beside=a) == 1), None)
 
 
 def _is_cubic(factors: list[ir.Value], x: ir.Value, op: Builder) -> bool:

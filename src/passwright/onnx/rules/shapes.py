@@ -77,7 +77,9 @@ def _spared(root: ir.Node, kept: Container[object] = (), ignored: Container[obje
     """How many nodes would go with `root`."""
     gone = [root]
     for node in gone:
-        for value in reads(node) if len(gone) < _DEEPEST and node.op_type != "Shape" else ():
+        if len(gone) >= _DEEPEST or node.op_type == "Shape":
+            continue
+        for value in reads(node):
             maker = value.producer()
             if maker is None or maker in gone or maker in kept or len(maker.outputs) > 1 or use_count(value) > _DEEPEST:
                 continue

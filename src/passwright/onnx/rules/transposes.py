@@ -33,7 +33,9 @@ class CancelTransposes(Pass):
         facts, editor, seen = facts_about(model), None, set[tuple[ir.Node, tuple[int, ...]]]()
         for start in [node for node in model.graph if is_standard(node, "Transpose") and model.ir_version >= 4]:
             perm = tuple(attribute(start, "perm", ()))
-            for user in start.outputs[0].consumers() if perm and start.graph is not None else ():
+            if not perm or start.graph is None:
+                continue
+            for user in start.outputs[0].consumers():
                 if (user, perm) in seen or user.graph is not model.graph or start.outputs[0] not in _data(user, facts):
                     continue
                 region = _Region(user, perm, facts)
@@ -83,13 +85,17 @@ class _Region:
         gain = 0
         for value in (value for value in self._entering if self._facts.tensor(value) is None):
             maker, is_private = made_by(value, "Transpose"), not self._leaves(value)
-            gain += is_private if maker and self._is(maker, self._perm) else 0 if maker and is_private else -1
+            if maker is None or not (is_private or self._is(maker, self._perm)):
+                gain -= 1
+            elif is_private and self._is(maker, self._perm):
+                gain += 1
         for value in (value for node in self.nodes for value in node.outputs):
             outside = self._leaves(value)
             undoing = [user for user in outside if user and self._is(user, self._inverse)]
-            gain += len(undoing) - (
-                len(undoing) < len(outside) and not (len(outside) == 1 and self._is(outside[0], None))
-            )
+            gain += len(undoing)
+            merges = len(outside) == 1 and self._is(outside[0], None)
+            if len(undoing) < len(outside) and not merges:
+                gain -= 1
         return gain
 
     def can_turn(self) -> bool:
@@ -133,7 +139,8 @@ class _Region:
 
     def _leaves(self, value: ir.Value) -> list[ir.Node | None]:
         """Its readers outside the region. None is the graph's caller."""
-        return [*(user for user in value.consumers() if user not in self.nodes), *[None] * value.is_graph_output()]
+        outside: list[ir.Node | None] = [user for user in value.consumers() if user not in self.nodes]
+        return [*outside, None] if value.is_graph_output() else outside
 
     @staticmethod
     def _is(node: ir.Node | None, perm: tuple[int, ...] | None) -> bool:
