@@ -174,7 +174,9 @@ def _joined_with_users(predecessors: Edges, lanes: Sequence[int]) -> list[int]:
         return False
 
     for node in reversed(range(len(lanes))):
-        for user in successors[node] if lanes[node] != FALLBACK else ():
+        if lanes[node] == FALLBACK:
+            continue
+        for user in successors[node]:
             pair = {parts.find(node), parts.find(user)}
             if lanes[user] != FALLBACK and len(pair) == 2 and not would_close_a_cycle(pair):
                 users, end = set().union(*map(leaving.pop, pair)), max(last[part] for part in pair)

@@ -84,7 +84,7 @@ def _read(tree: ast.expr) -> Pattern:
             )
         case ast.Call(function, arguments, keywords):
             open_ended = bool(arguments) and ast.unparse(arguments[-1]) == "..."
-            inputs = tuple(map(_read, arguments[: len(arguments) - open_ended]))
+            inputs = tuple(map(_read, arguments[:-1] if open_ended else arguments))
             types = tuple(each.strip("'") for each in ast.unparse(function).split(" | "))
             if any(isinstance(part, ast.Name) for each in keywords for part in ast.walk(each)):
                 raise ValueError(f"an attribute in {text} is no literal; to read one, name the op with :=")

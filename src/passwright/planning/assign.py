@@ -73,7 +73,9 @@ def objection(backend: Support, op: Op) -> Objection | None:
     if barred := op.barred():
         return Objection(barred)
     verdict = backend.check(op)
-    inner = [*op.nested_ops(), *(() if backend.lists_op(op) else op.called_ops())]
+    inner = list(op.nested_ops())
+    if not backend.lists_op(op):
+        inner += op.called_ops()
     if not inner:
         return None if verdict else Objection(verdict.reason, frozenset((op.type,)))
     refused = [] if verdict else [(op.type, verdict.reason)]
@@ -189,8 +191,10 @@ def assign(view: GraphView, target: Target[Support]) -> Assignment:
         for unit, (members, first) in enumerate(zip(units.members, assignment.lanes)):
             if first == FALLBACK:
                 options.append([])
+            elif unit in assignment.pinned:
+                options.append([first])
             else:
-                later = () if unit in assignment.pinned else range(first + 1, len(target.backends))
+                later = range(first + 1, len(target.backends))
                 options.append([first, *(lane for lane in later if not refusals(members, lane))])
         return options
 

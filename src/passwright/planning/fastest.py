@@ -33,7 +33,7 @@ def fastest(view: GraphView, assignment: Assignment, costs: Costs) -> Scheduled:
         return moving + (0 if new == FALLBACK else costs.speeds[new].crossing_ms / 1000)
 
     options = [
-        [*lanes, *[FALLBACK] * (not lanes or not assignment.is_held(unit))]
+        lanes if lanes and assignment.is_held(unit) else [*lanes, FALLBACK]
         for unit, lanes in enumerate(assignment.options)
     ]
     none = assignment.scheduled([lanes[-1] for lanes in options])

@@ -101,13 +101,14 @@ class Plan(Displayable):
 
     def save(self, path: StrPath) -> None:
         """Write the plan as JSON, for `load_plan`."""
-        save_plan(self._placements(), path)
-
-    def _placements(self) -> Placements:
-        return Placements(self.placement, {name: plan._placements() for name, plan in self.inner.items()})  # noqa: SLF001
+        save_plan(_placements(self), path)
 
     def __repr__(self) -> str:
         return f"<Plan: {explain.headline(self.placement)}>"
+
+
+def _placements(plan: Plan) -> Placements:
+    return Placements(plan.placement, {name: _placements(each) for name, each in plan.inner.items()})
 
 
 def plan_from(placements: Placements) -> Plan:

@@ -42,8 +42,11 @@ def make_plan(view: GraphView, target: Target[Support], *, require_all: bool = F
     slots = transfer_cost.cheapest(units.predecessors, lanes, first, unit_flows, view.nbytes)
     if assignment.undersized(slots):
         slots = first.slots
-    causes = [f"its partition would have fewer than {target.min_size} nodes"] * (target.min_size > 1)
-    causes += [f"the plan is {'quicker' if costs else 'in fewer partitions'} without it"] * bool(target.minimize)
+    causes = []
+    if target.min_size > 1:
+        causes.append(f"its partition would have fewer than {target.min_size} nodes")
+    if target.minimize:
+        causes.append(f"the plan is {'quicker' if costs else 'in fewer partitions'} without it")
     left_out = Objection(", or ".join(causes))
     objections = {
         node: assignment.objections.get(node, left_out) for node, unit in enumerate(units.of) if lanes[unit] == FALLBACK

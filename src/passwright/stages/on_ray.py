@@ -106,8 +106,9 @@ class RayStages(SplitModel):
             return lambda: copy.deepcopy(self._result(values))
 
         def forget(sequence: int) -> None:
-            for actor in self.actors if self.close.alive else ():
-                actor.forget.remote(sequence)
+            if self.close.alive:
+                for actor in self.actors:
+                    actor.forget.remote(sequence)
 
         held = {each.input.name for own in owned for each in own.carried}
         return Stepper(state, HeldSequence(state, held, self.feed, call, forget))

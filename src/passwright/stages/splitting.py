@@ -108,7 +108,9 @@ class _Splitter:
         header = writer.to_proto(empty).ByteSize() + _FRAMING
         loads: list[balancing.Load] = []
         for node in self._nodes:
-            values = [*reads(node), *node.outputs, *(self._passed_on if node is self._nodes[-1] else ())]
+            values = [*reads(node), *node.outputs]
+            if node is self._nodes[-1]:
+                values += self._passed_on
             load: dict[Hashable, int] = {None: header, node: ir.serde.serialize_node(node).ByteSize() + _FRAMING}
             loads.append(load | {value: self._stored_size(value) for value in values})
         return loads
@@ -130,7 +132,9 @@ class _Splitter:
         last_read = {value: at for at, node in enumerate(self._nodes) for value in self._cutter.inputs([node])}
         changes, barriers = [0] * (len(self._nodes) + 1), [0] * (len(self._nodes) + 1)
         for value in made.keys() & last_read.keys():
-            size = self._view.nbytes(value) + _UNKNOWN_RANK * (self._view.facts[value].dims is None)
+            size = self._view.nbytes(value)
+            if self._view.facts[value].dims is None:
+                size += _UNKNOWN_RANK
             for counts, amount in ((changes, size), (barriers, not self._cutter.can_cross(value))):
                 counts[made[value] + 1] += amount
                 counts[last_read[value] + 1] -= amount

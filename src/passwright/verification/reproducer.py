@@ -84,20 +84,19 @@ def _smallest(finding: Finding, verifier: Verifier, rewrite: Callable[[Any], Any
     def shows_fault(members: Members) -> bool:
         try:
             cut, cut_feed = harness.cut(sorted(members), values)
-            return (
-                Verifier(type(harness)(cut), Feeds([cut_feed], "derived"), None, verifier.tolerance)
-                .judge(rewrite(cut))
-                .outcome
-                == "different"
-            )
+            alone = Verifier(type(harness)(cut), Feeds([cut_feed], "derived"), None, verifier.tolerance)
+            return alone.judge(rewrite(cut)).outcome == "different"
         except PasswrightError:
             return False  # the step did not find what it expects in so small a graph
 
-    for members in () if centre is None else _neighbourhoods(harness.view.predecessors, centre):
+    if centre is None:
+        return finding.before, feed
+    for members in _neighbourhoods(harness.view.predecessors, centre):
         if shows_fault(members):
-            for member in members[:0:-1] if len(members) <= _SHRUNK_UP_TO else ():
-                if shows_fault(fewer := [each for each in members if each != member]):
-                    members = fewer
+            if len(members) <= _SHRUNK_UP_TO:
+                for member in members[:0:-1]:
+                    if shows_fault(fewer := [each for each in members if each != member]):
+                        members = fewer
             return harness.cut(sorted(members), values)
     return finding.before, feed
 

@@ -222,7 +222,9 @@ def _of_torch_function(node: Node, name: str, package: str, first: tuple[Node, .
         return opaque(node)
     if package == "torch.nn.functional" and any(word in name for word in _RANDOM_FUNCTIONALS):
         found = found._replace(draws=_may_draw(node))
-    changed = nodes_in(node.kwargs.get("out")) + (first if argument(node, "inplace") else ())
+    changed = nodes_in(node.kwargs.get("out"))
+    if argument(node, "inplace"):
+        changed += first
     if name.startswith("embedding") and argument(node, "max_norm") is not None:
         found = found._replace(writes=nodes_in(argument(node, "weight")))
     return found._replace(views=found.views + changed, writes=found.writes + changed) if changed else found

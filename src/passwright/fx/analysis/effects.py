@@ -100,7 +100,8 @@ class Effects:
             earlier, behaviour = list(fence), self.impure.get(node)
             if self.has_writes:
                 for memory in filter(Memory.written, self._aliases.touched(node)):
-                    earlier += [writer[memory]] if memory in writer else []
+                    if memory in writer:
+                        earlier.append(writer[memory])
                     if memory.written(self.position[node] - 1, self.position[node] + 1):
                         earlier += readers.pop(memory, ())
                         writer[memory] = node
@@ -183,12 +184,16 @@ class _Aliases:
         state = _state_of(node)
         for key in state:
             self.memory(key).is_state = True
-        written: list[Hashable] = [*behaviour.writes, *(state if behaviour.writes_state else ())]
+        written: list[Hashable] = list(behaviour.writes)
+        if behaviour.writes_state:
+            written += state
         if behaviour.barrier and behaviour.writes_state:
             self.join([node, *behaviour.views, *state, _UNKNOWN_CODE])
             self.memory(node).is_state, written = True, [node]
         elif behaviour.views:
-            self.join([node, *behaviour.views, *(state if bodies_of(node) else ())])
+            self.join([node, *behaviour.views])
+            if bodies_of(node):
+                self.join([node, *state])
         for key in written:
             insort(self.memory(key).writes, self._effects.position[node])
 

@@ -114,7 +114,8 @@ class Inference:
                 assumed[node] = self._run(node, arguments)
             except Exception:
                 return False
-            waiting.update(node.users if layout(assumed[node]) != layout(value_of(node)) else ())
+            if layout(assumed[node]) != layout(value_of(node)):
+                waiting.update(node.users)
         return not waiting
 
     def record(self, node: Node, value: Any) -> bool:

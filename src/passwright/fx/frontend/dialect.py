@@ -180,8 +180,9 @@ def _calls(graph: Graph) -> dict[str, Hashable]:
 def _inherit_input_values(old: Graph, new: Graph) -> None:
     """A pass that builds a new graph seldom copies them, and all other values follow from these."""
     before, after = old.find_nodes(op="placeholder"), new.find_nodes(op="placeholder")
-    for source, node in zip(before, after) if len(before) == len(after) else ():
-        node.meta = {key: source.meta[key] for key in VALUE_KEYS if key in source.meta} | node.meta
+    if len(before) == len(after):
+        for source, node in zip(before, after):
+            node.meta = {key: source.meta[key] for key in VALUE_KEYS if key in source.meta} | node.meta
 
 
 def _update_values(program: Program, changed: set[str]) -> None:

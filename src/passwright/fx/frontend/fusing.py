@@ -39,9 +39,10 @@ def _apply(plan: Plan, source: Program, target: Program) -> None:
     """Give the target the fused form of the source's graph. Bodies are fused in place."""
     view = FxView(source)
     plan.placement.check_fits(view)
-    for body in bodies_in(source) if plan.inner else ():
-        if (inner := plan.inner.get(body.prefix[:-1])) is not None:
-            _apply(inner, body, body)
+    if plan.inner:
+        for body in bodies_in(source):
+            if (inner := plan.inner.get(body.prefix[:-1])) is not None:
+                _apply(inner, body, body)
     names = {backend: unused_names(source, f"fused_{backend}_") for backend in dict.fromkeys(plan.placement.backends)}
     groups = [
         NodeGroup(backend and next(names[backend]), [node for member in members for node in view.nodes(member)])

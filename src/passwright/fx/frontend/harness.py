@@ -285,7 +285,8 @@ class _Eager(Executable):
             return value
 
         outputs = self._call(private, feed, intercept)
-        for number in range(2, _CALLS_WITH_STATE + 1) if self._state else ():
+        calls = _CALLS_WITH_STATE if self._state else 1
+        for number in range(2, calls + 1):
             feed = pytree.tree_map_only(np.ndarray, lambda array: np.roll(array, 1), feed)
             try:
                 outputs |= {f"{k}, in call {number}": v for k, v in self._call(private, feed, intercept).items()}

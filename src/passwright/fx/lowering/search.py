@@ -41,11 +41,14 @@ class Lower(Pass):
     def run_with(self, model: Any, context: Context) -> bool:
         if context.target is None:
             raise InputError("lowering needs a backend to rewrite toward; name one")
-        topics = [no_ops, shapes, equivalents, contractions, decompositions, *[approximations] * self.approximate]
+        topics = [no_ops, shapes, equivalents, contractions, decompositions]
+        if self.approximate:
+            topics.append(approximations)
         index = RuleIndex([constant_folding.FoldConstants(), *context.lowerings, *rules_in(topics)])
         changed = in_each_graph(model, context, functools.partial(_lower, index))
-        for tidying in (each for each in context.passes if changed and is_built_in(each) and each.name in _TIDYING):
-            tidying.run_with(model, context)
+        for each in context.passes:
+            if changed and is_built_in(each) and each.name in _TIDYING:
+                each.run_with(model, context)
         return changed
 
 

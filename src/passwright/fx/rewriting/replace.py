@@ -233,7 +233,8 @@ class Rewriter(Workspace):
             users = old.replace_all_uses_with(new, lambda user: user > node)
             self.touched += users
             differs = layout(value_of(old)) != layout(value_of(new))
-            stale += users if differs else ()
+            if differs:
+                stale += users
             if new in unnamed and not old.users:
                 unnamed.remove(new)
                 rename(new, old.name)

@@ -53,8 +53,8 @@ class ShareSubexpression(Pass):
             if twin is node:
                 continue
             span = effects.position[twin], effects.position[node]
-            read = (twin, *node.all_input_nodes) if effects.has_writes else ()
-            stale = is_erased(twin) or any(effects.memory(each).written(*span) for each in read)
+            memories = map(effects.memory, (twin, *node.all_input_nodes))
+            stale = is_erased(twin) or (effects.has_writes and any(each.written(*span) for each in memories))
             if stale or not rewriter.is_safe(draft, [(node, twin)], local=True):
                 seen[call_key(node)] = node
             else:

@@ -81,10 +81,12 @@ def quickest_lanes(
     """
     spent, choices = {FALLBACK: 0.0}, list[dict[int, int]]()
     for position, unit in enumerate(order):
-        routes = {
-            lane: min((total + (old != lane and switch(position, old, lane)), old) for old, total in spent.items())
-            for lane in options[unit]
-        }
+        routes = {}
+        for lane in options[unit]:
+            totals = {
+                old: total if old == lane else total + switch(position, old, lane) for old, total in spent.items()
+            }
+            routes[lane] = min((total, old) for old, total in totals.items())
         spent = {lane: total + seconds(unit, lane) for lane, (total, _) in routes.items()}
         choices.append({lane: old for lane, (_, old) in routes.items()})
     lanes, lane = [FALLBACK] * len(order), min(spent, key=spent.__getitem__)

@@ -75,8 +75,11 @@ def with_some_resized(feed: Values, places: Sequence[Place], tied: Iterable[Coll
     groups = [[place] for place in dict.fromkeys([*places[: _MOST_PLACES - 1], places[-1]])]
     groups += [group for each in tied if 1 < len(group := [at for at in places if at in each]) < len(places)]
     size = np.shape(feed[places[0][0]])[places[0][1]]
-    for length in dict.fromkeys([size + 1, 2 * size, 1]) if size else ():
-        for group in groups if length != size else ():
+    if not size:
+        return
+    lengths = [length for length in dict.fromkeys([size + 1, 2 * size, 1]) if length != size]
+    for length in lengths:
+        for group in groups:
             resized = dict(feed)
             for name, axis in group:
                 resized[name] = np.take(resized[name], np.arange(length) % size, axis)

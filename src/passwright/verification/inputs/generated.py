@@ -77,8 +77,9 @@ class Generator:
     def flipping(self, feed: Values) -> Iterator[Values]:
         """The rounds set all flags alike, so where there are several, the first few are also flipped alone."""
         flags = [spec.name for spec in self._required if _is_flag(spec)]
-        for name in flags[:_MOST_FLIPPED] if len(flags) > 1 else ():
-            yield feed | {name: np.asarray(feed[name] == 0, feed[name].dtype)}
+        if len(flags) > 1:
+            for name in flags[:_MOST_FLIPPED]:
+                yield feed | {name: np.asarray(feed[name] == 0, feed[name].dtype)}
 
     def dimensions(self, feed: Values) -> dict[str, int]:
         """The sizes in a feed of the dynamic dimensions that were left to choose."""

@@ -151,8 +151,9 @@ class State:
             is_open = self._with_new(past, new)
             count = is_open.shape[1] - past.length
             spare = max((decoder.width or count) - count, 0)
-            for name in (port.name for port in decoder.tokens if spare):
-                feed[name] = np.concatenate([new[name], new[name][:, -1:].repeat(spare, 1)], 1)
+            if spare:
+                for name in (port.name for port in decoder.tokens):
+                    feed[name] = np.concatenate([new[name], new[name][:, -1:].repeat(spare, 1)], 1)
             feed |= decoder.bookkeeping(np.pad(is_open, [(0, 0), (0, spare)]), count + spare)
         return feed | {each.input.name: each.fed(self._held(each, past, new)) for each in self.carried}
 
