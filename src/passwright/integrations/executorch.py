@@ -50,8 +50,7 @@ class RulePartitioner(Partitioner):  # type: ignore[misc]
             for node in each.nodes:
                 node.meta["delegation_tag"] = tag
         tag_constant_data(exported_program)
-        for node in program_of(
-            exported_program
-        ).written_back():  # it spares only those whose reader makes the new value
+        # It spares only those inputs whose reader makes the new value.
+        for node in program_of(exported_program).written_back():
             node.meta.pop("delegation_tag", None)
         return PartitionResult(exported_program, dict.fromkeys(tags, self._delegation_spec))

@@ -108,9 +108,10 @@ class _Graph:
             same = [at for at, watch in last.watches.items() if watch.still_holds(arguments[at])]
             if len(same) == len(last.watches):
                 return last  # another thread was first
-            weights = (
-                list(last.watches) if self._bakings < _BAKINGS else same if self._bakings < _BAKINGS_OF_ANY else []
-            )
+            if self._bakings < _BAKINGS:
+                weights = list(last.watches)
+            else:
+                weights = same if self._bakings < _BAKINGS_OF_ANY else []
         self._bakings += 1
         weights = [at for at in weights if watched(arguments[at])]  # the others are fed on each call
         baked = {self._placeholders[at]: arguments[at] for at in weights}

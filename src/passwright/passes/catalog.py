@@ -42,11 +42,8 @@ class Catalog:
         """Those that plugins and installed packages add."""
         built_in = [entry for _, entry in dialect_named(self._ir).builtins()]
         offered = (self._installed("lowerings", "lowering") | self._known).values()
-        return [
-            each
-            for each in offered
-            if isinstance(each, Rule) and each.is_lowering and each.ir == self._ir and each not in built_in
-        ]
+        rules = [each for each in offered if isinstance(each, Rule) and each not in built_in]
+        return [each for each in rules if each.is_lowering and each.ir == self._ir]
 
     def _installed(self, group: str, noun: str) -> dict[str, object]:
         found: dict[str, object] = {}

@@ -68,9 +68,8 @@ class Matcher:
     def _is_private(self, match: Match, root: Any, pattern: Pattern) -> bool:
         replaced = [self._graph.producer(value) for value in match.outputs]
         for node, uses in match.inner.items():
-            if all(not each or each[0] is not node for each in replaced) and not self._graph.has_only(
-                node, len(uses), root
-            ):
+            is_replaced = any(each and each[0] is node for each in replaced)
+            if not is_replaced and not self._graph.has_only(node, len(uses), root):
                 self._fail(match, "{found} is also used outside the pattern", pattern, self._graph.output(node, 0))
                 return False
         return True
@@ -84,12 +83,8 @@ class Matcher:
         for op in reversed([part for part in outputs[0].walk() if part.kind == "op"]):
             users = [user for value in near for user in self._graph.users(value) if self._graph.is_op(user, op.value)]
             near |= dict.fromkeys(self._graph.output(user, op.output or 0) for user in users)
-        self._fail(
-            match._replace(progress=match.progress + 1),
-            "nothing near {found} matches `{pattern}`",
-            outputs[0],
-            next(iter(near), None),
-        )
+        further = match._replace(progress=match.progress + 1)
+        self._fail(further, "nothing near {found} matches `{pattern}`", outputs[0], next(iter(near), None))
         for value in near:
             for found in self._value(outputs[0], value, None, match):
                 yield from self._others(outputs[1:], found._replace(outputs=(*found.outputs, value)))

@@ -77,11 +77,9 @@ def _read(tree: ast.expr) -> Pattern:
             op = _read(argument)
             if op.kind != "op" or (word == "optional" and not op.parts):
                 raise ValueError(f"{word}() takes an op with its inputs, not {op.text}")
-            return (
-                dataclasses.replace(op, shared=True)
-                if word == "shared"
-                else Pattern("either", text, (op, op.parts[0]), word)
-            )
+            if word == "shared":
+                return dataclasses.replace(op, shared=True)
+            return Pattern("either", text, (op, op.parts[0]), word)
         case ast.Call(function, arguments, keywords):
             open_ended = bool(arguments) and ast.unparse(arguments[-1]) == "..."
             inputs = tuple(map(_read, arguments[:-1] if open_ended else arguments))

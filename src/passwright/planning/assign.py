@@ -158,9 +158,8 @@ class Assignment:
         if self.min_size <= 1:
             return []
         sizes = Counter(slots[unit] for unit in self.units.of)
-        small = {slot for slot, size in sizes.items() if slot % 2 and size < self.min_size} - {
-            slots[u] for u in self.pinned
-        }
+        small = {slot for slot, size in sizes.items() if slot % 2 and size < self.min_size}
+        small -= {slots[unit] for unit in self.pinned}
         return [unit for unit, slot in enumerate(slots) if slot in small]
 
     def worth_lowering(self, offers: Mapping[int, int]) -> set[int]:
@@ -168,8 +167,8 @@ class Assignment:
         by_unit = {}
         for unit in {self.units.of[node] for node in offers}:
             refused = [node for node in self.units.members[unit] if self.objections[node].missing]
-            if refused and any(node in offers for node in refused):
-                by_unit[unit] = next(offers[node] for node in refused if node in offers)
+            if offered := [offers[node] for node in refused if node in offers]:
+                by_unit[unit] = offered[0]
         chosen = schedule.worth_moving(self.units.predecessors, self.lanes, by_unit)
         return {node for node in offers if self.units.of[node] in chosen}
 

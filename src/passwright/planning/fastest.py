@@ -37,10 +37,8 @@ def fastest(view: GraphView, assignment: Assignment, costs: Costs) -> Scheduled:
         for unit, lanes in enumerate(assignment.options)
     ]
     none = assignment.scheduled([lanes[-1] for lanes in options])
-    best, mixed = (
-        min([*plain, none], key=predicted),
-        assignment.scheduled(aims.quickest_lanes(order, options, seconds, switch)),
-    )
+    best = min([*plain, none], key=predicted)
+    mixed = assignment.scheduled(aims.quickest_lanes(order, options, seconds, switch))
     return mixed if predicted(mixed) < _CLEAR_GAIN * predicted(best) else best
 
 

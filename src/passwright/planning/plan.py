@@ -48,13 +48,10 @@ class Plan(Displayable):
     @functools.cached_property
     def partitions(self) -> list[Partition]:
         """In running order, and then those inside bodies."""
-        own = [
-            Partition(
-                segment.backend, tuple(node for member in segment.members for node in self.placement.view.nodes(member))
-            )
-            for segment in self.placement.segments
-            if segment.backend
-        ]
+        view, own = self.placement.view, []
+        for backend, members in self.placement.segments:
+            if backend:
+                own.append(Partition(backend, tuple(node for member in members for node in view.nodes(member))))
         return own + [partition for plan in self.inner.values() for partition in plan.partitions]
 
     @functools.cached_property

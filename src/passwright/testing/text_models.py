@@ -41,10 +41,8 @@ def assert_rewrites(
     if isinstance(after, str | ir.Model):
         expected, actual = list(_listing(_model(after, opset).graph, {})), list(_listing(result.model.graph, {}))
     else:
-        expected, actual = (
-            list(after),
-            [op_name(node) for node in result.model.graph if not is_standard(node, "Constant")],
-        )
+        expected = list(after)
+        actual = [op_name(node) for node in result.model.graph if not is_standard(node, "Constant")]
     if expected != actual:
         raise AssertionError("\n".join(difflib.unified_diff(expected, actual, "expected", "actual", n=99, lineterm="")))
     if not result.verification:
@@ -81,11 +79,8 @@ def _listing(graph: ir.Graph, numbers: dict[ir.Value, str]) -> Iterator[str]:
     yield f"({', '.join(map(shown, graph.inputs))})"
     for node in graph:
         if not is_standard(node, "Constant"):
-            plain = sorted(
-                (each.name, str(each.value))
-                for each in node.attributes.values()
-                if not isinstance(each.value, ir.Graph)
-            )
+            held = {name: each.value for name, each in node.attributes.items()}
+            plain = sorted((name, str(value)) for name, value in held.items() if not isinstance(value, ir.Graph))
             arguments = [*map(shown, node.inputs), *(f"{name}={value}" for name, value in plain)]
             yield f"{', '.join(map(shown, node.outputs))} = {op_name(node)}({', '.join(arguments)})"
             yield from (f"  {line}" for body in subgraphs(node) for line in _listing(body, numbers))

@@ -95,12 +95,10 @@ class Inference:
     def tolerates(self, old: Node, new: Node, effects: Effects) -> bool:
         """False where `new` differs from `old` in strides alone, and a later `view` would fail on them."""
         before, after = value_of(old), value_of(new)
-        if not (isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor)) or layout(before) == layout(
-            after
-        ):
+        if not (isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor)):
             return True
-        if layout(before, strides=False) != layout(after, strides=False):
-            return True  # for the verifier to judge
+        if layout(before) == layout(after) or layout(before, strides=False) != layout(after, strides=False):
+            return True  # another shape or dtype is for the verifier to judge
         assumed, waiting = {old: after}, set(old.users)
         while waiting and len(assumed) < _STRIDES_FOLLOWED:
             waiting.remove(node := min(waiting))

@@ -29,6 +29,7 @@ _KEEP_INDICES = frozenset({
     "slice", "squeeze", "t", "to", "transpose", "unsqueeze", "view",
 })  # fmt: skip
 _SIZES_TRIED = 64
+_BY_STARS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Inputs:
@@ -134,9 +135,8 @@ class Inputs:
         elif "gather" in names or "index_select" in names:
             axis = argument(user, "dim")
         elif ("aten.index" in names or "getitem" in names) and indices in nodes_in(user.args[1]):
-            axis = (
-                user.args[1].index(indices) if isinstance(user.args[1], tuple | list) and indices in user.args[1] else 0
-            )
+            key = user.args[1]
+            axis = key.index(indices) if isinstance(key, tuple | list) and indices in key else 0
         else:
             return None
         if not isinstance(table, Node) or table is indices:
@@ -150,12 +150,9 @@ class Inputs:
                 return dict(zip(self.nodes, _leaves(structure, args, kwargs)))
             if not kwargs and len(args) == len(self._tensors) < len(self.nodes) and not self._has_unknowns:
                 return dict(zip(self._tensors, args))  # torch.compile's sizes follow from the tensors
-            kinds = (
-                inspect.Parameter.POSITIONAL_OR_KEYWORD,
-                inspect.Parameter.VAR_POSITIONAL,
-                inspect.Parameter.VAR_KEYWORD,
-            )
-            parameters = [inspect.Parameter(name, kinds[str(n.target).count("*")]) for name, n in self.nodes.items()]
+            parameters = [
+                inspect.Parameter(name, _BY_STARS[str(n.target).count("*")]) for name, n in self.nodes.items()
+            ]
             signature = inspect.Signature(sorted(parameters, key=lambda each: each.kind))
             return dict(signature.bind_partial(*args, **kwargs).arguments)
         except (TypeError, ValueError, KeyError) as error:

@@ -108,10 +108,8 @@ class FxHarness(Harness):
 
     def interface_change(self) -> str | None:
         before, after = self.original.program, self.program
-        for side, had, has in (
-            ("input", before.inputs(), after.inputs()),
-            ("output", results_of(before), results_of(after)),
-        ):
+        sides = {"input": (before.inputs(), after.inputs()), "output": (results_of(before), results_of(after))}
+        for side, (had, has) in sides.items():
             if len(has) != len(had):
                 return f"the model has {counted(len(has), side)}, not {len(had)}"
         return None
@@ -157,11 +155,8 @@ class FxHarness(Harness):
         """The cut is exported, as that is what a `.pt2` file holds. Sizes and other scalars are baked in."""
         module, inputs, _ = self.subgraph(members)
         known = dict(zip(self.program.inputs(), self.signature.arguments(values)))
-        fed = {
-            n: known[n] if n in known else _restored(n, values[n.name])
-            for n in inputs
-            if self.program.state_behind(n) is None
-        }
+        flowing = [node for node in inputs if self.program.state_behind(node) is None]
+        fed = {node: known[node] if node in known else _restored(node, values[node.name]) for node in flowing}
         tensors = [value for value in fed.values() if isinstance(value, torch.Tensor)]
         literals = {node: value for node, value in fed.items() if not isinstance(value, torch.Tensor)}
         bind_inputs(module, [literals.get(node, self.program.state_behind(node)) for node in inputs])
@@ -207,10 +202,8 @@ class FxHarness(Harness):
         return random_state_kept()
 
     def arguments(self, feed: Values) -> Values:
-        return (
-            dict(zip((node.name for node in self.signature.nodes.values()), self.signature.arguments(feed)))
-            | self._changing
-        )
+        names = (node.name for node in self.signature.nodes.values())
+        return dict(zip(names, self.signature.arguments(feed))) | self._changing
 
     def result_names(self) -> Sequence[str]:
         return [node.name for node in self.program.graph.output_node().all_input_nodes]
@@ -231,10 +224,8 @@ class FxHarness(Harness):
         """A runtime gives copies, but the caller and `as_strided` can tell a view from a copy."""
         behaviours, index = self.view.effects.behaviours, self.view.index
         strided = [node for node in behaviours if "as_strided" in str(node.target)]
-        views, pending = (
-            set(),
-            [*self.program.graph.output_node().all_input_nodes, *(each for n in strided for each in n.all_input_nodes)],
-        )
+        views = set()
+        pending = [each for node in (self.program.graph.output_node(), *strided) for each in node.all_input_nodes]
         while pending:
             if (node := pending.pop()) not in views and node in behaviours and behaviours[node].views:
                 views.add(node)

@@ -24,15 +24,6 @@ def default() -> Pipeline:
 
 def builtins() -> Iterator[tuple[str, object]]:
     yield "default", default()
-    for module in (
-        cleanup,
-        no_ops,
-        constant_folding,
-        search,
-        shapes,
-        equivalents,
-        contractions,
-        decompositions,
-        approximations,
-    ):
+    lowerings = (shapes, equivalents, contractions, decompositions, approximations)
+    for module in (cleanup, no_ops, constant_folding, search, *lowerings):
         yield from members(module)

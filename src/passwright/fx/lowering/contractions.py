@@ -56,13 +56,9 @@ def attention_as_products(node: Node, op: Builder) -> Any:
 def attention_as_bmm(node: Node, op: Builder) -> Any:
     """The same with the batch and the heads on one axis, so that scores with two dynamic sizes need no reshape."""
     query, key, _ = _attention_operands(node)
-    if (
-        query.dim() != 4
-        or layout(query.shape[0]) != layout(key.shape[0])
-        or not isinstance(heads := query.shape[1], int)
-    ):
+    batch, heads = query.shape[:2]
+    if query.dim() != 4 or layout(batch) != layout(key.shape[0]) or not isinstance(heads, int):
         return None
-    batch = query.shape[0]
 
     def stacked(x: Any) -> Node:
         _, groups, rows, size = value_of(x).shape

@@ -57,11 +57,9 @@ def slice_into_weights(node: Node, op: Builder) -> Any:
     else:
         return None
     shifts = op.tensor(bias)
-    if (
-        weight is None
-        or weight.dim() != 2
-        or (bias is not None and (shifts is None or shifts.shape != weight.shape[:1]))
-    ):
+    if weight is None or weight.dim() != 2:
+        return None
+    if bias is not None and (shifts is None or shifts.shape != weight.shape[:1]):
         return None
     parts = (
         each[columns].clone(memory_format=torch.contiguous_format) for each in (weight, shifts) if each is not None

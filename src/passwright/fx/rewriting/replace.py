@@ -98,11 +98,8 @@ class Rewriter(Workspace):
             if self.is_safe(draft, pairs, local=local):
                 return draft, pairs
         unsafe = "a write, an alias, a mode, a later view or another user could show the difference"
-        self.context.decline(
-            rule.name,
-            self.name_of(node),
-            unsafe if replacement is not None else lambda: rule.why_not(node, Builder(draft)),
-        )
+        reason = unsafe if replacement is not None else lambda: rule.why_not(node, Builder(draft))
+        self.context.decline(rule.name, self.name_of(node), reason)
         draft.discard()
         return None
 
@@ -133,14 +130,8 @@ class Rewriter(Workspace):
     def commit(self, rule: Pass, draft: Draft, pairs: Pairs) -> bool:
         """Make the rewrite, unless an instrument vetoes it."""
         node, apply = draft.node, functools.partial(self._replace, draft, pairs)
-        if not self.context.rewrite(
-            rule,
-            self.name_of(node),
-            source_of(node),
-            self.program.model,
-            apply,
-            FxSite(node, self) if isinstance(rule, Rule) else None,
-        ):
+        site = FxSite(node, self) if isinstance(rule, Rule) else None
+        if not self.context.rewrite(rule, self.name_of(node), source_of(node), self.program.model, apply, site):
             draft.discard()
             return False
         self.changed = True
@@ -179,14 +170,10 @@ class Rewriter(Workspace):
         """The outputs of a pattern all move to where its node is, so nothing between them may have an effect."""
         node, read = draft.node, [each for made in draft.nodes() for each in made.all_input_nodes]
         whole = node in replacements or all(user in replacements or self.is_dead(user) for user in node.users)
-        pure = not (self.effects.has_writes or self.effects.switches_modes) and self.effects.impure.keys().isdisjoint(
-            replacements
-        )
-        return (
-            list(replacements.items())
-            if whole and pure and all(each < node for each in (*read, *replacements.values()))
-            else None
-        )
+        effects = self.effects
+        pure = not (effects.has_writes or effects.switches_modes) and effects.impure.keys().isdisjoint(replacements)
+        is_ready = all(each < node for each in (*read, *replacements.values()))
+        return list(replacements.items()) if whole and pure and is_ready else None
 
     def _saw_current_values(self, draft: Draft, pairs: Pairs) -> bool:
         """Whether the values that the rule reasoned about still hold what their producers put there."""

@@ -38,12 +38,8 @@ class FxSite(NamedTuple):
             region |= {each for node in region for each in node.all_input_nodes if each.op in CALLS}
         region |= {each.args[0] for node in region for each in node.all_input_nodes if unpacks(each)}  # type: ignore[misc]
         nodes = sorted({each for node in region for each in with_unpackers(node) if each in effects.position})
-        if (
-            program.in_autocast
-            or not effects.impure.keys().isdisjoint(nodes)
-            or not nodes
-            or value_of(self.node) is None
-        ):
+        is_pure = effects.impure.keys().isdisjoint(nodes)
+        if program.in_autocast or not is_pure or not nodes or value_of(self.node) is None:
             return None
         module, inputs, outputs = subgraph(program_of(program.module), nodes, "excerpt", always_tuple=True)
         own = [at for at, node in enumerate(outputs) if node in with_unpackers(self.node)]
@@ -51,9 +47,6 @@ class FxSite(NamedTuple):
         result.args = (tuple(result.args[0][at] for at in own),)  # type: ignore[index]
         bind_inputs(module, [program.state_behind(node) for node in inputs])
         fed = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
-        sizes = (
-            math.prod(size for size in each.shape if isinstance(size, int))
-            for each in fed
-            if isinstance(each, torch.Tensor)
-        )
+        shapes = (each.shape for each in fed if isinstance(each, torch.Tensor))
+        sizes = (math.prod(size for size in shape if isinstance(size, int)) for shape in shapes)
         return module if own and not program.trains and max(sizes, default=0) <= _MOST_ELEMENTS else None

@@ -24,6 +24,11 @@ def static_slice(start: int, end: int, step: int, dim: int) -> range:
     return range(dim)[max(start, -dim) if step < 0 else start : end : step]
 
 
+def axis_of(node: ir.Node, facts: Facts, default: int = 0) -> int:
+    """The node's `axis`, counted from the front of its first input."""
+    return axes_in([attribute(node, "axis", default)], len(facts.dims(node.inputs[0])))[0]
+
+
 def permutation(node: ir.Node, facts: Facts) -> list[int]:
     perm = attribute(node, "perm")
     return list(reversed(range(len(facts.dims(node.inputs[0]))))) if perm is None else axes_in(perm, len(perm))

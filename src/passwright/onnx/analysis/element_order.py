@@ -58,12 +58,12 @@ class ElementOrder:
             raise Unknown
 
     def keeps_order(self) -> bool:
-        return self._factors() == sorted(self._factors(), key=_place)
+        return self._factors() == sorted(self._factors())
 
     def routes(self) -> list[Route]:
         """Ways to this order: by moving the source's own axes, the result's own, or the runs that stay together."""
         factors = self._factors()
-        number = {factor: at for at, factor in enumerate(sorted(factors, key=_place))}
+        number = {factor: at for at, factor in enumerate(sorted(factors))}
         runs = [[f for _, f in run] for _, run in itertools.groupby(enumerate(factors), lambda p: number[p[1]] - p[0])]
         source_axes = [[f for f in number if f.place[0] == axis] for axis in range(self._rank)]
         routes = []
@@ -71,17 +71,12 @@ class ElementOrder:
             routes.append(Route(_sizes(source_axes), perm))
         for groups in (self._axes, runs):
             if (inverse := _order_of(groups, list(number))) is not None:
-                routes.append(
-                    Route(_sizes([groups[at] for at in inverse]), [inverse.index(at) for at in range(len(groups))])
-                )
+                order = [inverse.index(at) for at in range(len(groups))]
+                routes.append(Route(_sizes([groups[at] for at in inverse]), order))
         return routes
 
     def _factors(self) -> list[Factor]:
         return [factor for axis in self._axes for factor in axis]
-
-
-def _place(factor: Factor) -> tuple[int, ...]:
-    return factor.place
 
 
 def _sizes(groups: Sequence[Sequence[Factor]]) -> list[Dim]:

@@ -160,9 +160,8 @@ class Facts:
     def _given(self, value: ir.Value) -> Fact:
         if (tensor := self.tensor(value)) is not None:
             tracked = tensor.dtype in TRACKED and tensor.size <= MAX_ELEMENTS
-            return Fact(
-                tensor.dtype, tuple(tensor.shape.numpy()), tuple(map(int, self.array(value).flat)) if tracked else None
-            )
+            elements = tuple(map(int, self.array(value).flat)) if tracked else None
+            return Fact(tensor.dtype, tuple(tensor.shape.numpy()), elements)
         if not isinstance(value.type, ir.TensorType) or self._in_function:
             return Fact()
         # What a loop's body declares may hold for the first round only.

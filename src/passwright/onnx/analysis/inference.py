@@ -5,6 +5,7 @@ The ops that shape arithmetic runs through are worked out here, symbolically. ON
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
 from passwright.onnx.analysis.arguments import (
+    axis_of,
     pad_amounts,
     permutation,
     pool_windows,
@@ -98,11 +100,7 @@ def _dtype(node: ir.Node, facts: Facts) -> ir.DataType | None:
 
 def _with_elements(node: ir.Node, fact: Fact, facts: Facts) -> Fact:
     shape = [dim for dim in fact.dims or () if isinstance(dim, int)]
-    if (
-        fact.dtype in TRACKED
-        and len(shape) == len(fact.dims or ())
-        and sizes.at_most(sizes.product([*shape]), MAX_ELEMENTS)
-    ):
+    if fact.dtype in TRACKED and len(shape) == len(fact.dims or ()) and math.prod(shape) <= MAX_ELEMENTS:
         return fact._replace(elements=elements_of(node, fact.dtype, shape, facts))
     return fact
 
@@ -237,8 +235,7 @@ def _concat(node: ir.Node, facts: Facts) -> Dims:
 
 
 def _split(node: ir.Node, facts: Facts) -> list[Fact]:
-    dims, count = facts.dims(node.inputs[0]), len(node.outputs)
-    (axis,) = axes_in([attribute(node, "axis", 0)], len(dims))
+    dims, axis, count = facts.dims(node.inputs[0]), axis_of(node, facts), len(node.outputs)
     parts = facts.argument(node, "split", symbolic=True)
     if not parts:
         each = sizes.floordiv(dims[axis] + count - 1, count)
@@ -271,8 +268,7 @@ def _slice(node: ir.Node, facts: Facts) -> Dims:
 
 @_dims_of("Gather")
 def _gather(node: ir.Node, facts: Facts) -> Dims:
-    dims = facts.dims(node.inputs[0])
-    (axis,) = axes_in([attribute(node, "axis", 0)], len(dims))
+    dims, axis = facts.dims(node.inputs[0]), axis_of(node, facts)
     return [*dims[:axis], *facts.dims(node.inputs[1]), *dims[axis + 1 :]]
 
 
@@ -303,11 +299,8 @@ def _tile(node: ir.Node, facts: Facts) -> Dims:
 
 @_dims_of("Range")
 def _range(node: ir.Node, facts: Facts) -> Dims:
-    (start,), (limit,), (step,) = (
-        facts.elements(node.inputs[0]),
-        facts.elements(node.inputs[1]),
-        facts.ints(node.inputs[2]),
-    )
+    (start,), (limit,) = map(facts.elements, node.inputs[:2])
+    (step,) = facts.ints(node.inputs[2])
     span = limit - start if step > 0 else start - limit
     return [sizes.maximum(sizes.floordiv(span + abs(step) - 1, abs(step)), 0)]
 
@@ -350,11 +343,8 @@ def _convolution(node: ir.Node, facts: Facts) -> Dims:
     reach = [(size - 1) * gap + 1 for size, gap in zip(kernel, attribute(node, "dilations", [1] * rank))]
     shrink = [reach[axis] - pads[axis] - pads[rank + axis] for axis in range(rank)]
     if node.op_type == "Conv":
-        return [
-            batch,
-            outer,
-            *(sizes.floordiv(dim - less, step) + 1 for dim, less, step in zip(space, shrink, strides)),
-        ]
+        shrunk = [sizes.floordiv(dim - less, step) + 1 for dim, less, step in zip(space, shrink, strides)]
+        return [batch, outer, *shrunk]
     extra = attribute(node, "output_padding", [0] * rank)
     grown = [(dim - 1) * step + more + pad for dim, step, more, pad in zip(space, strides, shrink, extra)]
     return [batch, inner * attribute(node, "group", 1), *grown]

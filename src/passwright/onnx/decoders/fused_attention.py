@@ -13,8 +13,7 @@ from passwright.onnx.lowering.layers.fused import rotated
 from passwright.onnx.lowering.spec_bodies import function_body
 from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.patterns import rule
-
-_HEADS_FIRST = [0, 2, 1, 3]
+from passwright.onnx.rules.attention_match import HEADS_FIRST, unpacked
 
 
 @rule("Attention")
@@ -84,8 +83,7 @@ def _shows_scores(node: ir.Node) -> bool:
 
 
 def _by_head(value: Any, size: int, op: Builder) -> Any:
-    heads = static(op.dims(value)[2:])[0] // size
-    return op.Transpose(op.Reshape(value, [0, 0, heads, size]), perm=_HEADS_FIRST)
+    return unpacked(value, static(op.dims(value)[2:])[0] // size, size, op)
 
 
 def _slots(past: ir.Value, query: Any, window: int, op: Builder) -> tuple[Any, Any]:
@@ -104,4 +102,4 @@ def _scores(query: Any, keys: Any, size: int, node: ir.Node, op: Builder) -> Any
 
 
 def _mixed(scores: Any, values: Any, width: int, op: Builder) -> Any:
-    return op.Reshape(op.Transpose(op.MatMul(op.Softmax(scores, axis=3), values), perm=_HEADS_FIRST), [0, 0, width])
+    return op.Reshape(op.Transpose(op.MatMul(op.Softmax(scores, axis=3), values), perm=HEADS_FIRST), [0, 0, width])

@@ -139,9 +139,8 @@ class _Repairs:
 
     def _ones_before(self, factor: Dim, source: Sequence[Dim], axis: int) -> int:
         """Its place among neighbours that had a size of 1 too: in the source if it has any there, else in the input."""
-        if source[axis] != factor or not any(
-            self._was(source[at]) == 1 for at in {axis - 1, axis + 1} & {*range(len(source))}
-        ):
+        neighbours = {axis - 1, axis + 1} & {*range(len(source))}
+        if source[axis] != factor or not any(self._was(source[at]) == 1 for at in neighbours):
             value, axis = self._facts.origins.get(factor, (None, 0))
             source = self._op.dims(value) if value else ()
         return len(list(itertools.takewhile(lambda dim: self._was(dim) == 1, reversed(source[:axis]))))
@@ -172,12 +171,10 @@ class _Repairs:
         """A whole multiple of the old size is taken for a scale. Any other size is taken to be meant."""
         source, target = self._op.dims(node.inputs[0]), self._facts.elements(optional_input(node, 3))
         dims = [source[axis] for axis in attribute(node, "axes") or range(len(source))]
-        wanted = [
-            dim * (size // self._was(dim))
-            if self._is_freed(dim) and isinstance(size, int) and size % self._was(dim) == 0
-            else size
-            for dim, size in zip(dims, target)
-        ]
+        wanted = []
+        for dim, size in zip(dims, target):
+            is_scaled = self._is_freed(dim) and isinstance(size, int) and size % self._was(dim) == 0
+            wanted.append(dim * sizes.floordiv(size, self._was(dim)) if is_scaled else size)
         self._set(node, 3, SizeBuilder(node, self._op).vector(wanted))
 
     def _broadcast(self, node: ir.Node) -> None:

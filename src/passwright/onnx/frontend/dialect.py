@@ -133,12 +133,10 @@ class OnnxDialect(Frontend):
         model.metadata_props[stated_ranges.METADATA_KEY] = text
 
     def advice(self, model: ir.Model) -> list[str]:
-        notes, defaults = [], sum(value.is_initializer() for value in model.graph.inputs)
-        if model.ir_version >= 4 and defaults >= _MANY_DEFAULTS:
-            notes.append(
-                f"{defaults} weights are also inputs, so they stay overridable; --freeze-inputs lets passes fold them"
-            )
-        return notes
+        defaults = sum(value.is_initializer() for value in model.graph.inputs)
+        if model.ir_version < 4 or defaults < _MANY_DEFAULTS:
+            return []
+        return [f"{defaults} weights are also inputs, so they stay overridable; --freeze-inputs lets passes fold them"]
 
 
 DIALECT = OnnxDialect()

@@ -167,11 +167,8 @@ class OnnxHarness(Harness):
         pending = list(kept)
         while pending:  # whatever makes a value that can't be fed comes along
             for value in cutter.inputs([pending.pop()]):
-                if (
-                    (maker := value.producer())
-                    and maker not in kept
-                    and not isinstance(values.get(value.name or ""), np.ndarray)
-                ):
+                can_be_fed = isinstance(values.get(value.name or ""), np.ndarray)
+                if not can_be_fed and (maker := value.producer()) and maker not in kept:
                     kept.add(maker)
                     pending.append(maker)
         nodes = [node for node in self.model.graph if node in kept]
@@ -238,12 +235,8 @@ class OnnxHarness(Harness):
     @functools.cached_property
     def _dimensions(self) -> dict[str, bool]:
         """For each dynamic dimension of the inputs, whether it is just the length of a mask."""
-        dynamic = [
-            (spec, axis, dim)
-            for spec in self.inputs
-            for axis, dim in enumerate(spec.dims or ())
-            if isinstance(dim, str)
-        ]
+        axes = ((spec, axis, dim) for spec in self.inputs for axis, dim in enumerate(spec.dims or ()))
+        dynamic = [(spec, axis, dim) for spec, axis, dim in axes if isinstance(dim, str)]
         lengths = {dim for spec, axis, dim in dynamic if is_mask(spec) and 0 < axis == len(spec.dims or ()) - 1}
         others = {dim for spec, _, dim in dynamic if not is_mask(spec)}
         return {dim: dim in lengths - others for _, _, dim in dynamic}

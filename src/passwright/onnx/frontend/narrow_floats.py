@@ -36,20 +36,17 @@ def force_rounding(model: ir.Model) -> None:
 
     It does have a float16 Identity. It would widen one that stands alone, but not two in a row.
     """
-    facts = facts_about(model)
+    facts, exact = facts_about(model), {*KEEP_VALUES, "Constant"} - {"Cast"}
     for graph in nested_graphs(model.graph):
-        for node in [
-            node for node in graph if node.op_type == "Cast" or node.op_type not in (*KEEP_VALUES, "Constant")
-        ]:
+        for node in [node for node in graph if node.op_type not in exact]:
             if node.op_type != "Cast" and not node.domain and not subgraphs(node):
                 if _compute_bfloat16_in_float32(node, graph, facts):
                     continue
             is_narrow_op = any(value and facts[value].dtype in NARROW_FLOATS for value in node.inputs)
             for value in node.outputs:
                 dtype = facts[value].dtype
-                if value.uses() and (
-                    dtype in NARROW_FLOATS or (dtype is None and is_narrow_op and node.domain == "com.microsoft")
-                ):
+                is_presumed = dtype is None and is_narrow_op and node.domain == "com.microsoft"
+                if value.uses() and (dtype in NARROW_FLOATS or is_presumed):
                     _round(value, node, graph)
 
 
@@ -76,14 +73,13 @@ def _compute_bfloat16_in_float32(node: ir.Node, graph: ir.Graph, facts: Facts) -
 
 
 def _round(value: ir.Value, node: ir.Node, graph: ir.Graph) -> None:
-    uses = value.uses()
-    first = ir.node("Identity", [value], outputs=[ir.val(f"{value.name} (rounding)")], name=f"{value.name} (rounding)")
-    second = ir.node(
-        "Identity", first.outputs, outputs=[ir.val(f"{value.name} (rounded)")], name=f"{value.name} (rounded)"
-    )
-    graph.insert_after(node, [first, second])
+    uses, result = value.uses(), value
+    for name in (f"{value.name} (rounding)", f"{value.name} (rounded)"):
+        copy = ir.node("Identity", [result], outputs=[ir.val(name)], name=name)
+        graph.insert_after(node, copy)
+        node, result = copy, copy.outputs[0]
     for user, position in uses:
-        set_input(user, position, second.outputs[0])
+        set_input(user, position, result)
 
 
 def lacks_numpy_type(value: ir.Value) -> bool:

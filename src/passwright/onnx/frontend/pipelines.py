@@ -24,19 +24,8 @@ def default() -> Pipeline:
 
 def builtins() -> Iterator[tuple[str, object]]:
     yield "default", default()
-    for module in (
-        cleanup,
-        annotation,
-        transposes,
-        interface,
-        constant_inputs,
-        dimensions,
-        opset,
-        older_opset,
-        storage,
-        search,
-        *TOPICS,
-    ):
+    edits = (interface, constant_inputs, dimensions, opset, older_opset, storage)
+    for module in (cleanup, annotation, transposes, *edits, search, *TOPICS):
         yield from members(module)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 import onnx
+from passwright.onnx.graph.walk import op_name
 from passwright.onnx.graph.weights import from_array, is_readable, is_sparse
 from passwright.passes.errors import Unknown
 
@@ -77,11 +78,8 @@ def selected_inputs(node: ir.Node) -> list[int]:
 
     Pad and Trilu may also put zeros among them.
     """
-    if (
-        node.domain
-        or attribute(node, "reduction", "none") != "none"
-        or (node.op_type == "Pad" and attribute(node, "value"))
-    ):
+    is_filled = op_name(node) == "Pad" and attribute(node, "value")
+    if node.domain or attribute(node, "reduction", "none") != "none" or is_filled:
         return []
     if node.op_type in ("Clip", "Concat", "Max", "Min"):
         positions: Iterable[int] = range(len(node.inputs))

@@ -66,11 +66,10 @@ def check_expansion(model: ir.Model) -> None:
     calls = {
         name: [node.op_identifier() for node in function.all_nodes()] for name, function in model.functions.items()
     }
+    callees = {name: calls.keys() & called for name, called in calls.items()}
     sizes: dict[object, int] = {}
     try:
-        for name in graphlib.TopologicalSorter(
-            {n: calls.keys() & called for n, called in calls.items()}
-        ).static_order():
+        for name in graphlib.TopologicalSorter(callees).static_order():
             sizes[name] = sum(sizes.get(each, 1) for each in calls[name])
     except graphlib.CycleError as error:
         raise InputError(f"the function '{error.args[1][0][1]}' calls itself") from None

@@ -62,13 +62,9 @@ def serialize(model: ir.Model) -> onnx.ModelProto:
                 for declared in [each for each in graph.value_info if each.name == tensor.name]:
                     graph.value_info.remove(declared)
                 del graph.initializer[at]
-        for node in graph.node:
-            if (
-                node.op_type == "Constant"
-                and node.attribute
-                and node.attribute[0].t.doc_string.startswith(weights.SPARSE)
-            ):
-                node.attribute[0].CopyFrom(onnx.helper.make_attribute("sparse_value", _sparse_in(node.attribute[0].t)))
+        for held in _constant_attributes(graph):
+            if held.t.doc_string.startswith(weights.SPARSE):
+                held.CopyFrom(onnx.helper.make_attribute("sparse_value", _sparse_in(held.t)))
     return proto
 
 
@@ -92,9 +88,13 @@ def _foreign_values(graph: Any) -> list[onnx.ValueInfoProto]:
     return [value for value in _declared(graph) if is_foreign(value.type)]
 
 
+def _constant_attributes(graph: Any) -> Iterator[onnx.AttributeProto]:
+    return (each for node in graph.node if node.op_type == "Constant" for each in node.attribute)
+
+
 def _sparse_tensors(graph: Any) -> list[Any]:
-    constants = (each for node in graph.node if node.op_type == "Constant" for each in node.attribute)
-    return [*getattr(graph, "sparse_initializer", ()), *(each for each in constants if each.HasField("sparse_tensor"))]
+    in_nodes = [each for each in _constant_attributes(graph) if each.HasField("sparse_tensor")]
+    return [*getattr(graph, "sparse_initializer", ()), *in_nodes]
 
 
 def _set_aside(graph: Any) -> None:

@@ -17,17 +17,8 @@ from passwright.base.child_process import release_memory
 from passwright.verification.observers import Statistics, Watch, statistics_of, watched_names
 
 _M_PERTURB = -6
-_ARRAY_TYPES = frozenset(
-    f"tensor({name})"
-    for name in (
-        "bool",
-        "double",
-        "float",
-        "float16",
-        "string",
-        *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
-    )
-)
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_ARRAY_TYPES = frozenset(f"tensor({name})" for name in ("bool", "double", "float", "float16", "string", *_INTEGERS))
 
 
 class InFile(NamedTuple):

@@ -73,11 +73,8 @@ def _skim_tensor(file: BinaryIO, start: int, end: int) -> bytes:
     if len(data) != 1 or not data[0].delimited:
         return _read(file, start, end)
     reference = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
-    for key, value in (
-        ("location", IN_MODEL_FILE),
-        ("offset", data[0].payload),
-        ("length", data[0].end - data[0].payload),
-    ):
+    place = {"location": IN_MODEL_FILE, "offset": data[0].payload, "length": data[0].end - data[0].payload}
+    for key, value in place.items():
         reference.external_data.add(key=key, value=str(value))
     return _read(file, start, data[0].start) + _read(file, data[0].end, end) + bytes(reference.SerializeToString())
 

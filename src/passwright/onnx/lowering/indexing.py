@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
-from passwright.onnx.analysis.arguments import slices, static_slice
+from passwright.onnx.analysis.arguments import axis_of, slices, static_slice
 from passwright.onnx.analysis.facts import axes_in, static
 from passwright.onnx.graph.operators import INT64_MAX, attribute
 from passwright.onnx.lowering.conditions import INTEGERS, NUMBERS, lowering_rule, operands
@@ -21,14 +21,10 @@ _MOST_PIECES = 64
 _MOST_INDICES = 4096
 
 
-def _axis(node: ir.Node, op: Builder) -> int:
-    return axes_in([attribute(node, "axis", 0)], len(op.dims(node.inputs[0])))[0]
-
-
 @lowering_rule("Gather")
 def gather_as_slices(node: ir.Node, op: Builder) -> Replacement:
     """A Gather at constant indices is a Slice for each run of them, joined by a Concat."""
-    (x, indices), axis = inputs(node), _axis(node, op)
+    (x, indices), axis = inputs(node), axis_of(node, op.facts)
     if not 0 < math.prod(static(op.dims(indices))) <= _MOST_INDICES:
         return None
     flat = op.facts.ints(indices)
@@ -45,13 +41,12 @@ def gather_as_slices(node: ir.Node, op: Builder) -> Replacement:
 @lowering_rule("Gather")
 def gather_as_gather_nd(node: ir.Node, op: Builder) -> Replacement:
     """Gather(x, i) = GatherND(x, i[..., None]), with the axis moved to the front and back again."""
-    (x, indices), axis = inputs(node), _axis(node, op)
+    (x, indices), axis = inputs(node), axis_of(node, op.facts)
     rank, depth = len(op.dims(x)), len(op.dims(indices))
     front = op.Transpose(x, perm=[axis, *range(axis), *range(axis + 1, rank)])
     found = op.GatherND(front, op.Unsqueeze(op.Cast(indices, to=ir.DataType.INT64), axes=[depth]))
-    return op.Transpose(
-        found, perm=[*range(depth, depth + axis), *range(depth), *range(depth + axis, depth + rank - 1)]
-    )
+    back = [*range(depth, depth + axis), *range(depth), *range(depth + axis, depth + rank - 1)]
+    return op.Transpose(found, perm=back)
 
 
 @lowering_rule("GatherND")
@@ -81,7 +76,7 @@ def gather_nd_as_gather(node: ir.Node, op: Builder) -> Replacement:
 @lowering_rule("GatherElements")
 def gather_elements_as_gather(node: ir.Node, op: Builder) -> Replacement:
     """GatherElements at fixed shapes is a Gather at flat offsets."""
-    (x, indices), axis = inputs(node), _axis(node, op)
+    (x, indices), axis = inputs(node), axis_of(node, op.facts)
     dims, picked = static(op.dims(x)), static(op.dims(indices))
     if len(dims) != len(picked) or any(picked[at] > dims[at] for at in range(len(dims)) if at != axis):
         return None
@@ -100,14 +95,14 @@ def from_the_front(indices: ir.Value, length: int, op: Builder) -> Any:
 def gather_elements_from_the_front(node: ir.Node, op: Builder) -> Replacement:
     """A GatherElements is one whose negative indices have the length of the axis added."""
     x, indices = inputs(node)
-    (length,) = static([op.dims(x)[_axis(node, op)]])
+    (length,) = static([op.dims(x)[axis_of(node, op.facts)]])
     return op.copy(node, x, from_the_front(indices, length, op))
 
 
 @lowering_rule("Split")
 def split_as_slices(node: ir.Node, op: Builder) -> Replacement:
     """Each output of a Split is a Slice."""
-    x, axis = inputs(node)[0], _axis(node, op)
+    x, axis = inputs(node)[0], axis_of(node, op.facts)
     edges = list(itertools.accumulate((op.dims(value)[axis] for value in node.outputs), initial=0))
     if all(isinstance(edge, int) for edge in edges):
         return [op.Slice(x, starts=[start], ends=[end], axes=[axis]) for start, end in itertools.pairwise(edges)]

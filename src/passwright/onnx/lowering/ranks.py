@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from passwright.onnx.analysis.arguments import pad_amounts, permutation, reduced_axes, slices
+from passwright.onnx.analysis.arguments import axis_of, pad_amounts, permutation, reduced_axes, slices
 from passwright.onnx.analysis.facts import Facts, axes_in, static
 from passwright.onnx.analysis.sizes import Dim, product
 from passwright.onnx.graph.operators import BROADCASTING, REDUCTIONS, RESHAPES, UNARY, attribute, optional_input
@@ -123,7 +123,7 @@ def axis_op_at_low_rank(node: ir.Node, op: Builder) -> Replacement:
     """An op along one axis of a rank above 4 is the same op with the axes on either side of it merged."""
     _high_rank_result(node, op)
     rank, is_softmax = len(op.dims(node.inputs[0])), node.op_type.endswith("Softmax")
-    (axis,) = axes_in([attribute(node, "axis", (-1 if op.opset >= 13 else 1) if is_softmax else 0)], rank)
+    axis = axis_of(node, op.facts, (-1 if op.opset >= 13 else 1) if is_softmax else 0)
     last = rank - 1 if is_softmax and op.opset < 13 else axis
     count = len(node.inputs) if node.op_type == "Concat" else 1
     data = [_viewed(value, _around(op.dims(value), axis, last), node, op) for value in inputs(node)[:count]]
@@ -131,10 +131,8 @@ def axis_op_at_low_rank(node: ir.Node, op: Builder) -> Replacement:
     if node.op_type == "Gather":
         others = [_viewed(others[0], [product(op.dims(others[0]))], node, op)]
     made = op.copy(node, *data, *others, axis=1)
-    return [
-        reshape_to(new, op.dims(old), node, op)
-        for new, old in zip(made if len(node.outputs) > 1 else [made], node.outputs)
-    ]
+    results = made if len(node.outputs) > 1 else [made]
+    return [reshape_to(new, op.dims(old), node, op) for new, old in zip(results, node.outputs)]
 
 
 @lowering_rule(*REDUCTIONS, rounds=True)
@@ -170,9 +168,8 @@ def resize_axes_at_low_rank(node: ir.Node, op: Builder) -> Replacement:
         shape = _around(dims, axis, axis)
         if node.op_type == "Slice" and (cut := slices(node, op.facts).get(axis)):
             start, end, step = static(cut)
-            x = op.Slice(
-                _viewed(x, shape, node, op), starts=[start], ends=[end], axes=[1], steps=[step] if step != 1 else None
-            )
+            steps = None if step == 1 else [step]
+            x = op.Slice(_viewed(x, shape, node, op), starts=[start], ends=[end], axes=[1], steps=steps)
         elif node.op_type == "Pad" and any(amounts := pad_amounts(node, op.facts)[axis]):
             pads = [amount if at == 1 else 0 for amount in amounts for at in range(len(shape))]
             fill = optional_input(node, 2) or attribute(node, "value")

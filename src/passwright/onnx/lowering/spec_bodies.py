@@ -69,12 +69,9 @@ def _body(found: Any, node: ir.Node, op: Builder) -> Any:
         return found.get_function_with_opset_version(nearest(found.function_opset_versions))
     if not found.context_dependent_function_opset_versions:
         return b""
-    types = [onnx.TypeProto() if value is None else _type(value, op) for value in node.inputs]
+    types = [b"" if value is None else _type(value, op).SerializeToString() for value in node.inputs]
     version = nearest(found.context_dependent_function_opset_versions)
-    encoded = [each.SerializeToString() for each in types]
-    return found.get_context_dependent_function_with_opset_version(
-        version, lone_proto(node).SerializeToString(), encoded
-    )
+    return found.get_context_dependent_function_with_opset_version(version, lone_proto(node).SerializeToString(), types)
 
 
 def _type(value: ir.Value, op: Builder) -> onnx.TypeProto:

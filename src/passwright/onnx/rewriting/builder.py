@@ -108,12 +108,9 @@ class Builder:
         if given is None or isinstance(given, ir.Value):
             return given
         if found is not None and isinstance(given, int | float | list | tuple):
-            kinds = _input_kinds(found)
-            for position, other in enumerate(inputs):
-                if (
-                    isinstance(other, ir.Value)
-                    and kinds[min(position, len(kinds) - 1)] == kinds[min(at, len(kinds) - 1)]
-                ):
+            kinds = _input_kinds(found, len(inputs))
+            for other, kind in zip(inputs, kinds):
+                if isinstance(other, ir.Value) and kind == kinds[at]:
                     return self.constant(given, self.dtype(other))
         return self.constant(given)
 
@@ -131,8 +128,10 @@ class Builder:
 
 
 @functools.cache
-def _input_kinds(found: onnx.defs.OpSchema) -> list[str]:
-    return [each.type_str for each in found.inputs]
+def _input_kinds(found: onnx.defs.OpSchema, count: int) -> list[str]:
+    """The type variable of each of `count` inputs. The last one that the schema declares may repeat."""
+    kinds = [each.type_str for each in found.inputs]
+    return kinds + kinds[-1:] * (count - len(kinds))
 
 
 def _attribute(name: str, value: Any, found: onnx.defs.OpSchema | None) -> ir.Attr:

@@ -47,9 +47,7 @@ def apply_rules(model: ir.Model, rules: Sequence[Rule], context: Context | None 
         put_in_order(model)
         target = context.target and context.target.bind(OnnxView(model))
         scopes = [(model.graph, facts_about(model))]
-        scopes += [
-            (function.graph, facts_about(model, function.opset_imports)) for function in model.functions.values()
-        ]
+        scopes += [(each.graph, facts_about(model, each.opset_imports)) for each in model.functions.values()]
         return sum(Driver(root, facts, context, target).run(rules) for root, facts in scopes) > 0
 
 
@@ -105,9 +103,8 @@ class Driver:
                 op.discard(patch.nodes)
                 self._commit(rule, node, patch)
 
-            made = context.rewrite(
-                rule, label(node), source_module(node), self._facts.model, commit, OnnxSite(node, patch, self._facts)
-            )
+            site = OnnxSite(node, patch, self._facts)
+            made = context.rewrite(rule, label(node), source_module(node), self._facts.model, commit, site)
             kept = [] if made else kept
             return made
         finally:
@@ -196,8 +193,5 @@ class Driver:
         producer = value.producer()
         if producer is None:
             return value.graph is node.graph or value.graph is self._root
-        return (
-            producer.graph is node.graph
-            and producer in self._positions
-            and self._positions[producer] < self._positions[node]
-        )
+        is_placed = producer.graph is node.graph and producer in self._positions
+        return is_placed and self._positions[producer] < self._positions[node]

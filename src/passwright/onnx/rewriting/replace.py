@@ -204,11 +204,10 @@ class Replacer:
 
     def _pool(self, graph: ir.Graph) -> dict[Hashable, ir.Value]:
         if graph not in self._pools:
-            tensors = ((value, self._facts.tensor(value)) for value in reversed(list(graph.initializers.values())))
-            small = (
-                (value, tensor) for value, tensor in tensors if tensor is not None and tensor.size <= weights.SMALL
-            )
-            self._pools[graph] = {weights.content(tensor): value for value, tensor in small}
+            self._pools[graph] = {}
+            for value in graph.initializers.values():
+                if (tensor := self._facts.tensor(value)) is not None and tensor.size <= weights.SMALL:
+                    self._pools[graph].setdefault(weights.content(tensor), value)
         return self._pools[graph]
 
     def _succeed(self, new: ir.Value, old: ir.Value) -> None:

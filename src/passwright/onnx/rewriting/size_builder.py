@@ -48,15 +48,13 @@ class SizeBuilder:
             return op.constant(elements, _INT64)
         origins = [origin for each in elements if (origin := self._origin(each))]
         if len(origins) == len(elements) and len({value for value, _ in origins}) == 1:
-            made = self._axes_of(origins[0][0], [axis for _, axis in origins])
-        elif len(elements) > 1:
+            return self._axes_of(origins[0][0], [axis for _, axis in origins])
+        if len(elements) > 1:
             runs = itertools.groupby(enumerate(elements), lambda pair: self._run_of(*pair))
-            made = op.Concat(*(self.vector([each for _, each in run]) for _, run in runs), axis=0)
-        elif scalar := self._existing(elements, 0):
-            made = op.Unsqueeze(scalar, axes=[0])
-        else:
-            made = self._arithmetic(elements[0])
-        return made
+            return op.Concat(*(self.vector([each for _, each in run]) for _, run in runs), axis=0)
+        if scalar := self._existing(elements, 0):
+            return op.Unsqueeze(scalar, axes=[0])
+        return self._arithmetic(elements[0])
 
     def _run_of(self, position: int, element: Dim) -> object:
         """Neighbours for which this is equal can be made by one node."""
@@ -70,10 +68,8 @@ class SizeBuilder:
         if axes == list(range(rank)):
             return self._shape(value)
         if op.opset >= 15 and axes == list(range(axes[0], axes[-1] + 1)):
-            made = op.Shape(value, start=axes[0], end=axes[-1] + 1)
-        else:
-            made = op.Gather(self._shape(value), op.constant(axes))
-        return made
+            return op.Shape(value, start=axes[0], end=axes[-1] + 1)
+        return op.Gather(self._shape(value), op.constant(axes))
 
     def _shape(self, value: ir.Value) -> ir.Value:
         if value not in self._made:
@@ -96,12 +92,10 @@ class SizeBuilder:
     def _function(self, atom: Atom) -> Any:
         op, arguments = self._op, atom.arguments
         if atom.kind == "floordiv" and min(map(least, arguments)) >= 0:
-            made = op.Div(*(self.vector([each]) for each in arguments))
-        elif atom.kind in ("min", "max") and op.opset >= 12:
-            made = op.build(atom.kind.title(), *(self.vector([each]) for each in arguments))
-        else:
-            raise Unknown
-        return made
+            return op.Div(*(self.vector([each]) for each in arguments))
+        if atom.kind in ("min", "max") and op.opset >= 12:
+            return op.build(atom.kind.title(), *(self.vector([each]) for each in arguments))
+        raise Unknown
 
     def _origin(self, size: Dim) -> tuple[ir.Value, int] | None:
         origin = self._op.facts.origins.get(size)

@@ -62,11 +62,8 @@ def match_attention(node: ir.Node, op: Builder) -> Attention:
     test = guard and private_to(guard.inputs[0], "IsNaN")
     is_guarded = bool(guard and test and test.inputs[0] is guard.inputs[2] and uniform(guard.inputs[1], op) == 0)
     shares = inputs(guard)[2] if guard and is_guarded else shares
-    if (
-        not (softmax := made_by(shares, "Softmax"))
-        or use_count(shares) != 1 + is_guarded
-        or softmax.graph is not node.graph
-    ):
+    softmax = made_by(shares, "Softmax")
+    if not softmax or use_count(shares) != 1 + is_guarded or softmax.graph is not node.graph:
         raise Unknown("it does not multiply the result of a Softmax, or is not alone in reading that")
     if len(op.dims(shares)) != 4 or attribute(softmax, "axis", -1 if op.opset >= 13 else 1) not in (-1, 3):
         raise Unknown("the Softmax is not along the last of four axes")
@@ -179,11 +176,8 @@ def _in_full(bias: ir.Value, last: Sequence[Dim], node: ir.Node, op: Builder) ->
 def _each_head_once(x: ir.Value, op: Builder) -> ir.Value:
     """The value before its heads were repeated, by a Gather or by an Unsqueeze, an Expand and a Reshape."""
     batch, _, length, size = op.dims(x)
-    if (
-        (gather := made_by(x, "Gather"))
-        and attribute(gather, "axis", 0) in (1, -3)
-        and op.is_constant(gather.inputs[1])
-    ):
+    gather = made_by(x, "Gather")
+    if gather and attribute(gather, "axis", 0) in (1, -3) and op.is_constant(gather.inputs[1]):
         source, picks = inputs(gather)[0], op.array(gather.inputs[1])
         count = op.dims(source)[1]
         if isinstance(count, int) and count and np.array_equal(picks, np.repeat(np.arange(count), picks.size // count)):
@@ -191,18 +185,9 @@ def _each_head_once(x: ir.Value, op: Builder) -> ir.Value:
     expand = (reshape := made_by(x, "Reshape")) and made_by(reshape.inputs[0], "Expand")
     if expand and (spread := made_by(expand.inputs[0], "Reshape", "Unsqueeze")):
         source = inputs(spread)[0]
-        if len(op.dims(source)) == 4 and op.dims(expand.inputs[0]) == (
-            batch,
-            count := op.dims(source)[1],
-            1,
-            length,
-            size,
-        ):
-            return (
-                source
-                if op.dims(source) == (batch, count, length, size) and op.dims(expand.outputs[0])[1] == count
-                else x
-            )
+        if len(dims := op.dims(source)) == 4 and op.dims(expand.inputs[0]) == (batch, dims[1], 1, length, size):
+            if dims == (batch, dims[1], length, size) and op.dims(expand.outputs[0])[1] == dims[1]:
+                return source  # type: ignore[no-any-return]
     return x
 
 
@@ -284,13 +269,9 @@ def _half_table(table: ir.Value, x: ir.Value, op: Builder) -> Any:
         raise Unknown("its table differs between the heads or between the halves")
     first = op.Slice(table, starts=[0], ends=[half // 2], axes=[-1])
     rank = len(op.dims(table))
-    return (
-        op.Squeeze(first, axes=[1])
-        if rank == 4
-        else op.Unsqueeze(first, axes=list(range(3 - rank)))
-        if rank < 3
-        else first
-    )
+    if rank == 4:
+        return op.Squeeze(first, axes=[1])
+    return op.Unsqueeze(first, axes=list(range(3 - rank))) if rank < 3 else first
 
 
 def _has_equal_halves(table: ir.Value | None, half: int, op: Builder) -> bool:
@@ -305,10 +286,6 @@ def _has_equal_halves(table: ir.Value | None, half: int, op: Builder) -> bool:
     if maker := made_by(table, "Slice"):
         return len(op.dims(table)) - 1 not in slices(maker, op.facts) and _has_equal_halves(maker.inputs[0], half, op)
     maker = made_by(table, "Cast", "Cos", "Expand", "Gather", "Reshape", "Sin", "Squeeze", "Unsqueeze")
-    if (
-        maker
-        and maker.op_type == "Gather"
-        and attribute(maker, "axis", 0) % len(op.dims(maker.inputs[0])) == len(op.dims(maker.inputs[0])) - 1
-    ):
-        return False
+    if maker and maker.op_type == "Gather" and (attribute(maker, "axis", 0) + 1) % len(op.dims(maker.inputs[0])) == 0:
+        return False  # it picks along the last axis
     return maker is not None and _has_equal_halves(maker.inputs[0], half, op)

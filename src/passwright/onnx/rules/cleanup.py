@@ -47,10 +47,7 @@ class LiftConstants(Pass):
             for node in graph:
                 if is_standard(node, "Constant") and not (old := node.outputs[0]).is_graph_output():
                     if old.name and (tensor := stored_tensor(old, 4)) is not None:
-                        new = ir.Value(
-                            name=old.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())
-                        )
-                        new.const_value = weights.private(tensor)
+                        new = ir.val(old.name, tensor.dtype, tensor.shape.numpy(), const_value=weights.private(tensor))
                         new.metadata_props.update(old.metadata_props)
                         graph.initializers.add(new)
                         redirect_uses(old, new)

@@ -105,10 +105,7 @@ def _share_freed(value: ir.Value, op: Builder) -> float:
 def _quantises(node: ir.Node, op: Builder) -> bool:
     if node.op_type in ("Cast", "CastLike"):
         source = op.facts.tensor(node.inputs[0])
-        narrow = (
-            source is not None
-            and source.dtype not in (ir.DataType.BOOL, ir.DataType.STRING)
-            and source.dtype.bitwidth <= 8
-        )
-        return narrow and source is not None and source.size > 1 and op.dtype(node.outputs[0]).bitwidth > 8
+        if source is None or source.dtype in (ir.DataType.BOOL, ir.DataType.STRING):
+            return False
+        return source.dtype.bitwidth <= 8 and source.size > 1 and op.dtype(node.outputs[0]).bitwidth > 8
     return node.op_type in _QUANTISING

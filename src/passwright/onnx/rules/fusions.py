@@ -44,13 +44,10 @@ def _product(node: ir.Node, op: Builder) -> tuple[float, list[ir.Value]]:
                 factors.append(each.outputs[0])
                 continue
         for value, other in zip(operands, [b, a, a]):
-            if op.is_constant(value) and (given := scalar(value, op, beside=other)) is not None:
+            has_room = len(factors) + len(pending) < _MOST_FACTORS
+            if (given := scalar(value, op, beside=other)) is not None:
                 number *= given
-            elif (
-                len(factors) + len(pending) < _MOST_FACTORS
-                and (inner := private_to(value, "Div", "Mul", "Pow"))
-                and each.op_type != "Pow"
-            ):
+            elif each.op_type != "Pow" and has_room and (inner := private_to(value, "Div", "Mul", "Pow")):
                 pending.append(inner)
             else:
                 factors.append(value)
@@ -159,11 +156,8 @@ def fuse_gemm(node: ir.Node, op: Builder, product: ir.Node, a: ir.Value, b: ir.V
     if op.dtype(c) not in (*WIDE_FLOATS, ir.DataType.FLOAT16) or (len(op.dims(a)), len(op.dims(b))) != (2, 2):
         return None
     # Runtimes look for a quantised MatMul by its neighbours.
-    if (
-        made_by(a, "DequantizeLinear")
-        or made_by(b, "DequantizeLinear")
-        or not keeps_shape(node, product.outputs[0], op)
-    ):
+    is_quantised = made_by(a, "DequantizeLinear") or made_by(b, "DequantizeLinear")
+    if is_quantised or not keeps_shape(node, product.outputs[0], op):
         return None
     require_smooth_users(node, op)  # a long sum then starts from c
     return op.Gemm(a, b, c, **(dict(product.attributes) | {"beta": None}))

@@ -129,20 +129,21 @@ def cancel_moves_around_elementwise(node: ir.Node, op: Builder) -> Replacement:
     makers = [private_to(value, *(["Transpose"] if node.op_type == "Transpose" else RESHAPES)) for value in moved]
     sources = {}
     for value, maker in zip(moved, makers):
-        if (
-            not maker
-            or op.dims(maker.inputs[0]) != op.dims(node.outputs[0])
-            or op.dims(value) != op.dims(node.inputs[0])
-        ):
-            return None
-        if node.op_type == "Transpose" and np.argsort(permutation(maker, op.facts)).tolist() != permutation(
-            node, op.facts
-        ):
+        if not maker or not _undoes(node, maker, op):
             return None
         sources[value] = maker.inputs[0]
     if not sources or any(scalar(v, op, beside=node.outputs[0]) is None for v in middle.inputs if v not in sources):
         return None
     return op.copy(middle, *(sources.get(value, value) for value in middle.inputs))
+
+
+def _undoes(move: ir.Node, earlier: ir.Node, op: Builder) -> bool:
+    """Whether a reshape or a Transpose puts back the elements that an earlier one of its kind moved."""
+    if op.dims(earlier.inputs[0]) != op.dims(move.outputs[0]) or op.dims(earlier.outputs[0]) != op.dims(move.inputs[0]):
+        return False
+    if move.op_type != "Transpose":
+        return True
+    return np.array_equal(np.argsort(permutation(earlier, op.facts)), permutation(move, op.facts))
 
 
 @rule("Reshape(product := MatMul(_, _), _)")

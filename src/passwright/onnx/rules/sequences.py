@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from passwright.onnx.analysis.arguments import axis_of
 from passwright.onnx.analysis.facts import axes_in, static
 from passwright.onnx.graph.operators import attribute, optional_input
 from passwright.onnx.rewriting.builder import Builder, Replacement
@@ -19,7 +20,7 @@ def index_split(node: ir.Node, op: Builder, split: ir.Node) -> Replacement:
     x, indices = split.inputs[0], op.facts.ints(node.inputs[1])
     if len(indices) != 1:
         return None
-    (axis,) = axes_in([attribute(split, "axis", 0)], len(op.dims(x)))
+    axis = axis_of(split, op.facts)
     parts = _part_sizes(split, axis, op)
     (index,) = axes_in(indices, len(parts))
     if not attribute(split, "keepdims", 1):

@@ -126,10 +126,8 @@ def constant_expand_target(node: ir.Node, op: Builder) -> Replacement:
 @rule("Slice")
 def constant_slice_bounds(node: ir.Node, op: Builder) -> Replacement:
     """A computed Slice bound is a constant, where it lies a fixed way from the end of its axis, or beyond it."""
-    if (
-        all(value is None or op.is_constant(value) for value in node.inputs[1:])
-        or op.dtype(node.inputs[1]).bitwidth < 64
-    ):
+    is_constant = all(value is None or op.is_constant(value) for value in node.inputs[1:])
+    if is_constant or op.dtype(node.inputs[1]).bitwidth < 64:
         return None
 
     def constant(bound: sizes.Dim, dim: sizes.Dim) -> sizes.Dim:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
-from passwright.onnx.analysis.arguments import pad_amounts, slices, static_slice
+from passwright.onnx.analysis.arguments import axis_of, pad_amounts, slices, static_slice
 from passwright.onnx.analysis.facts import axes_in, static
 from passwright.onnx.graph.operators import attribute, optional_input
 from passwright.onnx.graph.walk import is_standard, use_count
@@ -71,7 +71,7 @@ def _piece(node: ir.Node, op: Builder) -> tuple[int, tuple[int, int]]:
 def _pieces(node: ir.Node, op: Builder) -> list[tuple[int, tuple[int, int]]]:
     if node.op_type == "Slice":
         return [_piece(node, op)]
-    (axis,) = axes_in([attribute(node, "axis", 0)], len(op.dims(node.inputs[0])))
+    axis = axis_of(node, op.facts)
     lengths = static([op.dims(value)[axis] for value in node.outputs])
     return [(axis, (sum(lengths[:at]), sum(lengths[: at + 1]))) for at in range(len(lengths))]
 
@@ -117,14 +117,12 @@ def gather_all_as_reshape(node: ir.Node, op: Builder) -> Replacement:
         return None
     dims, picks = op.dims(x), op.array(indices)
     if node.op_type == "Gather":
-        lengths, picks = static([dims[axes_in([attribute(node, "axis", 0)], len(dims))[0]]]), picks[..., None]
+        lengths, picks = static([dims[axis_of(node, op.facts)]]), picks[..., None]
     else:
         lengths = static(dims[: picks.shape[-1]])
     if not picks.size or picks.size != math.prod(lengths) * len(lengths):
         return None
     is_whole = np.array_equal(picks.reshape(-1, len(lengths)).T, np.indices(lengths).reshape(len(lengths), -1))
-    return (
-        reshaped(x, dims, op.dims(node.outputs[0]), op)
-        if is_whole and (node.op_type != "Gather" or picks.size > 1)
-        else None
-    )
+    if not is_whole or (node.op_type == "Gather" and picks.size == 1):
+        return None
+    return reshaped(x, dims, op.dims(node.outputs[0]), op)

@@ -1,6 +1,5 @@
 """Cancelling Transposes that have other nodes between them, as in a model that was converted from NHWC."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -123,9 +122,8 @@ class _Region:
             for key, argument in self._arguments[node].items():
                 if isinstance(key, int):
                     node.resize_inputs(max(len(node.inputs), key + 1))
-                    editor.set_input(
-                        node, key, editor.store(editor.op.constant(argument), f"{node.outputs[0].name}_turned")
-                    )
+                    stored = editor.store(editor.op.constant(argument), f"{node.outputs[0].name}_turned")
+                    editor.set_input(node, key, stored)
                 else:
                     node.attributes[key] = ir.convenience.convert_attribute(key, argument.tolist())
         for value in (value for node in order for value in node.outputs):
@@ -145,9 +143,9 @@ class _Region:
     @staticmethod
     def _is(node: ir.Node | None, perm: tuple[int, ...] | None) -> bool:
         """Whether it is a Transpose, and if a permutation is given, by that."""
-        return (
-            node is not None and is_standard(node, "Transpose") and perm in (None, tuple(attribute(node, "perm", ())))
-        )
+        if node is None or not is_standard(node, "Transpose"):
+            return False
+        return perm in (None, tuple(attribute(node, "perm", ())))
 
     def _turned_input(self, value: ir.Value, reader: ir.Node, editor: Editor) -> ir.Value:
         if (tensor := self._facts.tensor(value)) is None:
@@ -155,12 +153,9 @@ class _Region:
         if tensor.size == 1:
             return value
         full = (1,) * (len(self._perm) - len(tensor.shape)) + tuple(tensor.shape.numpy())
-        made = weights.derived(
-            functools.partial(_transposed, full, self._inverse),
-            [tensor],
-            tensor.dtype,
-            [full[at] for at in self._inverse],
-        )
+        inverse = self._inverse  # the weight must not keep the region alive
+        shape = [full[at] for at in inverse]
+        made = weights.derived(lambda array: array.reshape(full).transpose(inverse), [tensor], tensor.dtype, shape)
         return editor.store(editor.op.constant(made), value.name or "constant")
 
     def _turned_arguments(self, node: ir.Node) -> dict[int | str, np.ndarray]:
@@ -176,9 +171,8 @@ class _Region:
         if kind in REDUCTIONS:
             return {place("axes"): perm[axes]} if (axes := reduced_axes(node, facts)) else {}
         if kind == "Slice":
-            return {
-                place("axes"): perm[facts.argument(node, "axes") or list(range(len(facts.elements(node.inputs[1]))))]
-            }
+            named = facts.argument(node, "axes") or list(range(len(facts.elements(node.inputs[1]))))
+            return {place("axes"): perm[named]}
         if kind == "Pad":
             if optional_input(node, 3) is not None:
                 return {3: perm[facts.ints(node.inputs[3])]}
@@ -196,7 +190,3 @@ class _Region:
         if attribute(node, "mode", "nearest") != "nearest" and scaled[list(self._inverse)][:2].any():
             raise Unknown
         return dict(turned.items())
-
-
-def _transposed(shape: Sequence[int], perm: Sequence[int], array: np.ndarray) -> np.ndarray:
-    return array.reshape(shape).transpose(perm)

@@ -16,14 +16,12 @@ def few_partitions(predecessors: Edges, options: LaneOptions) -> Schedule:
     """Every unit that a backend takes is on one. Built from the start and from the end, whichever does better."""
     end = len(options) - 1
     forward = _longest_first(predecessors, options)
-    backward = _longest_first(
-        [[end - user for user in users] for users in reversed(reverse(predecessors))], options[::-1]
-    )
+    mirrored = [[end - user for user in users] for users in reversed(reverse(predecessors))]
+    backward = _longest_first(mirrored, options[::-1])
     if len(forward.partitions) <= len(backward.partitions):
         return forward
-    return Schedule(
-        [2 * len(backward.partitions) - slot for slot in reversed(backward.slots)], backward.partitions[::-1]
-    )
+    slots = [2 * len(backward.partitions) - slot for slot in reversed(backward.slots)]
+    return Schedule(slots, backward.partitions[::-1])
 
 
 def _longest_first(predecessors: Edges, options: LaneOptions) -> Schedule:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
-from passwright.onnx.analysis.facts import axes_in
+from passwright.onnx.analysis.arguments import axis_of
 from passwright.onnx.graph.operators import attribute, optional_input
 from passwright.onnx.graph.walk import use_count
 from passwright.onnx.lowering.conditions import FLOAT32, lowering_rule, operands
@@ -35,10 +35,8 @@ def layer_norm_as_means(node: ir.Node, op: Builder) -> Replacement:
     rank, bias = len(op.dims(x)), optional_input(node, 2)
     if op.dtype(scale) != op.dtype(x) or any(map(use_count, node.outputs[1:])):
         return None
-    axes = range(axes_in([attribute(node, "axis", -1)], rank)[0], rank)
-    scaled = op.Mul(
-        normalised(x, axes, attribute(node, "epsilon", 1e-5), op, centred=node.op_type == "LayerNormalization"), scale
-    )
+    axes, epsilon = range(axis_of(node, op.facts, -1), rank), attribute(node, "epsilon", 1e-5)
+    scaled = op.Mul(normalised(x, axes, epsilon, op, centred=node.op_type == "LayerNormalization"), scale)
     return scaled if bias is None else op.Add(scaled, bias)
 
 
@@ -83,9 +81,8 @@ def batch_norm_as_affine(node: ir.Node, op: Builder) -> Replacement:
 def softmax_as_exp(node: ir.Node, op: Builder) -> Replacement:
     """Softmax(x) = e / sum(e) with e = Exp(x - max(x)), over every axis from `axis` on before opset 13."""
     (x,) = operands(node, op, FLOAT32)
-    rank = len(op.dims(x))
-    (axis,) = axes_in([attribute(node, "axis", -1 if op.opset >= 13 else 1)], rank)
-    axes = [axis] if op.opset >= 13 else list(range(axis, rank))
+    axis = axis_of(node, op.facts, -1 if op.opset >= 13 else 1)
+    axes = [axis] if op.opset >= 13 else list(range(axis, len(op.dims(x))))
     shifted = op.Sub(x, op.ReduceMax(x, axes=axes))
     total = op.ReduceSum(powers := op.Exp(shifted), axes=axes)
     return op.Div(powers, total) if node.op_type == "Softmax" else op.Sub(shifted, op.Log(total))
