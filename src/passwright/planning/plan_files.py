@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import msgspec
+
 from passwright.base.errors import InputError
 from passwright.base.file_formats import FileFormat
 from passwright.base.files import StrPath
@@ -51,10 +53,8 @@ def read_plan(path: StrPath, view: GraphView) -> Placements:
             raise InputError(f"the plan {path} was made for another graph; partition this model to get one that fits")
         plan = _rebuilt(document["stages"], view)
         if "ranking" in document:
-            plan.ranking = [
-                Gain(tuple(map(str, ops)), int(count), int(moved)) for ops, count, moved in document["ranking"]
-            ]
-            plan.much_fewer = (fewer := document["much_fewer"]) and (int(fewer[0]), int(fewer[1]))
+            plan.ranking = msgspec.convert(document["ranking"], list[Gain])
+            plan.much_fewer = msgspec.convert(document["much_fewer"], tuple[int, int] | None)
         bodies = {name: body for node in plan.objections for name, body in view.bodies(node).items()}
         return Placements(plan, {name: read(each, bodies[name]) for name, each in document.get("bodies", {}).items()})
 

@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from passwright.base.file_formats import FileFormat
 from passwright.base.files import StrPath
 
@@ -47,19 +49,9 @@ def manifest_path(source: object) -> Path | None:
 
 def read_manifest(path: StrPath) -> Manifest:
     with FORMAT.reading(path) as document:
-        stages = [
-            StageFile(each["file"], _names(each["inputs"]), _names(each["outputs"]), each["bytes"])
-            for each in document["stages"]
-        ]
-        manifest = Manifest(_names(document["inputs"]), _names(document["outputs"]), stages)
+        manifest = msgspec.convert(document, Manifest)
         _check_wiring(manifest, Path(path).parent)
     return manifest
-
-
-def _names(given: object) -> list[str]:
-    if not isinstance(given, list) or not all(isinstance(each, str) for each in given):
-        raise ValueError(f"{given!r:.60} is no list of names")
-    return given
 
 
 def _check_wiring(manifest: Manifest, folder: Path) -> None:
