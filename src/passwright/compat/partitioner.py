@@ -14,7 +14,7 @@ from passwright.fx.analysis.view import FxView
 from passwright.fx.graph.torch_internals import qualified_name
 from passwright.planning.assign import Target, assign
 from passwright.planning.scheduling import schedule
-from passwright.planning.scheduling.groups import DisjointSets
+from passwright.planning.scheduling.groups import DisjointSets, reachable
 from passwright.planning.scheduling.schedule import FALLBACK, Edges
 from passwright.planning.support import predicate
 
@@ -51,13 +51,8 @@ class Partition:
 
 class _Dependencies:
     def downstreams_of(self, node: Node) -> set[Node]:
-        """Found on request, as holding them for every node takes quadratic memory."""
-        found: set[Node] = set()
-        waiting = [node]
-        while waiting:
-            waiting += (new := waiting.pop().users.keys() - found)
-            found |= new
-        return found
+        """Find all nodes that depend on this one. Holding them for every node would take quadratic memory."""
+        return set(reachable(node.users, lambda each: each.users))
 
 
 class CapabilityBasedPartitioner:

@@ -3,7 +3,8 @@
 import importlib
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -19,6 +20,7 @@ from passwright.base.files import StrPath
 from passwright.base.wording import as_names, suggestion
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
+from passwright.planning.scheduling.groups import reachable
 from passwright.planning.view import Op
 from passwright.running.bisect_faults import FaultFinder
 from passwright.running.engine import handover_for, harness_for
@@ -77,26 +79,25 @@ def check_backend(
     return BackendReport(device.name, trial.tried, trial.findings, trial.passed)
 
 
+@dataclass
 class _Trial:
-    def __init__(
-        self,
-        device: Device,
-        runtime: Backend,
-        kinds: Sequence[ValueKind],
-        reproducer: StrPath | None,
-        rng: np.random.Generator,
-    ) -> None:
-        self._device, self._runtime, self._kinds, self._reproducer, self._rng = device, runtime, kinds, reproducer, rng
-        self.tried, self.findings, self.passed = 0, list[FailedProbe](), dict[Probe, list[NodeKind]]()
+    device: Device
+    runtime: Backend
+    kinds: Sequence[ValueKind]
+    reproducer: StrPath | None
+    rng: np.random.Generator
+    tried: int = 0
+    findings: list[FailedProbe] = field(default_factory=list)
+    passed: dict[Probe, list[NodeKind]] = field(default_factory=dict)
 
     def run(self, probes: Sequence[Probe], model: Any) -> None:
         """The backend is asked about all the probes of a model at once, and then runs each that it claims alone."""
         whole = harness_for(model)
         handover = handover_for(whole.in_groups(()))
         handover.view.will_be_tried = True
-        plan = make_plan(handover.view, Target([self._device]))
+        plan = make_plan(handover.view, Target([self.device]))
         claimed = {node for segment in plan.placement.segments if segment.backend for node in segment.members}
-        feeds = {kind: handover.harness.arguments(whole.feed(self._feed(probes, kind))) for kind in self._kinds}
+        feeds = {kind: handover.harness.arguments(whole.feed(self._feed(probes, kind))) for kind in self.kinds}
         for probe, members in zip(probes, _nodes_behind_outputs(handover.harness)):
             if not members or not _reference_runs(members, handover, list(feeds.values())):
                 continue
@@ -109,17 +110,17 @@ class _Trial:
                 self.passed[probe] = [_kind_of(handover.view.ops[node]) for node in members]
 
     def _feed(self, probes: Sequence[Probe], kind: ValueKind) -> dict[str, np.ndarray]:
-        operands = (probe.operands(kind, self._rng, self._runtime.exact_integers or _LARGE_INTEGER) for probe in probes)
+        operands = (probe.operands(kind, self.rng, self.runtime.exact_integers or _LARGE_INTEGER) for probe in probes)
         return {f"{name}{at}": array for at, each in enumerate(operands) for name, array in each.items()}
 
     def _findings(
         self, probe: Probe, members: Members, handover: Handover, feeds: dict[ValueKind, dict[str, Any]]
     ) -> Iterator[FailedProbe]:
-        tolerance = self._runtime.tolerance or Tolerance()
+        tolerance = self.runtime.tolerance or Tolerance()
         for kind, feed in feeds.items():
             finder = FaultFinder(handover, [feed], threads=1)
-            for failing in finder.find([[node] for node in members], self._runtime, tolerance):
-                record = Record(handover, self._runtime, tolerance, self._reproducer, fresh=True)
+            for failing in finder.find([[node] for node in members], self.runtime, tolerance):
+                record = Record(handover, self.runtime, tolerance, self.reproducer, fresh=True)
                 record.add_fault(failing, finder.feeds(failing.window))
                 yield FailedProbe(probe, kind, record.faults[failing.culprits[-1]])
 
@@ -133,13 +134,11 @@ def _reference_runs(members: Members, handover: Handover, feeds: Sequence[dict[s
 
 
 def _nodes_behind_outputs(harness: Harness) -> Iterator[list[int]]:
+    def makers(names: Iterable[str]) -> list[int]:
+        return [node for node in map(harness.maker, names) if node is not None]
+
     for name in harness.result_names():
-        nodes, pending = set(), [name]
-        while pending:
-            if (node := harness.maker(pending.pop())) is not None and node not in nodes:
-                nodes.add(node)
-                pending += harness.edges([node])[0]
-        yield sorted(nodes)
+        yield sorted(reachable(makers([name]), lambda node: makers(harness.edges([node])[0])))
 
 
 def _kind_of(op: Op) -> NodeKind:

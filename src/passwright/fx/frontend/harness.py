@@ -39,6 +39,7 @@ from passwright.fx.graph.subgraph import Subgraph, bind_inputs, subgraph
 from passwright.fx.graph.torch_internals import FakeTensor, pytree
 from passwright.fx.io import archives
 from passwright.fx.io.arrays import to_numpy, to_tensor
+from passwright.planning.scheduling.groups import reachable
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Threshold
 from passwright.verification.inputs import stated_ranges
@@ -126,9 +127,8 @@ class FxHarness(Harness):
 
         def intercept(node: Node, value: Any) -> Any:
             written = effects.has_writes and effects.memory(node).written()
-            array = seen[node.name] = to_numpy(
-                pytree.tree_map_only(torch.Tensor, torch.clone, value) if written else value
-            )
+            snapshot = pytree.tree_map_only(torch.Tensor, torch.clone, value) if written else value
+            array = seen[node.name] = to_numpy(snapshot)
             wanted = forced.get(node.name) if forced else None
             if not isinstance(value, torch.Tensor) or not isinstance(wanted, np.ndarray):
                 return value
@@ -224,12 +224,9 @@ class FxHarness(Harness):
         """A runtime gives copies, but the caller and `as_strided` can tell a view from a copy."""
         behaviours, index = self.view.effects.behaviours, self.view.index
         strided = [node for node in behaviours if "as_strided" in str(node.target)]
-        views = set()
-        pending = [each for node in (self.program.graph.output_node(), *strided) for each in node.all_input_nodes]
-        while pending:
-            if (node := pending.pop()) not in views and node in behaviours and behaviours[node].views:
-                views.add(node)
-                pending += behaviours[node].views
+        viewed = {node: each.views for node, each in behaviours.items() if each.views}
+        exposed = [each for node in (self.program.graph.output_node(), *strided) for each in node.all_input_nodes]
+        views = viewed.keys() & reachable(exposed, lambda node: viewed.get(node, ()))
         # Picking one of several results is a view only of what the call itself made.
         own = [node for node in (*views, *strided) if self.view.ops[index[node]].node is node]
         return {index[node]: "its result must share memory with its input" for node in own}
@@ -246,9 +243,8 @@ class FxHarness(Harness):
 
     @functools.cached_property
     def _changing(self) -> Values:
-        return {
-            n.name: _detached(held) for n in self._written_back if (held := self.program.state_behind(n)) is not None
-        }
+        states = {node.name: self.program.state_behind(node) for node in self._written_back}
+        return {name: _detached(held) for name, held in states.items() if held is not None}
 
     @functools.cached_property
     def output_names(self) -> list[str]:
@@ -290,11 +286,8 @@ class _Eager(Executable):
     @functools.cached_property
     def _forced(self) -> dict[str, tuple[Program | None, Program | None]]:
         """For each branch, the original and this program as they take it."""
-        programs = self._harness.original.program, self._program
-        return {
-            name: (taking(each, programs[0]), taking(each, programs[1]))
-            for name, each in self._harness.branches.items()
-        }
+        original, branches = self._harness.original.program, self._harness.branches
+        return {name: (taking(each, original), taking(each, self._program)) for name, each in branches.items()}
 
     def _in_branch(self, name: str, original: Program | None, own: Program | None, feed: Values) -> Values:
         """The branch may not be meant for these inputs, so it counts only if the original can take it."""
@@ -305,9 +298,8 @@ class _Eager(Executable):
             except Exception:
                 return None
             leaves = (to_numpy(torch.nan_to_num(each)) for each in pytree.tree_leaves(made) if torch.is_tensor(each))
-            return (
-                None if made is None else {f"output {at}, if {name} is taken": each for at, each in enumerate(leaves)}
-            )
+            named = {f"output {at}, if {name} is taken": each for at, each in enumerate(leaves)}
+            return None if made is None else named
 
         expected = results(original)
         if expected is None or own is None or self._program is self._harness.original.program:

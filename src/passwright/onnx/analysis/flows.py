@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from passwright.onnx.graph.walk import is_standard, reads
+from passwright.planning.scheduling.groups import reachable
 
 
 def reads_only_sizes(node: ir.Node) -> bool:
@@ -22,14 +23,11 @@ def downstream(starts: Iterable[ir.Value], graph: ir.Graph) -> set[ir.Value]:
 
 def upstream(ends: Iterable[ir.Value]) -> set[ir.Value]:
     """These values, and all from whose contents they are computed."""
-    found = set(ends)
-    pending = list(found)
-    while pending:
-        if (maker := pending.pop().producer()) is not None and not reads_only_sizes(maker):
-            new = set(reads(maker)) - found
-            found |= new
-            pending += new
-    return found
+
+    def sources(value: ir.Value) -> Iterable[ir.Value]:
+        return () if (maker := value.producer()) is None or reads_only_sizes(maker) else reads(maker)
+
+    return set(reachable(ends, sources))
 
 
 def following_contents(graph: ir.Graph) -> set[ir.Value]:

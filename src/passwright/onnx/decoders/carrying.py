@@ -11,6 +11,7 @@ from passwright.onnx.analysis.inputs import KEEP_VALUES
 from passwright.onnx.graph.operators import attribute
 from passwright.onnx.graph.walk import is_standard, op_name, subgraphs
 from passwright.onnx.rewriting.conditions import inputs
+from passwright.planning.scheduling.groups import reachable
 
 _MOVES = (KEEP_VALUES | {"Gather", "QuantizeLinear", "DequantizeLinear"}) - {"Concat", "Expand", "Tile"}
 _FINAL_STATES = {5: 1, 6: 2}
@@ -44,20 +45,16 @@ def continued_inputs(facts: Facts) -> Iterator[Continued]:
 
 def _moved(start: ir.Value, owners: dict[ir.Graph, ir.Node], *, into_concat: bool) -> list[ir.Value]:
     """The value, and those that only hold some of its elements."""
-    found = {start: None}
-    pending = [start]
-    while pending:
-        value, onward = pending.pop(), list[ir.Value]()
+
+    def onward(value: ir.Value) -> Iterator[ir.Value]:
         for node, position in value.uses():
             if (op_name(node) in _MOVES and position == 0) or (into_concat and is_standard(node, "Concat")):
-                onward += node.outputs
+                yield from node.outputs
         if value.is_graph_output() and value.graph in owners:
-            onward += [
-                outer for inner, outer in zip(value.graph.outputs, owners[value.graph].outputs) if inner is value
-            ]
-        pending += [each for each in onward if each not in found]
-        found |= dict.fromkeys(onward)
-    return list(found)
+            pairs = zip(value.graph.outputs, owners[value.graph].outputs)
+            yield from (outer for inner, outer in pairs if inner is value)
+
+    return reachable([start], onward)
 
 
 def _joins(start: ir.Value, owners: dict[ir.Graph, ir.Node], facts: Facts) -> Iterator[tuple[ir.Node, ir.Value]]:

@@ -46,6 +46,7 @@ from passwright.onnx.io.child_session import LOAD_SECONDS, REFERENCE, call_refer
 from passwright.onnx.io.reference_session import fill_new_memory
 from passwright.onnx.io.writer import model_digest
 from passwright.onnx.rules.control import inline_functions
+from passwright.planning.scheduling.groups import reachable
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Compiled, Harness, InputSpec, Members, Place, Threshold
 from passwright.verification.inputs import stated_ranges
@@ -163,14 +164,13 @@ class OnnxHarness(Harness):
         return next((number for number, op in enumerate(self.view.ops) if value in names_of(op.node.outputs)), None)
 
     def cut(self, members: Members, values: Values) -> tuple[ir.Model, Values]:
-        kept, cutter = set(self._nodes(members)), Cutter(self.view.facts, folds_sizes=False)
-        pending = list(kept)
-        while pending:  # whatever makes a value that can't be fed comes along
-            for value in cutter.inputs([pending.pop()]):
-                can_be_fed = isinstance(values.get(value.name or ""), np.ndarray)
-                if not can_be_fed and (maker := value.producer()) and maker not in kept:
-                    kept.add(maker)
-                    pending.append(maker)
+        cutter = Cutter(self.view.facts, folds_sizes=False)
+
+        def makers_of_unfed(node: ir.Node) -> list[ir.Node]:
+            unfed = (each for each in cutter.inputs([node]) if not isinstance(values.get(each.name or ""), np.ndarray))
+            return [maker for value in unfed if (maker := value.producer())]
+
+        kept = set(reachable(self._nodes(members), makers_of_unfed))
         nodes = [node for node in self.model.graph if node in kept]
         unused = [value for node in nodes for value in node.outputs if value.name and not use_count(value)]
         cut = cutter.cut(nodes, cutter.outputs(nodes) + unused, values)
@@ -268,6 +268,5 @@ class OnnxHarness(Harness):
 def _interface(model: ir.Model) -> list[list[tuple[str | None, str | None]]]:
     """Required inputs and outputs. An input with a default is missed only when a feed overrides it."""
     required = [value for value in model.graph.inputs if not value.is_initializer()]
-    return [
-        [(v.name, v.dtype.name.lower() if v.dtype else None) for v in side] for side in (required, model.graph.outputs)
-    ]
+    sides = required, model.graph.outputs
+    return [[(value.name, value.dtype.name.lower() if value.dtype else None) for value in side] for side in sides]

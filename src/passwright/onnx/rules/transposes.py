@@ -16,6 +16,7 @@ from passwright.onnx.rewriting.conditions import made_by
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.passes.errors import Unknown
+from passwright.planning.scheduling.groups import reachable
 
 _ON_ALL_INPUTS = BROADCASTING | {"Concat", "PRelu"}
 _ON_THE_FIRST = UNARY | REDUCTIONS | {"Cast", "Clip", "Identity", "IsInf", "IsNaN", "Pad", "Resize", "Slice", "Split"}
@@ -66,16 +67,14 @@ class _Region:
 
     def __init__(self, start: ir.Node, perm: tuple[int, ...], facts: Facts) -> None:
         self._perm, self._inverse, self._facts = perm, tuple(map(int, np.argsort(perm))), facts
-        self.nodes, pending = {start: None}, [start]
-        while pending:
-            node = pending.pop()
+
+        def neighbours(node: ir.Node) -> list[ir.Node]:
             values = [value for value in (*_data(node, facts), *node.outputs) if value and facts.tensor(value) is None]
             near = [maker for value in values if (maker := value.producer()) and _data(maker, facts)]
             near += [user for value in values for user in value.consumers() if value in _data(user, facts)]
-            for other in near:
-                if other not in self.nodes and other.graph is start.graph:
-                    self.nodes[other] = None
-                    pending.append(other)
+            return [other for other in near if other.graph is start.graph]
+
+        self.nodes = dict.fromkeys(reachable([start], neighbours))
         read = (value for node in self.nodes for value in _data(node, facts) if value)
         self._entering = list({value: None for value in read if value.producer() not in self.nodes})
 
@@ -101,9 +100,8 @@ class _Region:
         rank, facts = len(self._perm), self._facts
         try:
             ranks = {len(facts.dims(v)) for node in self.nodes for v in node.outputs}
-            ranks |= {
-                len(facts.dims(v)) if facts.tensor(v) is None else max(len(facts.dims(v)), rank) for v in self._entering
-            }
+            for value in self._entering:  # a constant of a lower rank is widened
+                ranks.add(max(len(facts.dims(value)), 0 if facts.tensor(value) is None else rank))
             self._arguments = {node: self._turned_arguments(node) for node in self.nodes}
         except Unknown:
             return False

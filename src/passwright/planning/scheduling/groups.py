@@ -1,12 +1,25 @@
 """Nodes that must stay together, and the graph in which each such group is one unit."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from passwright.base.errors import InputError
 from passwright.planning.scheduling.schedule import Edges
 from passwright.planning.support import op_key
 from passwright.planning.view import OUTSIDE, GraphView
+
+_T = TypeVar("_T", bound=Hashable)
+
+
+def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> list[_T]:
+    """List the starts and all that following `neighbours` leads to, each once, in the order found."""
+    found = dict.fromkeys(starts)
+    pending = list(found)
+    while pending:
+        new = dict.fromkeys(each for each in neighbours(pending.pop()) if each not in found)
+        found |= new
+        pending += new
+    return list(found)
 
 
 class DisjointSets:
