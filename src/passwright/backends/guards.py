@@ -33,7 +33,8 @@ class Guards:
             return
         inline_functions(model)
         editor = self._editor = Editor(model)
-        nans = _in_extremes(editor) if in_extremes or anywhere else []
+        extremes = [node.inputs[0] for node in editor.nodes if is_standard(node, *_PICK_AN_EXTREME)]
+        nans = extremes if in_extremes or anywhere else []
         if anywhere:
             nans += _sources_of_nans(editor)
         floats = (value for value in dict.fromkeys(nans) if value and _is_float(value, editor.facts))
@@ -102,10 +103,6 @@ def is_data_integer(value: ir.Value, facts: Facts) -> bool:
 
 def _is_float(value: ir.Value, facts: Facts) -> bool:
     return (dtype := facts[value].dtype) is not None and dtype.is_floating_point()
-
-
-def _in_extremes(editor: Editor) -> list[ir.Value | None]:
-    return [node.inputs[0] for node in editor.nodes if is_standard(node, *_PICK_AN_EXTREME)]
 
 
 def _sources_of_nans(editor: Editor) -> Iterator[ir.Value]:

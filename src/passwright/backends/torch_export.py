@@ -95,9 +95,8 @@ def exported_like(module: torch.nn.Module, inputs: Sequence[Any]) -> torch.expor
 
 def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:
     """Eager PyTorch gives zeros for a query that may see no key. Its exporter leaves that out."""
-    return _zeroed(
-        torch.ops.aten.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **options), attn_mask
-    )
+    result = torch.ops.aten.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **options)
+    return _zeroed(result, attn_mask)
 
 
 def _cpu_attention(*arguments: Any, **options: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 LOG = logging.getLogger("passwright")
+_LONGEST_QUOTE = 300
 
 
 class PasswrightError(Exception):
@@ -33,10 +34,10 @@ def root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def first_line(error: BaseException, limit: int = 300) -> str:
-    """What another library's exception says, short enough to quote in a sentence of ours."""
+def first_line(error: BaseException) -> str:
+    """Shorten another library's exception to one line, for quoting in a sentence of ours."""
     line = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    return line if len(line) <= limit else line[:limit] + "..."
+    return line if len(line) <= _LONGEST_QUOTE else line[:_LONGEST_QUOTE] + "..."
 
 
 @contextlib.contextmanager

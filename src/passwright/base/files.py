@@ -22,11 +22,8 @@ def as_paths(paths: StrPath | Iterable[StrPath]) -> tuple[str, ...]:
 
 def open_binary(path: StrPath) -> BinaryIO:
     """Open a model or an archive, refusing what only stands in for one."""
-    note_input(path)
-    try:
+    with _reading(path):
         file = Path(path).open("rb")  # noqa: SIM115
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
     start = file.read(40)
     if not start or start.startswith(b"version https://git-lfs"):
         file.close()
@@ -37,9 +34,15 @@ def open_binary(path: StrPath) -> BinaryIO:
 
 
 def read_text(path: StrPath) -> str:
+    with _reading(path):
+        return Path(path).read_text(encoding="utf-8-sig")
+
+
+@contextlib.contextmanager
+def _reading(path: StrPath) -> Iterator[None]:
     note_input(path)
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from passwright.base.errors import InputError
+from passwright.base.progress import holding
 
 _Identity = tuple[int, int]
 
@@ -19,14 +19,9 @@ class _Files(NamedTuple):
 _files: ContextVar[_Files | None] = ContextVar("files in use", default=None)
 
 
-@contextlib.contextmanager
-def inputs_protected() -> Iterator[None]:
-    """In this block, `note_input` and `note_output` refuse a file that the other has seen. Blocks may nest."""
-    token = _files.set(_files.get() or _Files(set(), set()))
-    try:
-        yield
-    finally:
-        _files.reset(token)
+def inputs_protected() -> contextlib.AbstractContextManager[None]:
+    """Open a block in which `note_input` and `note_output` refuse a file that the other has seen. Blocks may nest."""
+    return holding(_files, _files.get() or _Files(set(), set()))
 
 
 def note_input(path: str | os.PathLike[str]) -> None:

@@ -34,7 +34,7 @@ class Deadline:
 
     def enforced(self) -> contextlib.AbstractContextManager[None]:
         """During the block, progress shows the time left, and a call to a child process ends when none is."""
-        return _holding(_deadline, self)
+        return holding(_deadline, self)
 
 
 class Progress(NamedTuple):
@@ -79,21 +79,22 @@ def with_progress(doing: str, items: Iterable[_T], total: int) -> Iterator[_T]:
 @contextlib.contextmanager
 def in_phase(name: str) -> Iterator[None]:
     """During the block or the decorated function, each report of progress begins with this."""
-    with _holding(_phase, name):
+    with holding(_phase, name):
         yield
 
 
 def standing_at(result_so_far: str) -> contextlib.AbstractContextManager[None]:
     """During the block, each report of progress also says this."""
-    return _holding(_standing, result_so_far)
+    return holding(_standing, result_so_far)
 
 
 def progress_shown(show: Callable[[Progress], None]) -> contextlib.AbstractContextManager[None]:
-    return _holding(_watcher, show)
+    return holding(_watcher, show)
 
 
 @contextlib.contextmanager
-def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """Give a context variable this value during the block."""
     token = variable.set(value)
     try:
         yield

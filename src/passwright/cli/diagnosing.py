@@ -44,9 +44,8 @@ def _print(found: passwright.Diagnosis) -> None:
         terminal.say(f"'{found.in_context[0]}' is right alone, and wrong after {listed(found.in_context[1:], _LISTED)}")
     if found.nodes:
         terminal.say()
-        terminal.print_table(
-            ("op", "nodes", "error"), [(each.op, len(each.nodes), f"{each.error:.2g}") for each in found.ops[:_LISTED]]
-        )
+        by_op = [(each.op, len(each.nodes), f"{each.error:.2g}") for each in found.ops[:_LISTED]]
+        terminal.print_table(("op", "nodes", "error"), by_op)
         terminal.say()
     if found.layers:
         rows = [(each.node, each.op, each.format, f"{each.error:.2g}") for each in found.layers[: len(found.nodes)]]

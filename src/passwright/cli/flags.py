@@ -85,10 +85,6 @@ def _text_or_file(_: click.Context, __: click.Parameter, given: str | None) -> s
     return read_text(given[1:]) if given and given.startswith("@") else given
 
 
-def _lower_case(_: click.Context, __: click.Parameter, given: str | None) -> str | None:
-    return given and given.lower()
-
-
 def _as_list(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
     return list(given)
 
@@ -110,7 +106,7 @@ _REPEATED = {
 
 _SINGLE: dict[str, dict[str, Any]] = {
     "E": {"type": float},
-    "FORMAT": {"callback": _lower_case},
+    "FORMAT": {"type": str.lower},
     "N": {"type": int},
     "SECONDS": {"type": float},
     "TEXT": {"callback": _text_or_file},
@@ -129,9 +125,8 @@ def together(*decorators: Decorator) -> Decorator:
 
 def flags_of(options: Any, *names: str, required: tuple[str, ...] = ()) -> Decorator:
     """The flags of a class of options: those of these names, or all."""
-    fields = [
-        each for each in dataclasses.fields(options) if each.metadata["flag"] and each.name in (names or [each.name])
-    ]
+    declared = (each for each in dataclasses.fields(options) if each.metadata["flag"])
+    fields = [each for each in declared if not names or each.name in names]
     return together(*(_flag(each, each.name in required) for each in fields))
 
 

@@ -51,14 +51,8 @@ def compile_command(**given: Any) -> int:
 
 
 def _run(given: dict[str, Any], job: Callable[..., Any], *, may_export: bool = False) -> int:
-    options.check_outputs(
-        given["model"],
-        given["output"],
-        given["report"],
-        given.get("save_plan"),
-        given["save_recipe"],
-        may_export=may_export,
-    )
+    others = given["report"], given.get("save_plan"), given["save_recipe"]
+    options.check_outputs(given["model"], given["output"], *others, may_export=may_export)
     with showing_progress():
         summary = _summary_of(job, given)
         if summary.output and summary.outcome.plan is not None and given["save_plan"]:

@@ -101,36 +101,20 @@ def bench_command(**given: Any) -> None:
         segments = timing.segment_times(compiled, feed, given["runs"])
         if given["save_plan"]:
             runner.plan.save(given["save_plan"])
+    steps = [(each.segment.backend, len(each.segment.members), each.seconds, each.on_fallback) for each in segments]
     if given["as_json"]:
-        rows = [
-            {
-                "backend": each.segment.backend,
-                "nodes": len(each.segment.members),
-                "seconds": each.seconds,
-                "on_fallback": each.on_fallback,
-            }
-            for each in segments
-        ]
-        document = {"input": given["model"], "seconds": plan, "alone": dict(zip(alone, others)), "steps": rows}
+        named = [dict(zip(("backend", "nodes", "seconds", "on_fallback"), step)) for step in steps]
+        document = {"input": given["model"], "seconds": plan, "alone": dict(zip(alone, others)), "steps": named}
         terminal.print_json(document | plan_json(runner.plan) | _findings(runner, notes))
         return
     _say_headline(runner.plan)
     terminal.say()
-    terminal.print_table(
-        ("step", "nodes", "ms", "ms on the fallback"),
-        [
-            (each.segment.backend or "fallback", len(each.segment.members), _ms(each.seconds), _ms(each.on_fallback))
-            for each in segments
-        ],
-    )
-    predicted = (
-        [] if runner.plan.predicted_seconds is None else [("the plan, as predicted", runner.plan.predicted_seconds)]
-    )
-    totals = [
-        ("the plan", plan),
-        *predicted,
-        *((_title(name, each), took) for (name, each), took in zip(alone.items(), others)),
-    ]
+    rows = [(backend or "fallback", nodes, _ms(own), _ms(on_fallback)) for backend, nodes, own, on_fallback in steps]
+    terminal.print_table(("step", "nodes", "ms", "ms on the fallback"), rows)
+    totals = [("the plan", plan)]
+    if runner.plan.predicted_seconds is not None:
+        totals.append(("the plan, as predicted", runner.plan.predicted_seconds))
+    totals += [(_title(name, each), took) for (name, each), took in zip(alone.items(), others)]
     terminal.say()
     terminal.print_table(("", "ms", "ratio"), [(name, _ms(took), f"{took / plan:.2f}") for name, took in totals])
 

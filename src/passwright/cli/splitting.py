@@ -29,18 +29,16 @@ from passwright.stages.manifest import read_manifest
 )
 @flags_of(Options, "inputs", "verify")
 @options.json_option
-def split_command(
-    model: str, output: str | None, max_size: str | None, stages: int | None, as_json: bool, **given: Any
-) -> None:
+def split_command(model: str, output: str | None, as_json: bool, **given: Any) -> None:
     """Write an ONNX model as standalone stages, and a manifest that `run` takes."""
-    if max_size is None and stages is None:
+    limits = given["max_size"], given["stages"]
+    if limits == (None, None):
         raise click.UsageError("Give --max-size or --stages.")
     with showing_progress():
         report_progress("splitting")
         folder = output or f"{Path(model).stem}.stages"
-        path, verdict = split_and_verify(
-            model, folder, max_size, stages, given["verify"], given["inputs"] or None, given["balance"]
-        )
+        inputs = given["inputs"] or None
+        path, verdict = split_and_verify(model, folder, *limits, given["verify"], inputs, given["balance"])
     manifest = read_manifest(path)
     outcome = Outcome(verification=verdict)
     if as_json:

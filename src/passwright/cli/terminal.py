@@ -62,8 +62,8 @@ def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: boo
     if not as_json:
         _print_details(summary, None if list_all else _LISTED)
         written = summary.output, summary.prefill and summary.prefill.output, report, summary.reproducer
-        lines = [f"wrote {path}" for path in written if path] + ["no model was written"] * bool(status)
-        _paragraph(lines)
+        lines = [f"wrote {path}" for path in written if path]
+        _paragraph([*lines, "no model was written"] if status else lines)
     for note in summary.notes:
         warn(note)
     return status
@@ -82,8 +82,9 @@ def _print_details(summary: Summary, limit: int | None) -> None:
         for text in explain.lists(outcome.plan.placement, limit):
             if text.splitlines()[1:] != [f"  {outcome.next_step}"]:  # the verdict has said that
                 click.echo(f"\n{text}")
-    for name, inner in outcome.plan.inner.items() if outcome.plan is not None else ():
-        click.echo(f"\nInside {printable(name)}: {inner.explain(limit)}")
+    if outcome.plan is not None:
+        for name, inner in outcome.plan.inner.items():
+            click.echo(f"\nInside {printable(name)}: {inner.explain(limit)}")
     _paragraph([f"Note: {note}" for note in summary.plan_notes])
     if summary.ops_after is not None:
         say()
@@ -117,5 +118,5 @@ def _print_op_counts(before: Counter[str], after: Counter[str]) -> None:
 
 
 def _paragraph(lines: Sequence[str]) -> None:
-    for line in ["", *lines] if lines else ():
-        say(line)
+    if lines:
+        click.echo("\n".join(["", *map(printable, lines)]))

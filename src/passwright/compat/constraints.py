@@ -48,11 +48,8 @@ class ConstrainedPasses:
 
 def must_precede(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> list[tuple[int, int]]:
     """Pairs of positions, not of passes, so a pass may appear twice."""
-    return [
-        (other, at)
-        for (at, a), (other, b) in itertools.permutations(enumerate(passes), 2)
-        if a != b and not all(allows(a, b) for allows in constraints)
-    ]
+    pairs = itertools.permutations(enumerate(passes), 2)
+    return [(other, at) for (at, a), (other, b) in pairs if a != b and not all(allows(a, b) for allows in constraints)]
 
 
 def solve(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> list[AnyPass]:

@@ -80,11 +80,13 @@ def load_plugin(path: StrPath) -> ModuleType:
 def _offered(plugin: object) -> Iterator[tuple[str, object]]:
     if isinstance(plugin, ModuleType):
         for variable, member in vars(plugin).items():
+            if variable.startswith("_"):
+                continue
             own_function = inspect.isfunction(member) and member.__module__ == plugin.__name__
             foreign_pass = callable(member) and not isinstance(member, type) and hasattr(member, "ensures")
-            if not variable.startswith("_") and (own_function or foreign_pass):
+            if own_function or foreign_pass:
                 yield variable, member
-            elif not variable.startswith("_") and (adopt := adopter_of(member)):
+            elif adopt := adopter_of(member):
                 yield from dict.fromkeys((variable, (adopted := adopt(member)).name), adopted).items()
         yield from members(plugin)
     elif isinstance(plugin, type):

@@ -133,12 +133,11 @@ class Matcher:
             return
         node, inputs = made[0], list(enumerate(graph.inputs(made[0], pattern.attributes)))
         match = match._replace(progress=match.progress + 1)
+        wrong = (name for name, want in pattern.attributes.items() if not same_value(graph.attribute(node, name), want))
         if len(inputs) < len(pattern.parts) or (len(inputs) > len(pattern.parts) and not pattern.open_ended):
             self._fail(match, "{found} has another number of inputs than `{pattern}`", pattern, value)
-        elif wrong := [
-            name for name, want in pattern.attributes.items() if not same_value(graph.attribute(node, name), want)
-        ]:
-            self._fail(match, f"{{found}} has another {wrong[0]} than `{{pattern}}`", pattern, value)
+        elif name := next(wrong, None):
+            self._fail(match, f"{{found}} has another {name} than `{{pattern}}`", pattern, value)
         else:
             match = match if pattern.shared else _reading(match, node, use)
             yield from self._inputs(pattern.parts, node, inputs, match)

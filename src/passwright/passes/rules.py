@@ -66,20 +66,19 @@ class PatternRule(FunctionRule):
         names = [part.value for each in self._outputs for part in each.walk() if part.kind in ("name", "binding")]
         for name in self._wanted:
             if name not in names:
-                raise InputError(
-                    f"'{self.name}' takes '{name}', which its pattern does not name{suggestion(name, names)}"
-                )
+                hint = suggestion(name, names)
+                raise InputError(f"'{self.name}' takes '{name}', which its pattern does not name{hint}")
 
     def apply(self, node: Any, op: Any) -> Any:
+        count = len(self._outputs)
         for match in Matcher(self._access(op)).matches(self._outputs, node):
-            if (returned := self.function(node, op, **self._arguments(match))) is not None:
-                if len(self._outputs) > 1:
-                    if not isinstance(returned, Sequence) or len(returned) != len(self._outputs):
-                        raise TypeError(
-                            f"it must return a value for each of the {len(self._outputs)} results of its pattern"
-                        )
-                    return dict(zip(match.outputs, returned))
+            if (returned := self.function(node, op, **self._arguments(match))) is None:
+                continue
+            if count == 1:
                 return {match.outputs[0]: returned} if self._outputs[0].output is not None else returned
+            if not isinstance(returned, Sequence) or len(returned) != count:
+                raise TypeError(f"it must return a value for each of the {count} results of its pattern")
+            return dict(zip(match.outputs, returned))
         return None
 
     def why_not(self, node: Any, op: Any) -> str:

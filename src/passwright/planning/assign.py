@@ -118,16 +118,14 @@ class Assignment:
 
     def candidates(self, options: aims.LaneOptions) -> Iterator[Scheduled]:
         """The plan by priority, one with few partitions, and each backend alone with the fallback."""
-        yield self.scheduled([next(iter(lanes), FALLBACK) for lanes in options])
+        preferred = [next(iter(lanes), FALLBACK) for lanes in options]
+        yield self.scheduled(preferred)
         if len(used := sorted({lane for lanes in options for lane in lanes})) > 1:
             few = aims.few_partitions(self.units.predecessors, options)
             placed = [few.partitions[slot // 2] if slot % 2 else FALLBACK for slot in few.slots]
             yield self.scheduled(placed) if self.undersized(few.slots) else Scheduled(placed, few)
+            others = [lane if self.is_held(unit) else FALLBACK for unit, lane in enumerate(preferred)]
             for only in used:
-                others = (
-                    next(iter(lanes), FALLBACK) if self.is_held(unit) else FALLBACK
-                    for unit, lanes in enumerate(options)
-                )
                 yield self.scheduled([only if only in lanes else other for lanes, other in zip(options, others)])
 
     def chosen(self, minimize: str | None, freed: Collection[int] = ()) -> Scheduled:
@@ -138,21 +136,16 @@ class Assignment:
         if minimize != "partitions":
             return self.scheduled([0 if unit in freed else lane for unit, lane in enumerate(self.lanes)])
         options = [[0, *lanes] if unit in freed else lanes for unit, lanes in enumerate(self.options)]
-        return min(
-            self.candidates(options),
-            key=lambda each: (len(each.schedule.partitions) or math.inf, each.lanes.count(FALLBACK)),
-        )
+        plans = self.candidates(options)
+        return min(plans, key=lambda each: (len(each.schedule.partitions) or math.inf, each.lanes.count(FALLBACK)))
 
     def scheduled(self, lanes: Sequence[int]) -> Scheduled:
         """The earliest schedule, once partitions below the minimum size have gone to the fallback."""
         kept = list(lanes)
-        while True:
-            found = schedule.earliest(self.units.predecessors, kept)
-            small = self.undersized(found.slots)
-            if not small:
-                return Scheduled(kept, found)
+        while small := self.undersized((found := schedule.earliest(self.units.predecessors, kept)).slots):
             for unit in small:
                 kept[unit] = FALLBACK
+        return Scheduled(kept, found)
 
     def undersized(self, slots: Sequence[int]) -> list[int]:
         if self.min_size <= 1:
@@ -180,10 +173,15 @@ def assign(view: GraphView, target: Target[Support]) -> Assignment:
     excluded = {node: pattern for pattern in target.exclude for node in _selected(view, pattern)}
     pinned = {node: _lane(target, name) for pattern, name in target.pin.items() for node in _selected(view, pattern)}
 
+    def objection_to(node: int, lane: int) -> Objection | None:
+        if node in excluded:
+            return Objection(f"excluded by '{excluded[node]}'")
+        if pinned.get(node, lane) != lane:
+            return Objection("its group is pinned to another backend")
+        return objection(target.backends[lane], view.ops[node])
+
     def refusals(members: Sequence[int], lane: int) -> list[tuple[int, Objection]]:
-        backend = target.backends[lane]
-        answers = ((n, _objection_to(n, view, backend, excluded, pinned.get(n, lane) == lane)) for n in members)
-        return [(node, found) for node, found in answers if found]
+        return [(node, found) for node in members if (found := objection_to(node, lane))]
 
     def find_options() -> list[list[int]]:
         options: list[list[int]] = []
@@ -209,9 +207,8 @@ def assign(view: GraphView, target: Target[Support]) -> Assignment:
         assignment.lanes.append(taker)
         if pins and refused:
             node, why = refused[pins[0]][0]
-            raise InputError(
-                f"'{view.ops[node].name}' can't be pinned to {target.backends[pins[0]].name}: {why.reason}"
-            )
+            backend = target.backends[pins[0]].name
+            raise InputError(f"'{view.ops[node].name}' can't be pinned to {backend}: {why.reason}")
         if pins:
             assignment.pinned.add(unit)
         elif taker == FALLBACK:
@@ -219,14 +216,6 @@ def assign(view: GraphView, target: Target[Support]) -> Assignment:
         elif refused:
             assignment.passed_over.update(_explained(view, target, members, refused))
     return assignment
-
-
-def _objection_to(
-    node: int, view: GraphView, backend: Support, excluded: Mapping[int, str], allowed: bool
-) -> Objection | None:
-    if node in excluded:
-        return Objection(f"excluded by '{excluded[node]}'")
-    return objection(backend, view.ops[node]) if allowed else Objection("its group is pinned to another backend")
 
 
 def _explained(

@@ -17,20 +17,14 @@ class Costs:
     speeds: Sequence[Speed]
     """For each lane."""
 
-    def crossings(
-        self, slots: Sequence[int], lanes: Sequence[int], flows: Iterable[Flow], nbytes: Callable[[Any], int]
-    ) -> float:
-        """The seconds that go into calling partitions and moving values. `lanes` are those of the partitions."""
-        total = sum(self.speeds[lane].crossing_ms for lane in lanes) / 1000
-        for flow in flows:
-            if len(places := set(transfer_cost.places(flow, slots))) > 1:
-                size = nbytes(flow.value)
-                total += sum(self.speeds[lanes[slot // 2]].transfer_seconds(size) for slot in places - {FALLBACK})
-        return total
-
     def predicted(
         self, slots: Sequence[int], lanes: Sequence[int], flows: Iterable[Flow], nbytes: Callable[[Any], int]
     ) -> float:
-        """The seconds of one run, given the slot of each node."""
+        """Predict the seconds of one run, from the slot of each node and the lane of each partition."""
         own = sum(self.seconds[lanes[slot // 2] if slot % 2 else FALLBACK][node] for node, slot in enumerate(slots))
-        return own + self.crossings(slots, lanes, flows, nbytes)
+        crossing = sum(self.speeds[lane].crossing_ms for lane in lanes) / 1000
+        for flow in flows:
+            if len(places := set(transfer_cost.places(flow, slots))) > 1:
+                size = nbytes(flow.value)
+                crossing += sum(self.speeds[lanes[slot // 2]].transfer_seconds(size) for slot in places - {FALLBACK})
+        return own + crossing

@@ -28,12 +28,12 @@ def remedies(plan: Placement) -> list[str]:
 
 
 def notes(plan: Placement) -> list[str]:
-    if plan.much_fewer is None:
-        return [*plan.view.cautions(), *remedies(plan)]
-    count, left = plan.much_fewer
-    better = f"{counted(count, 'partition')}, with {counted(left, 'node')} on the fallback"
-    by_priority = f"nodes were placed by priority; --minimize partitions would give {better}"
-    return [*plan.view.cautions(), *remedies(plan), by_priority]
+    found = [*plan.view.cautions(), *remedies(plan)]
+    if plan.much_fewer is not None:
+        count, left = plan.much_fewer
+        better = f"{counted(count, 'partition')}, with {counted(left, 'node')} on the fallback"
+        found.append(f"nodes were placed by priority; --minimize partitions would give {better}")
+    return found
 
 
 def describe(plan: Placement, limit: int | None) -> str:
@@ -47,19 +47,18 @@ def lists(plan: Placement, limit: int | None) -> Iterator[str]:
     for node, (reason, _) in plan.objections.items():
         reasons.setdefault(reason, []).append(plan.view.ops[node])
     refused = sorted(reasons.items(), key=lambda item: -len(item[1]))
-    gains = plan.ranking
-    for title, rows, count in (
-        ("Partitions", _partition_rows(plan), len(plan.partition_segments)),
-        ("On the fallback", (_refusal_row(reason, ops, limit) for reason, ops in refused), len(refused)),
-        (
-            "Support next, on the first backend" if plan.assignment.minimize else "Support next",
-            (advice(gain, len(plan.partition_segments)) for gain in gains),
-            len(gains),
-        ),
-    ):
-        if count:
-            more = [f"... and {count - limit:,} more"] if limit is not None and count > limit else []
-            yield "\n  ".join(map(printable, [f"{title}:", *itertools.islice(rows, limit), *more]))
+
+    def paragraph(title: str, rows: Iterator[str], count: int) -> str:
+        more = [f"... and {count - limit:,} more"] if limit is not None and count > limit else []
+        return "\n  ".join(map(printable, [f"{title}:", *itertools.islice(rows, limit), *more]))
+
+    if partitions := len(plan.partition_segments):
+        yield paragraph("Partitions", _partition_rows(plan), partitions)
+    if refused:
+        yield paragraph("On the fallback", (_refusal_row(reason, ops, limit) for reason, ops in refused), len(refused))
+    if gains := plan.ranking:
+        title = "Support next, on the first backend" if plan.assignment.minimize else "Support next"
+        yield paragraph(title, (advice(gain, partitions) for gain in gains), len(gains))
 
 
 def _refusal_row(reason: str, ops: list[Op], limit: int | None) -> str:

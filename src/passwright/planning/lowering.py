@@ -83,13 +83,12 @@ class ChainSearch(ABC, Generic[_T]):
             if count < _MOST_NODES and self.takes(new, lane):
                 continue
             inner = self.chain(new, lane, within) if count < _MOST_NODES else None
-            if inner is None and self.may_stay(new):
-                continue
-            if inner is None:
+            if inner is not None:
+                trial.adopt(new, inner)
+            elif not self.may_stay(new):
                 self.decline(rule, node, f"the backend refuses the {self.signature(new)[0]} that it makes")
                 trial.discard()
                 return None
-            trial.adopt(new, inner)
         self.decline(rule, node, "no plan with fewer partitions needs it")
         return trial
 

@@ -72,9 +72,8 @@ class Placement:
 
     def path_between(self, first: int, second: int) -> list[int]:
         """A shortest path from one partition to a later one through a segment in between; empty if there is none."""
-        segments = [
-            s.members for s in self.segments[self.partition_segments[first] : self.partition_segments[second] + 1]
-        ]
+        begin, end = self.partition_segments[first], self.partition_segments[second]
+        segments = [segment.members for segment in self.segments[begin : end + 1]]
         predecessors, start = self.view.predecessors, set(segments[0])
         routes: dict[int, tuple[int, int]] = dict.fromkeys(start, (0, -1))
         for node in itertools.chain.from_iterable(segments[1:-1]):

@@ -49,9 +49,8 @@ class Layout:
         self.blocks: list[Block] = []
         for number, segment in enumerate(plan.placement.segments):
             lane = numbers[segment.backend] if segment.backend else len(numbers)
-            block = Block(
-                lane, segment.members, sum(self.work[node] for node in segment.members), partitions.get(number)
-            )
+            work = sum(self.work[node] for node in segment.members)
+            block = Block(lane, segment.members, work, partitions.get(number))
             self.blocks.append(block)
             self.lanes[lane].nodes += len(block.members)
             self.lanes[lane].work += block.work

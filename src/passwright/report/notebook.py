@@ -37,12 +37,8 @@ def _plan_html(plan: Plan) -> str:
 
 
 def _result_html(result: Result) -> str:
-    return render(
-        "notebook_result.html",
-        result=result,
-        changes=Counter(step.name for step in result.trace if step.changed and step.atomic),
-        outcome=getattr(result, "outcome", None),
-    )
+    changes = Counter(step.name for step in result.trace if step.changed and step.atomic)
+    return render("notebook_result.html", result=result, changes=changes, outcome=getattr(result, "outcome", None))
 
 
 def _spans(layout: Layout) -> list[list[tuple[int, int]]]:

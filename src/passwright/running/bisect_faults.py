@@ -72,15 +72,18 @@ class FaultFinder:
         attempts = itertools.count()
 
         def narrow(units: Groups, failure: Failure) -> list[FailingNodes]:
+            members = _flat(units)
+            if next(attempts) * 2 > self._handover.most_trials:
+                is_rounding = self._is_rounding(members, failure, tolerance)
+                return [] if is_rounding else [FailingNodes(members, members, failure)]
             found: list[FailingNodes] = []
-            spent = next(attempts) * 2 > self._handover.most_trials
-            for half in () if spent else _halves(units):
+            for half in _halves(units):
                 # A cut can bring a failure of its own, as when a rank is no longer known. That is of another kind.
                 if (inner := attempt(half)) is not None and inner.kind == failure.kind:
                     found += narrow(half, inner)
-            if found or self._is_rounding(_flat(units), failure, tolerance):
+            if found or self._is_rounding(members, failure, tolerance):
                 return found
-            return [FailingNodes(_flat(units), _flat(units), failure) if spent else smallest(units, failure)]
+            return [smallest(units, failure)]
 
         def smallest(units: Groups, failure: Failure) -> FailingNodes:
             """Where neither half fails alone, nodes on both sides of the middle are needed."""
@@ -127,11 +130,8 @@ class FaultFinder:
             try:
                 runtime.call_in_child(trials.record, piece, feeds, paths)
             except Failure as failure:
-                who = (
-                    "onnxruntime can't"
-                    if runtime.name == "onnxruntime"
-                    else f"neither {runtime.name} nor the fallback can"
-                )
+                is_fallback = runtime.name == "onnxruntime"
+                who = "onnxruntime can't" if is_fallback else f"neither {runtime.name} nor the fallback can"
                 raise InputError(f"{who} run the {op.type} node '{op.name}': {failure.detail}") from None
             for known, path in zip(self._known, paths):
                 known.update(np.load(path))

@@ -83,17 +83,10 @@ class Checker:
             CHILD.stop()
         for fault in self.faults:
             self._tell(str(fault))
-        threads = self.settings.threads
-        segments = [
-            CompiledSegment(
-                self.handover,
-                segment,
-                runtimes.get(segment.backend),
-                threads,
-                optimize=not self._fallback_fails(segment),
-            )
-            for segment in plan.placement.segments
-        ]
+        segments = []
+        for segment in plan.placement.segments:
+            runtime, optimize = runtimes.get(segment.backend), not self._fallback_fails(segment)
+            segments.append(CompiledSegment(self.handover, segment, runtime, self.settings.threads, optimize=optimize))
         return CompiledPlan(self.handover, plan, segments)
 
     def remembered(self, measure: Callable[[], _T], devices: Sequence[Device], feed: Values, *about: object) -> _T:
@@ -110,11 +103,8 @@ class Checker:
     def _plan(self, target: Target[Device], exclusions: Exclusions, require_all: bool) -> Plan:
         def barred(backend: Device) -> Support:
             faults = self._record(backend.runtime).faults if self.settings.check else {}
-            reasons = {
-                **exclusions.get(backend.name, {}),
-                **self._exclusions,
-                **{n: each.reason for n, each in faults.items()},
-            }
+            reasons = {**exclusions.get(backend.name, {}), **self._exclusions}
+            reasons |= {node: fault.reason for node, fault in faults.items()}
             return backend & _Excluded({self.handover.view.ops[node].node: why for node, why in reasons.items()})
 
         tied = dataclasses.replace(target, together=[*target.together, *self._ties])

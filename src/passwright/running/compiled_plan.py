@@ -84,7 +84,6 @@ class CompiledSegment(Executable):
 class CompiledPlan(Chain):
     def __init__(self, handover: Handover, plan: Plan, segments: Sequence[CompiledSegment]) -> None:
         self.handover, self.plan = handover, plan
-        self.segments = [
-            each for each in segments if each.outputs or handover.harness.has_effects(each.segment.members)
-        ]
+        has_effects = handover.harness.has_effects
+        self.segments = [each for each in segments if each.outputs or has_effects(each.segment.members)]
         super().__init__(self.segments, handover.harness.result_names())

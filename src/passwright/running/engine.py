@@ -113,9 +113,8 @@ class Engine:
             target = dataclasses.replace(target, costs=measured_costs(checker, arguments))
         compiled = checker.compile(arguments, target)
         # A mixed plan was only predicted to win, where the plain ones were measured whole.
-        is_measured = target.costs is not None and all(
-            each.has_runtime and not each.speed.gflops for each in target.backends
-        )
+        were_timed = (each.has_runtime and not each.speed.gflops for each in target.backends)
+        is_measured = target.costs is not None and all(were_timed)
         is_free = not (target.pin or self._settings.require_all)
         if self._settings.tune or (is_measured and is_free and len(compiled.segments) > 1):
             compiled = tuned(checker, target, compiled, arguments)

@@ -42,7 +42,7 @@ class Fault:
 
     @property
     def reason(self) -> str:
-        return f"{self.backend} {self.kind}{' on' * (self.kind == 'crashed')} it: {self.detail}"
+        return f"{self.backend} {'crashed on' if self.kind == 'crashed' else self.kind} it: {self.detail}"
 
     def __str__(self) -> str:
         shown = f"; a reproducer is in {self.reproducer}" if self.reproducer else ""

@@ -76,8 +76,8 @@ class Sequence:
             inputs = {decoder.tokens[0].name: np.atleast_2d(inputs)}
         own = {each.input.name for each in state.carried if each.axis is not None or self._past.calls}
         own |= {port.name for port in (*decoder.positions, decoder.switch) if port} if decoder else set()
-        for name in own.intersection(inputs):
-            raise InputError(f"the sequence keeps '{name}' by itself; leave it out")
+        if clashes := sorted(own.intersection(inputs)):
+            raise InputError(f"the sequence keeps '{clashes[0]}' by itself; leave it out")
         return {name: np.array(np.asarray(each)) for name, each in inputs.items()}  # the caller may fill them again
 
     def _decode(self, decoder: Decoder, given: Values) -> tuple[Values, Past]:
@@ -137,8 +137,8 @@ class Sequence:
 
 
 def _require_kept(state: State, known: Values) -> None:
-    for name in (each.input.name for each in state.carried if each.is_kept and each.input.name not in known):
+    if missing := [each.input.name for each in state.carried if each.is_kept and each.input.name not in known]:
         raise InputError(
-            f"'{name}' is computed by the prefill graph, which is not there or can't take this prompt; "
+            f"'{missing[0]}' is computed by the prefill graph, which is not there or can't take this prompt; "
             "give it with the first call, or make the model with --prefill"
         )

@@ -18,9 +18,8 @@ class LocalStages(SplitModel):
         """Unless they are `resident`, stages are loaded for each call, and only one is ever in memory."""
         super().__init__(path)
         self._resident = resident
-        self._stages = [
-            Stage(link.stage, harness, settings, resident=resident) for link, harness in zip(self.links, self.harnesses)
-        ]
+        files = zip(self.manifest.stages, self.harnesses)
+        self._stages = [Stage(file, harness, settings, resident=resident) for file, harness in files]
         self._whole = Chain(self._stages, self.manifest.outputs)
         self._alone = [Chain([stage], link.handed_on) for stage, link in zip(self._stages, self.links)]
         self._threads = [ThreadPoolExecutor(1) for _ in self.links]

@@ -160,10 +160,7 @@ class RayStages(SplitModel):
 
     def _actor(self, number: int, group: Any, settings: Settings) -> Any:
         place = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, number)
-        options = {
-            "num_cpus": 0,
-            "max_restarts": _RESTARTS,
-            "max_task_retries": _RESTARTS,
-            "scheduling_strategy": place,
-        }
-        return self._ray.remote(**options)(_StageActor).remote(self.links[number], self._files[number], settings)
+        remote = self._ray.remote(
+            num_cpus=0, max_restarts=_RESTARTS, max_task_retries=_RESTARTS, scheduling_strategy=place
+        )
+        return remote(_StageActor).remote(self.links[number], self._files[number], settings)

@@ -89,11 +89,10 @@ def _try(rule: Rule, model: ir.Model, rng: random.Random) -> bool | str:
     result = _rewritten(rule, generated.copy_of_original(frontend_of(model)))
     if not isinstance(result, ir.Model):
         return result or False
+    unequal = generated.baseline.unequal_dimensions
     for value in result.graph.inputs:  # onnxruntime reuses a buffer for any value whose dimensions have the same names
         if value.shape is not None:
-            value.shape = ir.Shape(
-                [None if str(d) in generated.baseline.unequal_dimensions else d for d in value.shape]
-            )
+            value.shape = ir.Shape([None if str(dim) in unequal else dim for dim in value.shape])
     verdict = generated.judge(result)
     if verdict.outcome == "different":
         return f"{verdict.reason}, on the inputs {generated.samples[verdict.feed_number].feed}"

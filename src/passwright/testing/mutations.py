@@ -150,9 +150,8 @@ def _change_attribute(model: ir.Model, rng: random.Random) -> None:
     elif kind is ir.AttributeType.STRING and name in _WORDS:
         value = rng.choice(_WORDS[name])
     elif kind is ir.AttributeType.INTS and held and held.value:
-        value = (
-            rng.sample(held.value, len(held.value)) if name == "perm" else [v + rng.randint(0, 1) for v in held.value]
-        )
+        old = held.value
+        value = rng.sample(old, len(old)) if name == "perm" else [each + rng.randint(0, 1) for each in old]
     if value is not None:
         node.attributes[name] = ir.Attr(name, kind, value)
     elif kind is not ir.AttributeType.GRAPH:
@@ -171,13 +170,5 @@ def _make_overridable(model: ir.Model, rng: random.Random) -> None:
     model.graph.inputs.extend(rng.sample(floats, min(1, len(floats))))
 
 
-_MUTATIONS: list[Mutation] = [
-    _resize,
-    _change_rank,
-    _broadcast,
-    _change_dtype,
-    _change_opset,
-    _add_user,
-    _swap_operands,
-]
-_MUTATIONS += [_make_overridable, *[_change_constant, _change_attribute] * 2]
+_MUTATIONS: list[Mutation] = [_resize, _change_rank, _broadcast, _change_dtype, _change_opset, _add_user]
+_MUTATIONS += [_swap_operands, _make_overridable, *[_change_constant, _change_attribute] * 2]

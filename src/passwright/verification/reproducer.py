@@ -40,7 +40,7 @@ def write_reproducer(folder: StrPath, finding: Finding, runner: PassRunner) -> N
         copy = dialect.with_unequal_dimensions(dialect.clone(cut), verifier.baseline.unequal_dimensions)
         return runner.run(pipeline, copy).model
 
-    model, feed = _smallest(finding, verifier, rewritten)
+    model, feed = _smallest(finding, rewritten)
     manifest = {
         "model": f"model{verifier.harness.suffix}",
         "culprit": {"step": finding.culprit.step, "node": finding.culprit.node},
@@ -73,7 +73,8 @@ def read_reproducer(folder: StrPath) -> Reproducer:
     return Reproducer(model, read_text(path / PIPELINE), path / INPUTS, tolerance)
 
 
-def _smallest(finding: Finding, verifier: Verifier, rewrite: Callable[[Any], Any]) -> tuple[Any, Values]:
+def _smallest(finding: Finding, rewrite: Callable[[Any], Any]) -> tuple[Any, Values]:
+    verifier = finding.verifier
     if not verifier.samples:
         return finding.before, {}
     harness, culprit = verifier.harness.rewritten(finding.before), finding.culprit
@@ -106,9 +107,8 @@ def _neighbourhoods(predecessors: Edges, centre: int) -> Iterator[list[int]]:
     successors, frontier, radius = reverse(predecessors), [centre], 0
     found = dict.fromkeys(frontier)
     while frontier:
-        near = {
-            other: None for node in frontier for other in (*predecessors[node], *successors[node]) if other not in found
-        }
+        around = (other for node in frontier for other in (*predecessors[node], *successors[node]))
+        near = dict.fromkeys(other for other in around if other not in found)
         if radius & (radius - 1) == 0 or not near:
             yield list(found)
         frontier, found, radius = list(near), found | near, radius + 1

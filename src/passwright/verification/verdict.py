@@ -39,9 +39,8 @@ class Verification(Displayable):
 
     def as_json(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {name: value for name, value in vars(self).items() if name != "feed_number"} | {
-            "largest_difference": finite(self.largest_difference)
-        }
+        fields = {name: value for name, value in vars(self).items() if name != "feed_number"}
+        return fields | {"largest_difference": finite(self.largest_difference)}
 
 
 @dataclass(frozen=True)

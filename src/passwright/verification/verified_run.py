@@ -67,9 +67,8 @@ class VerifiedRun:
             verdict, found = self._delivered(result.model, output)
         result.notes.extend(self._reproduce(findings))
         if drops_empty and (refusing := _refusing_empty(result)):
-            result.notes.append(
-                f"the ops made by {' and '.join(refusing)} may refuse empty inputs, which the original takes"
-            )
+            makers = " and ".join(refusing)
+            result.notes.append(f"the ops made by {makers} may refuse empty inputs, which the original takes")
         return Verified(result, verdict, [each.culprit for each in findings])
 
     def _delivered(self, model: Any, output: StrPath | None) -> tuple[Verification, list[Finding]]:

@@ -105,9 +105,8 @@ def side_by_side(
     inputs = [InputSpec(InputKind.PARAMETER, argument(copies[node]), copies[node].name) for node in weights]
     inputs += [InputSpec(InputKind.USER_INPUT, argument(copies[node]), None) for node in fed]
     signature = ExportGraphSignature(inputs, [OutputSpec(OutputKind.USER_OUTPUT, argument(n), None) for n in results])
-    state = {
-        copies[node].name: torch.nn.Parameter(each.detach(), requires_grad=False) for node, each in weights.items()
-    }
+    parameters = (torch.nn.Parameter(each.detach(), requires_grad=False) for each in weights.values())
+    state = {copies[node].name: each for node, each in zip(weights, parameters)}
     taken, given = pytree.tree_structure(((0,) * len(fed), {})), pytree.tree_structure((0,) * len(results))
     calls = [ModuleCallEntry("", ModuleCallSignature([], [], taken, given))]
     program = ExportedProgram(GraphModule({}, graph), graph, signature, state, dict(ranges), calls)  # type: ignore[arg-type]

@@ -110,7 +110,7 @@ class AskedThroughOnnx(Support):
             return f"it has no recorded shapes, so {self._backend.name} can't be asked; use torch.export"
         if not op.outputs:
             return None  # a size or an assertion, which goes with the nodes around it
-        fed = [each for each in node.all_input_nodes if op.state_behind(each) is None]
+        fed = [each for each in node.all_input_nodes if op.program.state_behind(each) is None]
         try:
             model = simplified(as_onnx(_alone(op), fed))
         except Failure as failure:
@@ -142,5 +142,5 @@ def _alone(op: FxOp) -> GraphModule:
     copies |= {each: graph.node_copy(each) for each in read if is_body(each)}
     graph.output(graph.node_copy(op.node, copies.__getitem__))
     module = GraphModule(cast(Any, op.node.graph.owning_module), graph)
-    bind_inputs(module, [op.state_behind(each) for each in inputs])
+    bind_inputs(module, [op.program.state_behind(each) for each in inputs])
     return module

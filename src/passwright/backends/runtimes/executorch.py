@@ -44,19 +44,20 @@ class ExecuTorchSupport(Support):
             raise InputError(
                 f"'{self.name}' is an ExecuTorch partitioner, which needs an ExportedProgram or a .pt2 file"
             )
-        bound, top = copy.copy(self), program_of(view.model)
-        bound._program, bound._in_place = view.model, {}  # noqa: SLF001
+        bound = copy.copy(self)
+        bound.bind(view.model)
+        return bound
+
+    def bind(self, model: ExportedProgram) -> None:
+        """Answer for this model from now on, and queue a question about each new kind of call in it."""
+        self._program, self._in_place, top = model, {}, program_of(model)
         for program in (each for each in (top, *all_bodies(top)) if not each.in_control_flow):
             calls = (node for node in program.graph.nodes if can_be_asked(node) and not unpacks(node))
             keys = {node: signature_in_place(node, program) for node in calls}
-            bound._in_place |= keys  # noqa: SLF001
-            first = {key: node for node, key in reversed(keys.items()) if not self._is_known(key)}
-            if first:
-                question = question_about(
-                    {node: key for key, node in first.items()}, program.state_behind, in_place=True
-                )
-                self._queued.update(dict.fromkeys(first, question))
-        return bound
+            self._in_place |= keys
+            if first := {key: node for node, key in reversed(keys.items()) if not self._is_known(key)}:
+                asked = {node: key for key, node in first.items()}
+                self._queued.update(dict.fromkeys(first, question_about(asked, program.state_behind, in_place=True)))
 
     def count_partitions(self, model: Any) -> float:
         from passwright.backends.runtimes.executorch_lowering import count_delegates

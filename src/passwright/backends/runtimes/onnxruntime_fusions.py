@@ -75,15 +75,12 @@ def _multi_head(found: Attention, sizes: SizeBuilder, op: Builder) -> Any:
             bias = op.Transpose(bias, perm=_SWAPS_GROUPS)
         bias = op.Reshape(bias, sizes.vector([0, 0, -1, columns]))
     operands = query, key, value, None, None, bias, *_pasts(found)
-    op.MultiHeadAttention(
-        *operands, outputs=3 if found.caches else 1, num_heads=key_heads, scale=found.scale, domain=_OWN
-    )
+    count = 3 if found.caches else 1
+    op.MultiHeadAttention(*operands, outputs=count, num_heads=key_heads, scale=found.scale, domain=_OWN)
     result, *presents = op.built[-1].outputs
     if group > 1:
-        result = op.Transpose(
-            op.Reshape(result, sizes.vector([0, rows, group, key_heads, value_size])), perm=_SWAPS_GROUPS
-        )
-        result = op.Reshape(result, [0, 0, heads * value_size])
+        result = op.Reshape(result, sizes.vector([0, rows, group, key_heads, value_size]))
+        result = op.Reshape(op.Transpose(result, perm=_SWAPS_GROUPS), [0, 0, heads * value_size])
     return result, *presents
 
 
@@ -103,9 +100,8 @@ def native_rotary_embedding(node: ir.Node, op: Builder) -> Replacement:
         count = op.Squeeze(sizes.vector([rows * length]), axes=[0])
         positions = op.Reshape(op.Range(op.constant(0), count, op.constant(1)), sizes.vector([rows, length]))
     caches = (op.Flatten(table, axis=2) for table in tables)
-    return unpacked(
-        op.RotaryEmbedding(packed(x, op), positions, *caches, num_heads=heads, domain=_OWN), heads, size, op
-    )
+    turned = op.RotaryEmbedding(packed(x, op), positions, *caches, num_heads=heads, domain=_OWN)
+    return unpacked(turned, heads, size, op)
 
 
 @rule("Div(x, Sqrt(Add(mean := ReduceMean(square, ..., keepdims=1), epsilon := number)))")
@@ -116,16 +112,12 @@ def native_rms_norm(
 
     onnxruntime fuses this by itself only where a weight follows, so such a norm is left to it.
     """
-    power, dims = made_by(square, "Mul", "Pow"), op.dims(x)
-    if (
-        not power
-        or power.inputs[0] is not x
-        or not (power.inputs[1] is x if power.op_type == "Mul" else uniform(power.inputs[1], op) == 2)
-    ):
+    if not (power := made_by(square, "Mul", "Pow")) or power.inputs[0] is not x:
         return None
-    is_weighted = any(
-        is_standard(user, "Mul") and any(map(op.is_constant, user.inputs)) for user in node.outputs[0].consumers()
-    )
+    if not (power.inputs[1] is x if power.op_type == "Mul" else uniform(power.inputs[1], op) == 2):
+        return None
+    products = (user for user in node.outputs[0].consumers() if is_standard(user, "Mul"))
+    is_weighted, dims = any(op.is_constant(each) for user in products for each in user.inputs), op.dims(x)
     if is_weighted or op.dtype(x) != ir.DataType.FLOAT or reduced_axes(mean, op.facts) != [len(dims) - 1]:
         return None
     require_smooth_users(node, op)
@@ -137,30 +129,18 @@ def native_rms_norm(
 def merge_projections(node: ir.Node, op: Builder) -> Replacement:
     """MatMuls of one input by constant matrices are one MatMul and a Split."""
     x = inputs(node)[0]
-    siblings = [
-        user
-        for user in x.consumers()
-        if is_standard(user, "MatMul")
-        and user.graph is node.graph
-        and op.is_constant(user.inputs[1])
-        and len(op.dims(user.inputs[1])) == 2
-    ]
-    if (
-        node not in siblings
-        or len(siblings) < 2
-        or not all(user is node or op.precedes(node.outputs[0], user) for user in siblings)
-    ):
+    products = (user for user in x.consumers() if is_standard(user, "MatMul") and user.graph is node.graph)
+    siblings = [user for user in products if op.is_constant(user.inputs[1]) and len(op.dims(user.inputs[1])) == 2]
+    is_first = node in siblings and all(user is node or op.precedes(node.outputs[0], user) for user in siblings)
+    if not is_first or len(siblings) < 2:
         return None
     require_smooth_users(node, op)
     matrices = [tensor for user in siblings if (tensor := op.facts.tensor(user.inputs[1]))]
     widths = [each.shape.numpy()[1] for each in matrices]
-    joined = weights.derived(_side_by_side, matrices, matrices[0].dtype, (matrices[0].shape.numpy()[0], sum(widths)))
+    shape = matrices[0].shape.numpy()[0], sum(widths)
+    joined = weights.derived(lambda *arrays: np.hstack(arrays), matrices, matrices[0].dtype, shape)
     parts = op.Split(op.MatMul(x, op.constant(joined)), split=widths, axis=-1, outputs=len(siblings))
     return {user.outputs[0]: part for user, part in zip(siblings, parts)}
-
-
-def _side_by_side(*matrices: np.ndarray) -> np.ndarray:
-    return np.concatenate(matrices, axis=1)
 
 
 native_attention.is_fusion = native_rotary_embedding.is_fusion = True

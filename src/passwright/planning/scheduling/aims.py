@@ -81,10 +81,8 @@ def quickest_lanes(
     for position, unit in enumerate(order):
         routes = {}
         for lane in options[unit]:
-            totals = {
-                old: total if old == lane else total + switch(position, old, lane) for old, total in spent.items()
-            }
-            routes[lane] = min((total, old) for old, total in totals.items())
+            switches = {old: 0 if old == lane else switch(position, old, lane) for old in spent}
+            routes[lane] = min((total + switches[old], old) for old, total in spent.items())
         spent = {lane: total + seconds(unit, lane) for lane, (total, _) in routes.items()}
         choices.append({lane: old for lane, (_, old) in routes.items()})
     lanes, lane = [FALLBACK] * len(order), min(spent, key=spent.__getitem__)

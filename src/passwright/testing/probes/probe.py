@@ -50,12 +50,8 @@ class Probe(NamedTuple):
             x, y = (rng.permutation(np.resize(_EDGES, max(count, len(_EDGES))))[:count] for _ in range(2))
         elif kind == "non-finite":
             x[:3] = [math.nan, math.inf, -math.inf][:count]
-        mask = rng.random(self.shape) < 0.5
-        return {
-            "x": x.astype(dtype).reshape(self.shape),
-            "y": y.astype(dtype).reshape(self.shape),
-            "mask": np.asarray(mask),
-        }
+        x, y = (each.astype(dtype).reshape(self.shape) for each in (x, y))
+        return {"x": x, "y": y, "mask": np.asarray(rng.random(self.shape) < 0.5)}
 
     def __str__(self) -> str:
         return f"{' then '.join(self.ops)} of {self.dtype} at rank {self.rank}"

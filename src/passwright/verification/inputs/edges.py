@@ -30,9 +30,8 @@ def at_landmarks(feed: Values, specs: Sequence[InputSpec]) -> Iterator[Values]:
 
 def with_closed_masks(feed: Values, specs: Sequence[InputSpec]) -> Iterator[Values]:
     """A feed in which each mask is padded on the left, and closes its last row."""
-    masks = {
-        spec.name: feed[spec.name].copy() for spec in specs if is_mask(spec) and np.size(feed.get(spec.name, ())) > 1
-    }
+    names = [spec.name for spec in specs if is_mask(spec)]
+    masks = {name: feed[name].copy() for name in names if np.size(feed.get(name, ())) > 1}
     for mask in masks.values():
         rows = mask.reshape(-1, mask.shape[-1])
         rows[:], rows[:, : rows.shape[1] // 2], rows[-1] = 1, 0, 0
@@ -42,9 +41,8 @@ def with_closed_masks(feed: Values, specs: Sequence[InputSpec]) -> Iterator[Valu
 
 def scaled(feed: Values, specs: Sequence[InputSpec], factor: float) -> Iterator[Values]:
     """A feed with all floats multiplied, which carries through most layers to the thresholds behind them."""
-    names = [
-        spec.name for spec in specs if spec.name in feed and spec.dtype and is_float(spec.dtype) and not is_mask(spec)
-    ]
+    floats = (spec for spec in specs if spec.dtype and is_float(spec.dtype))
+    names = [spec.name for spec in floats if spec.name in feed and not is_mask(spec)]
     with np.errstate(all="ignore"):
         changed = {name: np.asarray(feed[name] * np.float32(factor)).astype(feed[name].dtype) for name in names}
     if changed and all(np.isfinite(array).all() for array in changed.values()):

@@ -128,9 +128,8 @@ class Generator:
             if nbytes > limit:
                 if number:
                     return
-                raise CannotGenerate(
-                    f"generated inputs would take {byte_size(nbytes)}, over the limit of 1 GiB; pass --inputs"
-                )
+                size = byte_size(nbytes)
+                raise CannotGenerate(f"generated inputs would take {size}, over the limit of 1 GiB; pass --inputs")
             if not number:
                 limit = min(MAX_BYTES, max(_MOST_GUESSED_BYTES, 4 * nbytes))
             length = max((shape[1] for shape in shapes if len(shape) > 1), default=1)
@@ -190,9 +189,8 @@ def _fixed_sizes(specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int]]
     sizes: dict[str, int] = {}
     for name, shape in shapes.items():
         if name not in by_name:
-            raise InputError(
-                f"a shape is given for '{name}', which is no input of the model{suggestion(name, by_name)}"
-            )
+            hint = suggestion(name, by_name)
+            raise InputError(f"a shape is given for '{name}', which is no input of the model{hint}")
         dims = by_name[name].dims
         if dims is None:
             continue

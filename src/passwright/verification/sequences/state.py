@@ -175,9 +175,8 @@ class State:
         """The first call may give a start for it."""
         if (held := past.values.get(carried.input.name, new.get(carried.input.name))) is not None:
             return np.asarray(held)
-        shape = max(
-            map(np.shape, [new[self.decoder.tokens[0].name]] if self.decoder else new.values()), key=len, default=()
-        )
+        given = [new[self.decoder.tokens[0].name]] if self.decoder else new.values()
+        shape = max(map(np.shape, given), key=len, default=())
         return carried.empty(shape[0] if len(shape) > 1 else 1)
 
     def _with_new(self, past: Past, new: Values) -> np.ndarray:
