@@ -102,9 +102,8 @@ def behaviour_of(node: Node) -> Behaviour:
     if node.op == "call_module":
         return _of_module(node, attribute_of(node))
     if isinstance(node.target, HigherOrderOperator):
-        return (
-            FRESH if node.target.__name__.startswith("auto_functionalized") and not node.is_impure() else opaque(node)
-        )
+        is_functional = node.target.__name__.startswith("auto_functionalized") and not node.is_impure()
+        return FRESH if is_functional else opaque(node)
     return _of_function(node)
 
 
@@ -240,15 +239,10 @@ def _of_module(node: Node, module: torch.nn.Module) -> Behaviour:
     draws = any(isinstance(part, _RANDOM_MODULES) or (part.training and _has_dropout(part)) for part in parts)
     in_place = any(getattr(part, "inplace", False) for part in parts)
     in_place = in_place and (draws or not isinstance(module, Dropout))
-    return Behaviour(
-        views=arguments if in_place or isinstance(module, (*_VIEW_MODULES, torch.nn.Sequential)) else (),
-        writes=arguments if in_place else (),
-        writes_state=any(
-            (part.training and getattr(part, "track_running_stats", False)) or getattr(part, "max_norm", None)
-            for part in parts
-        ),
-        draws=draws,
-    )
+    views = arguments if in_place or isinstance(module, (*_VIEW_MODULES, torch.nn.Sequential)) else ()
+    keeps_statistics = any(part.training and getattr(part, "track_running_stats", False) for part in parts)
+    renormalises = any(getattr(part, "max_norm", None) for part in parts)
+    return Behaviour(views, arguments if in_place else (), writes_state=keeps_statistics or renormalises, draws=draws)
 
 
 def _has_dropout(module: torch.nn.Module) -> bool:

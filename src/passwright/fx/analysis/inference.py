@@ -65,9 +65,8 @@ class Inference:
 
     def arguments(self, node: Node, assumed: Mapping[Node, Any] | None = None) -> tuple[Any, Any] | None:
         """The call's arguments as fakes, if all are known."""
-        fakes = {
-            each: assumed[each] if assumed and each in assumed else self._fake(each) for each in node.all_input_nodes
-        }
+        known = assumed or {}
+        fakes = {each: known[each] if each in known else self._fake(each) for each in node.all_input_nodes}
         if self.mode is None or any(value is None for value in fakes.values()):
             return None
         return map_arg(node.args, fakes.__getitem__), map_arg(node.kwargs, fakes.__getitem__)

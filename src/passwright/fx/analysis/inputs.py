@@ -148,19 +148,15 @@ class Inputs:
         try:
             if (structure := self._program.input_structure()) is not None:
                 return dict(zip(self.nodes, _leaves(structure, args, kwargs)))
-            if not kwargs and len(args) == len(self._tensors) < len(self.nodes) and not self._has_unknowns:
+            is_recorded = all(value_of(node) is not None for node in self.nodes.values())
+            if is_recorded and not kwargs and len(args) == len(self._tensors) < len(self.nodes):
                 return dict(zip(self._tensors, args))  # torch.compile's sizes follow from the tensors
-            parameters = [
-                inspect.Parameter(name, _BY_STARS[str(n.target).count("*")]) for name, n in self.nodes.items()
-            ]
+            kinds = {name: _BY_STARS[str(node.target).count("*")] for name, node in self.nodes.items()}
+            parameters = [inspect.Parameter(name, kind) for name, kind in kinds.items()]
             signature = inspect.Signature(sorted(parameters, key=lambda each: each.kind))
             return dict(signature.bind_partial(*args, **kwargs).arguments)
         except (TypeError, ValueError, KeyError) as error:
             raise InputError(f"the inputs don't fit the model's {list(self.nodes)}: {first_line(error)}") from error
-
-    @functools.cached_property
-    def _has_unknowns(self) -> bool:
-        return any(value_of(node) is None for node in self.nodes.values())
 
     def _conformed(self, given: dict[str, Any]) -> Values:
         given = pytree.tree_map_only(torch.Tensor, lambda tensor: to_numpy(tensor).copy(), given)

@@ -40,7 +40,6 @@ class Scope:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.exported = program.is_exported
 
     @functools.cached_property
     def submodules(self) -> dict[str, torch.nn.Module]:
@@ -71,7 +70,7 @@ class FxOp(Op):
         operands: list[Operand | None] = []
         for given in (*self.node.args, *self.node.kwargs.values()):
             found = [
-                _operand(tensor, self._scope.program.state_behind(node) is not None)
+                _operand(tensor, self.program.state_behind(node) is not None)
                 for node in nodes_in(given)
                 for tensor in self._tensors(node)
             ]
@@ -98,7 +97,7 @@ class FxOp(Op):
     def nested_ops(self) -> Iterable[Op]:
         node = self.node
         inner = [] if node.op == "call_module" or op_of(node) else list(_ops_inside(node, self._scope))
-        if self._scope.exported:
+        if self.program.is_exported:
             inner += [FxOp(each, self._scope) for each in scalars_behind(node)]
         return inner
 
@@ -106,7 +105,7 @@ class FxOp(Op):
         return _ops_inside(self.node, self._scope) if self.node.op == "call_module" else ()
 
     def barred(self) -> str | None:
-        if self._scope.exported:
+        if self.program.is_exported:
             if self.node.target is torch.ops.higher_order.with_effects:
                 return "an exported program keeps its effect tokens at the top level"
             reads_flag = type(self.node.meta.get("val")) is torch.SymBool and not is_arithmetic(self.node)
@@ -121,10 +120,6 @@ class FxOp(Op):
         """The program or the body that it is in."""
         return self._scope.program
 
-    def state_behind(self, node: Node) -> Any:
-        """The weight that one of its arguments stands for, if any."""
-        return self._scope.program.state_behind(node)
-
     def ask_torch(self, support: Any) -> bool:
         return bool(support.is_node_supported(self._scope.submodules, self.node))
 
@@ -132,7 +127,7 @@ class FxOp(Op):
         """None stands for a value of which nothing is known."""
         described = description_of(node)
         if described is None:
-            described = self._scope.program.state_behind(node)
+            described = self.program.state_behind(node)
         return [None] if described is None and "val" not in node.meta else list(_tensors_in(described))
 
 

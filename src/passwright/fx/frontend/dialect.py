@@ -85,9 +85,8 @@ class FxDialect(Frontend):
         program_of(model).check()
 
     def lines(self, model: Any) -> list[str]:
-        graphs = [
-            (p, part.graph) for p, part in program_of(model).module.named_modules() if isinstance(part, GraphModule)
-        ]
+        parts = program_of(model).module.named_modules()
+        graphs = [(path, part.graph) for path, part in parts if isinstance(part, GraphModule)]
         return [f"{path}{path and ': '}{node.format_node()}" for path, graph in graphs for node in graph.nodes]
 
     def count(self, model: Any) -> Counter[str]:

@@ -35,9 +35,8 @@ def written_state(effects: Effects) -> list[str]:
 
 def isolated(effects: Effects) -> Program:
     """The program itself or, if running it could change it, a copy."""
-    may_change = effects.has_writes and any(
-        effects.memory(n).is_state and effects.memory(n).written() for n in effects.position
-    )
+    memories = map(effects.memory, effects.position)
+    may_change = effects.has_writes and any(each.is_state and each.written() for each in memories)
     return program_of(effects.program.clone()) if may_change or written_state(effects) else effects.program
 
 

@@ -10,16 +10,9 @@ from passwright.passes.pipeline import Pipeline
 
 def default() -> Pipeline:
     """Merging comes before constant_folding, which would otherwise make one constant for each copy of a call."""
-    return Pipeline(
-        [
-            cleanup.DeadCode(),
-            *(rule for _, rule in members(no_ops)),
-            cleanup.ShareSubexpression(),
-            constant_folding.FoldConstants(),
-            constant_folding.fold_batch_norm,
-        ],
-        name="default",
-    )
+    tidying = [cleanup.DeadCode(), *(rule for _, rule in members(no_ops)), cleanup.ShareSubexpression()]
+    folding = [constant_folding.FoldConstants(), constant_folding.fold_batch_norm]
+    return Pipeline([*tidying, *folding], name="default")
 
 
 def builtins() -> Iterator[tuple[str, object]]:

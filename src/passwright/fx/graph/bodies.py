@@ -63,9 +63,8 @@ class Body(Program):
         self.outer, self.call, self.is_exported = outer, call, outer.is_exported
         self.prefix = f"{outer.prefix}{name}."
         self.in_control_flow: bool = is_control_flow(call) or outer.in_control_flow
-        self.in_autocast: bool = (
-            call.args[2] is True if higher_order_name(call) == "wrap_with_autocast" else outer.in_autocast
-        )
+        is_autocast = higher_order_name(call) == "wrap_with_autocast"
+        self.in_autocast: bool = call.args[2] is True if is_autocast else outer.in_autocast
         self._needed = {each for each in self._operands() if each.users}
 
     @functools.cached_property

@@ -92,14 +92,11 @@ class Program:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Every weight, buffer and constant by its path."""
-        return {
-            f"{path}.{name}".lstrip("."): value
-            for path, part in self.module.named_modules(remove_duplicate=False)
-            for name, value in (
-                item for table in (*map(vars(part).get, MODULE_TABLES), vars(part)) for item in (table or {}).items()
-            )
-            if isinstance(value, torch.Tensor)
-        }
+        found: dict[str, torch.Tensor] = {}
+        for path, part in self.module.named_modules(remove_duplicate=False):
+            for table in filter(None, (*map(vars(part).get, MODULE_TABLES), vars(part))):
+                found |= {f"{path}.{name}".lstrip("."): each for name, each in table.items() if torch.is_tensor(each)}
+        return found
 
     def written_back(self) -> dict[Node, int]:
         """The placeholders that are overwritten once the graph has run, each with the output that it takes."""
@@ -182,9 +179,8 @@ class Exported(Program):
     def with_module(self, module: GraphModule) -> Any:
         """A program with the same weights around another graph. Its signature is yet to be updated."""
         twin = copy.copy(self.model)
-        set_fields(
-            twin, **{name: dict(getattr(twin, name)) for name in ("state_dict", "constants", "range_constraints")}
-        )
+        for name in ("state_dict", "constants", "range_constraints"):
+            set_fields(twin, **{name: dict(getattr(twin, name))})
         set_fields(twin, graph_module=module, graph_signature=copy.deepcopy(twin.graph_signature))
         set_fields(twin, module_call_graph=list(map(copy.copy, twin.module_call_graph)))
         return twin
@@ -311,7 +307,6 @@ def _output(spec: OutputSpec, result: Any) -> OutputSpec:
         return spec if same else dataclasses.replace(spec, arg=ConstantArgument("", result))
     if result.name == spec.arg.name:
         return spec
-    kind: Any = (
-        type(spec.arg) if spec.kind == OutputKind.TOKEN else _ARGUMENTS.get(type(value_of(result)), TensorArgument)
-    )
+    is_token = spec.kind == OutputKind.TOKEN
+    kind: Any = type(spec.arg) if is_token else _ARGUMENTS.get(type(value_of(result)), TensorArgument)
     return dataclasses.replace(spec, arg=kind(result.name))

@@ -19,9 +19,8 @@ def to_numpy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
         dense, dtype = dense.resolve_neg(), numpy_dtype(dense.dtype)
-        return (
-            (dense if dtype.isbuiltin == 1 else dense.view(_SAME_WIDTH[dtype.itemsize])).numpy(force=True).view(dtype)
-        )
+        bits = dense if dtype.isbuiltin == 1 else dense.view(_SAME_WIDTH[dtype.itemsize])
+        return bits.numpy(force=True).view(dtype)
     if isinstance(value, bool | int | float | complex):
         return np.asarray(value)
     if isinstance(value, tuple | list):

@@ -112,9 +112,8 @@ def _bias(mask: Node, op: Builder) -> tuple[Node, Node | None]:
     if (known := op.tensor(mask)) is None:
         is_bool = value_of(mask).dtype == torch.bool
         is_open = op.any.dim(mask if is_bool else op.ne.Scalar(mask, -math.inf), -1, True)
-        zero, one, closed = (
-            op.constant(torch.tensor(each, device=value_of(mask).device)) for each in (0.0, 1.0, -math.inf)
-        )
+        device = value_of(mask).device
+        zero, one, closed = (op.constant(torch.tensor(each, device=device)) for each in (0.0, 1.0, -math.inf))
         bias = op.where.self(mask, zero, closed) if is_bool else mask
         return op.where.self(is_open, bias, zero), op.where.self(is_open, one, zero)
     added = torch.where(known, 0.0, -math.inf) if known.dtype == torch.bool else known

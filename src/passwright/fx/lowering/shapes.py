@@ -61,9 +61,8 @@ def slice_into_weights(node: Node, op: Builder) -> Any:
         return None
     if bias is not None and (shifts is None or shifts.shape != weight.shape[:1]):
         return None
-    parts = (
-        each[columns].clone(memory_format=torch.contiguous_format) for each in (weight, shifts) if each is not None
-    )
+    taken = (each[columns] for each in (weight, shifts) if each is not None)
+    parts = (each.clone(memory_format=torch.contiguous_format) for each in taken)
     return reshaped(op.linear(x, *parts), value_of(node).shape, op)
 
 

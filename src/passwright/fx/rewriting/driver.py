@@ -81,9 +81,8 @@ class _Worklist:
             return False
         draft, pairs = found
         if not self._rewriter.keeps_support(draft):
-            self._rewriter.context.decline(
-                rule.name, self._rewriter.name_of(node), "no backend takes all that it makes"
-            )
+            reason = "no backend takes all that it makes"
+            self._rewriter.context.decline(rule.name, self._rewriter.name_of(node), reason)
             draft.discard()
             return False
         made = draft.nodes()

@@ -22,10 +22,8 @@ class FxSite(NamedTuple):
 
     def signature(self) -> Hashable:
         def operand(node: Node) -> str:
-            value = value_of(node)
-            return (
-                f"{node.target if node.op in CALLS else ''} {getattr(value, 'dtype', '')} {getattr(value, 'ndim', '')}"
-            )
+            value, call = value_of(node), node.target if node.op in CALLS else ""
+            return f"{call} {getattr(value, 'dtype', '')} {getattr(value, 'ndim', '')}"
 
         return self.node.target, repr(map_arg((self.node.args, self.node.kwargs), operand))
 

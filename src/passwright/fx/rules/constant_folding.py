@@ -98,9 +98,8 @@ def _is_batched_convolution(conv: Node, norm: Node) -> bool:
     weight = argument(conv, "weight")
     if _CONVOLUTIONS.isdisjoint(names_of(conv)[1]) or not conv.args or not isinstance(weight, Node):
         return False
-    return (
-        value_of(conv) is not None and value_of(weight) is not None and value_of(conv).dim() == value_of(weight).dim()
-    )
+    result, filters = value_of(conv), value_of(weight)
+    return result is not None and filters is not None and result.dim() == filters.dim()
 
 
 def _folded_weights(conv: Node, norm: Node, op: Builder) -> tuple[torch.Tensor, torch.Tensor] | None:

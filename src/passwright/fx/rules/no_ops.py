@@ -11,18 +11,8 @@ from passwright.fx.rewriting.builder import Builder
 from passwright.fx.rewriting.patterns import rule
 from passwright.fx.rewriting.sizes import size_from_inputs
 
-_RESHAPES: tuple[str, ...] = (
-    "_unsafe_view",
-    "alias",
-    "expand",
-    "expand_as",
-    "flatten",
-    "repeat",
-    "reshape",
-    "slice",
-    "view",
-)
-_RESHAPES += ("alias_copy", "expand_copy", "slice_copy", "view_copy")
+_RESHAPES = ("_unsafe_view", "alias", "expand", "expand_as", "flatten", "repeat", "reshape", "slice", "view")
+_EDGE_RESHAPES = ("alias_copy", "expand_copy", "slice_copy", "view_copy")
 _COPIES = ("_to_copy", "clone", "to", "type_as")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
@@ -44,7 +34,7 @@ def _may_view(node: Node) -> bool:
     return node.op != "output" and bool(behaviour_of(node).views)
 
 
-@rule(*(f"aten.{name}" for name in _RESHAPES))
+@rule(*(f"aten.{name}" for name in (*_RESHAPES, *_EDGE_RESHAPES)))
 def no_op_reshape(node: Node, op: Builder) -> Node | None:
     """A reshape, expand or slice to the shape that its input has is that input."""
     return _same_as_first_argument(node)

@@ -24,6 +24,12 @@ def static_slice(start: int, end: int, step: int, dim: int) -> range:
     return range(dim)[max(start, -dim) if step < 0 else start : end : step]
 
 
+def kept_by_slice(node: ir.Node, facts: Facts) -> dict[int, range]:
+    """Find the indices that a Slice keeps on each axis that it names. Its bounds and those axes must be fixed."""
+    dims = facts.dims(node.inputs[0])
+    return {axis: static_slice(*static([*cut, dims[axis]])) for axis, cut in slices(node, facts).items()}
+
+
 def axis_of(node: ir.Node, facts: Facts, default: int = 0) -> int:
     """The node's `axis`, counted from the front of its first input."""
     return axes_in([attribute(node, "axis", default)], len(facts.dims(node.inputs[0])))[0]
@@ -103,10 +109,7 @@ def pool_windows(node: ir.Node, facts: Facts) -> list[PoolWindow]:
 
 def slice_index(node: ir.Node, facts: Facts) -> tuple[slice, ...]:
     """A Slice of a fixed shape, as an index for NumPy."""
-    dims, cuts = static(facts.dims(node.inputs[0])), slices(node, facts)
-    index = [slice(None)] * len(dims)
-    for axis, cut in cuts.items():
-        start, end, step = static(cut)
-        kept = static_slice(start, end, step, dims[axis])
-        index[axis] = slice(kept.start, None if kept.stop < 0 else kept.stop, step) if kept else slice(0)
+    index = [slice(None)] * len(static(facts.dims(node.inputs[0])))
+    for axis, kept in kept_by_slice(node, facts).items():
+        index[axis] = slice(kept.start, None if kept.stop < 0 else kept.stop, kept.step) if kept else slice(0)
     return tuple(index)

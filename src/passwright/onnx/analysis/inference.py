@@ -45,8 +45,10 @@ def facts_about(model: ir.Model, opsets: Mapping[str, int] | None = None) -> Fac
 
 def _infer(node: ir.Node, facts: Facts) -> Sequence[Fact]:
     try:
-        if op_name(node) in _FUSED:
-            return _FUSED[op_name(node)](node, facts)
+        if op_name(node) in _ATTENTIONS:
+            return _attention(node, facts)
+        if op_name(node) in _LIKE_THE_FIRST:
+            return [Fact(facts.dtype(node.inputs[0]), facts.dims(node.inputs[0]))]
         if node.domain or facts.opset < 7:  # before opset 7, broadcasting followed other rules
             return infer_by_onnx(node, facts)
         if node.op_type in ("If", "Loop", "Scan"):
@@ -59,10 +61,6 @@ def _infer(node: ir.Node, facts: Facts) -> Sequence[Fact]:
     except (Unknown, ArithmeticError, IndexError, TypeError, ValueError):
         pass  # not known, or not valid: a branch that is never taken may well be
     return infer_by_onnx(node, facts)
-
-
-def _like_the_first(node: ir.Node, facts: Facts) -> Sequence[Fact]:
-    return [Fact(facts.dtype(node.inputs[0]), facts.dims(node.inputs[0]))]
 
 
 def _attention(node: ir.Node, facts: Facts) -> Sequence[Fact]:
@@ -78,12 +76,8 @@ def _attention(node: ir.Node, facts: Facts) -> Sequence[Fact]:
     return results
 
 
-_FUSED = dict.fromkeys(
-    ("Attention", "com.microsoft:GroupQueryAttention", "com.microsoft:MultiHeadAttention"), _attention
-)
-_FUSED |= dict.fromkeys(
-    ("RotaryEmbedding", "SimplifiedLayerNormalization", "com.microsoft:RotaryEmbedding"), _like_the_first
-)
+_ATTENTIONS = ("Attention", "com.microsoft:GroupQueryAttention", "com.microsoft:MultiHeadAttention")
+_LIKE_THE_FIRST = ("RotaryEmbedding", "SimplifiedLayerNormalization", "com.microsoft:RotaryEmbedding")
 
 
 def _dtype(node: ir.Node, facts: Facts) -> ir.DataType | None:
@@ -313,10 +307,8 @@ def _pad(node: ir.Node, facts: Facts) -> Dims:
 
 @_dims_of(*REDUCTIONS)
 def _reduce(node: ir.Node, facts: Facts) -> Dims:
-    axes, keep = reduced_axes(node, facts), attribute(node, "keepdims", 1)
-    return [
-        1 if axis in axes else dim for axis, dim in enumerate(facts.dims(node.inputs[0])) if keep or axis not in axes
-    ]
+    dims, axes, keep = facts.dims(node.inputs[0]), reduced_axes(node, facts), attribute(node, "keepdims", 1)
+    return [1 if axis in axes else dim for axis, dim in enumerate(dims) if keep or axis not in axes]
 
 
 @_dims_of("MatMul")

@@ -106,9 +106,8 @@ def _looked_up(
     if not has_rows or (batch > 1 and (not rank or single[0] not in (1, batch) or axes == [0])):
         maker = table.value.producer()
         what = f"the {maker.op_type} '{label(maker)}'" if maker else f"the input '{table.value.name}'"
-        raise InputError(
-            f"{what} follows the length of the cache, and has no row for each of {batch} by {width} tokens"
-        )
+        tokens = f"{batch} by {width} tokens"
+        raise InputError(f"{what} follows the length of the cache, and has no row for each of {tokens}")
     rows = table.rows.reshape(-1, *single)
     if batch > 1:
         rows, shape = rows[:, :1], (batch, *shape[1:])

@@ -110,7 +110,8 @@ def _set_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> b
     values = named(shapes, model.graph.inputs, "input")
     before = [value.shape for value in model.graph.inputs]
     for value, shape in zip(values, shapes.values()):
-        if (value.shape is not None and len(value.shape) != len(shape)) or any(_is_negative(dim) for dim in shape):
+        is_negative = any(not isinstance(dim, str) and dim < 0 for dim in shape)
+        if is_negative or (value.shape is not None and len(value.shape) != len(shape)):
             raise InputError(f"the shape {list(shape)} does not fit '{value.name}', which is {value.shape}")
     # A fixed size that changes is first made dynamic, so that inference shows where it goes.
     freed = {
@@ -131,10 +132,6 @@ def _set_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> b
     return before != [value.shape for value in model.graph.inputs]
 
 
-def _is_negative(dim: int | str) -> bool:
-    return not isinstance(dim, str) and dim < 0
-
-
 def _substitute(model: ir.Model, sizes: Mapping[object, int | str | None], but: Sequence[ir.Value] = ()) -> None:
     for graph in all_graphs(model):
         for value in defined(graph):
@@ -143,9 +140,8 @@ def _substitute(model: ir.Model, sizes: Mapping[object, int | str | None], but: 
     facts = facts_about(model)
     for node, left, right, _ in equalities(facts):
         if isinstance(left, int) and isinstance(right, int):
-            raise InputError(
-                f"the shapes don't fit together: the {node.op_type} '{label(node)}' gets sizes {left} and {right}"
-            )
+            where = f"the {node.op_type} '{label(node)}'"
+            raise InputError(f"the shapes don't fit together: {where} gets sizes {left} and {right}")
     for value in model.graph.outputs:
         annotate(value, facts[value], input_dimension_names(model, facts))
 

@@ -75,9 +75,8 @@ class _Repairs:
         for node, left, right, _ in equalities(self._facts):
             for free, fixed in ((left, right), (right, left)):
                 if isinstance(fixed, int) and self._is_freed(free):
-                    raise InputError(
-                        f"the {node.op_type} '{label(node)}' needs a size of {fixed} where it would get {free}"
-                    )
+                    where = f"the {node.op_type} '{label(node)}'"
+                    raise InputError(f"{where} needs a size of {fixed} where it would get {free}")
 
     def _is_freed(self, dim: Dim) -> bool:
         return any(atom.text in self._old_sizes for atom in sizes.symbols(dim))

@@ -17,9 +17,7 @@ _FIRST_IR_WITH_FUNCTIONS = 8
 def fuse(model: ir.Model, plan: Plan) -> ir.Model:
     view, graph = OnnxView(model), model.graph
     plan.placement.check_fits(view)
-    segments = [
-        (segment.backend, [view.ops[member].node for member in segment.members]) for segment in plan.placement.segments
-    ]
+    segments = [(backend, [view.ops[each].node for each in members]) for backend, members in plan.placement.segments]
     readers: dict[ir.Value, set[int]] = {value: {-1} for value in (*graph.outputs, *training.values_named(model))}
     for number, (backend, nodes) in enumerate(segments):
         for node in nodes:
@@ -28,11 +26,8 @@ def fuse(model: ir.Model, plan: Plan) -> ir.Model:
 
     # A partition gets its own copy of a Constant, unless that would store a large one twice.
     constants = {node.outputs[0]: node for node in graph if is_standard(node, "Constant")}
-    shared = {
-        value
-        for value in constants
-        if len(readers.get(value, ())) > 1 and (tensor := view.facts.tensor(value)) and tensor.size > weights.SMALL
-    }
+    read_twice = (value for value in constants if len(readers.get(value, ())) > 1)
+    shared = {value for value in read_twice if (tensor := view.facts.tensor(value)) and tensor.size > weights.SMALL}
     copier = Copier()
     # Before IR version 4 weights were listed as inputs, and they must not now become overridable.
     inputs = copier.mapped(value for value in graph.inputs if model.ir_version >= 4 or not value.is_initializer())

@@ -10,15 +10,8 @@ from passwright.passes.pipeline import Pipeline, UntilStable
 
 
 def default() -> Pipeline:
-    simplify = UntilStable(
-        [
-            cleanup.DeadCode(),
-            cleanup.LiftConstants(),
-            cleanup.ShareWeights(),
-            *rules_in(TOPICS),
-            transposes.CancelTransposes(),
-        ]
-    )
+    tidying = [cleanup.DeadCode(), cleanup.LiftConstants(), cleanup.ShareWeights()]
+    simplify = UntilStable([*tidying, *rules_in(TOPICS), transposes.CancelTransposes()])
     return Pipeline([simplify, annotation.InferShapes()], name="default")
 
 

@@ -67,16 +67,15 @@ class ReferenceRun(Chain):
         self._sessions: list[ChildSession] = []
         libraries = original.meta.get(CUSTOM_OP_LIBRARIES, ())
         if random_nodes(model) and model.functions:  # or two calls would share a seed
-            files = _checked(files, libraries)
+            _check_loading(files, libraries)
+            files = ()
             inline_functions(model := copy_model(model))
-        seeds = seeds_for(model, original)
+        seeds, fits = seeds_for(model, original), size <= _WHOLE_UP_TO
         for proto, weights in _stages(model, files, libraries, is_read_from_files=model is original):
             plant_seeds(proto, seeds)
             exposed = _expose(proto, watched if forced is None else None)
             self._stand_ins |= _force(proto, forced or {})
-            self._sessions.append(
-                ChildSession(proto, weights, self.timeout, libraries, resident=size <= _WHOLE_UP_TO, exposed=exposed)
-            )
+            self._sessions.append(ChildSession(proto, weights, self.timeout, libraries, resident=fits, exposed=exposed))
         super().__init__(self._sessions, names_of(model.graph.outputs) if forced is None else None)
         self._shows_all = forced is not None
 
@@ -100,12 +99,11 @@ def _may_loop(model: ir.Model) -> bool:
     return any(is_standard(node, "Loop") for graph in all_graphs(model) for node in graph)
 
 
-def _checked(files: Sequence[Path], libraries: Sequence[str]) -> Sequence[Path]:
-    """Load each file as it is, for a model that is then run in another form. None is left to run."""
+def _check_loading(files: Sequence[Path], libraries: Sequence[str]) -> None:
+    """Load each file as it is, for a model that is then run in another form."""
     for file in files:
         if file.suffix.lower() != ".onnxtxt" and (direct := proto_in(file)) is not None:
             ChildSession(*direct, LOAD_SECONDS, libraries, resident=False).close()
-    return ()
 
 
 def _stages(
@@ -123,10 +121,10 @@ def _stages(
         if direct and size <= _WHOLE_UP_TO and not (needs_edits or is_nested):
             yield direct
         else:
-            _checked([file] if direct and size <= _WHOLE_UP_TO and not is_nested else [], libraries)
-            yield from _edited_stages(
-                model if is_read_from_files and len(files) == 1 else reader.read(file), needs_edits
-            )
+            if direct and size <= _WHOLE_UP_TO and not is_nested:
+                _check_loading([file], libraries)
+            stored = model if is_read_from_files and len(files) == 1 else reader.read(file)
+            yield from _edited_stages(stored, needs_edits)
     if not files:
         yield from _edited_stages(model, needs_edits)
 
@@ -148,9 +146,8 @@ def _cut(model: ir.Model) -> Iterator[ir.Model]:
     returned, start, held, tied_until = set(model.graph.outputs), 0, dict[ir.Value, int](), 0
     for at, node in enumerate(nodes, 1):
         held |= {value: large[value].nbytes for value in reads(node) if value in large}
-        tied_until = max(
-            [tied_until, *(last_read[v] for v in node.outputs if v in last_read and not cutter.can_cross(v))]
-        )
+        tied = (value for value in node.outputs if value in last_read and not cutter.can_cross(value))
+        tied_until = max([tied_until, *(last_read[value] for value in tied)])
         if at == len(nodes) or (sum(held.values()) >= _STAGE_BYTES and at > tied_until):
             made = (value for each in nodes[start:at] for value in each.outputs)
             outputs = [value for value in made if value in returned or last_read.get(value, 0) >= at]
@@ -194,7 +191,6 @@ def _force(proto: onnx.ModelProto, forced: Values) -> Values:
                 node.input[position] = f"{name} (forced)"
                 stand_ins[f"{name} (forced)"] = given
     for name, given in stand_ins.items():
-        proto.graph.input.append(
-            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(given.dtype), None)
-        )
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(given.dtype)
+        proto.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
     return stand_ins

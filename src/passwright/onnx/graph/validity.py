@@ -63,9 +63,7 @@ def check_expansion(model: ir.Model) -> None:
     """Refuse functions that call themselves, or that would add more than `MAX_EXPANSION` nodes once inlined."""
     if not model.functions:
         return
-    calls = {
-        name: [node.op_identifier() for node in function.all_nodes()] for name, function in model.functions.items()
-    }
+    calls = {name: [node.op_identifier() for node in each.all_nodes()] for name, each in model.functions.items()}
     callees = {name: calls.keys() & called for name, called in calls.items()}
     sizes: dict[object, int] = {}
     try:

@@ -51,9 +51,8 @@ class DataFile:
             return False
 
     def read(self, offset: int, length: int) -> bytes:
-        if not (
-            self.is_at_its_path() if self._descriptor is None else _stamp(os.fstat(self._descriptor)) == self._stamp
-        ):
+        now = None if self._descriptor is None else _stamp(os.fstat(self._descriptor))
+        if not (self.is_at_its_path() if now is None else now == self._stamp):
             raise InputError(f"{self.path} was overwritten while a model still read its weights from it")
         if self._descriptor is None:
             with self.path.open("rb") as file:

@@ -74,14 +74,13 @@ def check_library(path: Path) -> str:
     """The absolute path of a library of custom ops, once the reference has loaded it."""
     if not path.is_file():
         raise InputError(f"there is no library of custom ops at {path}")
+    library = str(path.absolute())
     probe = onnx.parser.parse_model('<ir_version: 7, opset_import: ["": 13]> g (float x) => (float y) { y = Neg(x) }')
     try:
-        call_reference(
-            reference_session.check_loads, probe.SerializeToString(), [str(path.absolute())], timeout=LOAD_SECONDS
-        )
+        call_reference(reference_session.check_loads, probe.SerializeToString(), [library], timeout=LOAD_SECONDS)
     except Exception as error:
         raise InputError(f"onnxruntime can't load custom ops from {path}: {first_line(error)}") from error
-    return str(path.absolute())
+    return library
 
 
 class ChildSession(Executable):

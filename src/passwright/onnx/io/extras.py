@@ -115,8 +115,7 @@ def _set_aside(graph: Any) -> None:
 
 
 def _sparse_in(stand_in: onnx.TensorProto) -> onnx.SparseTensorProto:
-    sparse: onnx.SparseTensorProto = onnx.SparseTensorProto.FromString(
-        bytes.fromhex(stand_in.doc_string.removeprefix(weights.SPARSE))
-    )
+    sparse = onnx.SparseTensorProto()
+    sparse.ParseFromString(bytes.fromhex(stand_in.doc_string.removeprefix(weights.SPARSE)))
     sparse.values.name = stand_in.name
     return sparse

@@ -112,9 +112,8 @@ def skeleton(model: ir.Model, location: str, offsets: Mapping[ir.Value, int]) ->
     if any(value.graph is not graph for value in offsets):
         graph = copier.graph(graph)
     elif offsets:
-        stand_ins = [
-            copier.value(value, weight=False) if value in offsets else value for value in graph.initializers.values()
-        ]
+        held = graph.initializers.values()
+        stand_ins = [copier.value(value, weight=False) if value in offsets else value for value in held]
         parts = {name: getattr(graph, name) for name in ("doc_string", "opset_imports", "name", "metadata_props")}
         graph = ir.GraphView(graph.inputs, graph.outputs, nodes=graph, initializers=stand_ins, **parts)
     for value, offset in offsets.items():

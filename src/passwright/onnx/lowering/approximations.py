@@ -41,9 +41,8 @@ def sigmoid_by_tanh(node: ir.Node, op: Builder) -> Replacement:
 def where_by_blending(node: ir.Node, op: Builder) -> Replacement:
     """Where(c, a, b) = c * a + (1 - c) * b, but for a NaN or an infinity on the side not chosen."""
     condition, a, b = inputs(node)
-    if not op.dtype(a).is_floating_point() or any(
-        op.is_constant(v) and math.isinf(abs(op.array(v)).max(initial=0)) for v in (a, b)
-    ):
+    peaks = (abs(op.array(side)).max(initial=0) for side in (a, b) if op.is_constant(side))
+    if not op.dtype(a).is_floating_point() or any(map(math.isinf, peaks)):
         return None
     chosen = op.Cast(condition, to=op.dtype(a))
     return op.Add(op.Mul(chosen, a), op.Mul(op.Sub(1, chosen), b))

@@ -43,9 +43,8 @@ def lowering_rule(
             replacement = function(node, op, **matched)
             if rounds and replacement is not None and op.dtype(node.inputs[0]).is_floating_point():
                 require_smooth_users(node, op)
-            if lacking := [
-                new.op_type for new in op.built[mark:] if subgraphs(new) or not is_in_opset(new, op.facts, op.opset)
-            ]:
+            built = op.built[mark:]
+            if lacking := [new.op_type for new in built if subgraphs(new) or not is_in_opset(new, op.facts, op.opset)]:
                 raise Unknown(f"the model's opset lacks {lacking[0]}, or lacks it for this dtype")
             return replacement
 

@@ -30,9 +30,9 @@ def unroll_loop(node: ir.Node, op: Builder) -> Replacement:
         goes_on = copy.inputs[0]
     if count is None or (condition is not None and op.facts.ints(condition) != [1]):
         return None
-    if not 0 < (rounds := op.facts.ints(count)[0]) <= _MOST_ROUNDS or (
-        goes_on is not body.inputs[1] and op.facts.ints(goes_on) != [1]
-    ):
+    if not 0 < (rounds := op.facts.ints(count)[0]) <= _MOST_ROUNDS:
+        return None
+    if goes_on is not body.inputs[1] and op.facts.ints(goes_on) != [1]:
         return None
     scanned = []
     for number in range(rounds):
@@ -53,11 +53,9 @@ def unroll_scan(node: ir.Node, op: Builder) -> Replacement:
     (rounds,) = static([op.dims(sequences[0])[axes[0]]])
     if op.opset < 9 or not 0 < rounds <= _MOST_ROUNDS:
         return None
-    scanned = []
+    scanned, directions = [], attribute(node, "scan_input_directions", [0] * count)
     for number in range(rounds):
-        places = [
-            rounds - 1 - number if back else number for back in attribute(node, "scan_input_directions", [0] * count)
-        ]
+        places = [rounds - 1 - number if back else number for back in directions]
         rows = [op.Gather(each, op.constant(place), axis=axis) for each, place, axis in zip(sequences, places, axes)]
         results = Copier({}).body(body, [*carried, *rows], op.built)
         carried, made = results[: len(carried)], results[len(carried) :]

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
-from passwright.onnx.analysis.arguments import axis_of, slices, static_slice
+from passwright.onnx.analysis.arguments import axis_of, kept_by_slice
 from passwright.onnx.analysis.facts import axes_in, static
 from passwright.onnx.graph.operators import INT64_MAX, attribute
 from passwright.onnx.lowering.conditions import INTEGERS, NUMBERS, lowering_rule, operands
@@ -110,16 +110,11 @@ def split_as_slices(node: ir.Node, op: Builder) -> Replacement:
     return [op.Slice(x, start, end, [axis]) for start, end in itertools.pairwise(bounds)] if op.opset >= 10 else None
 
 
-def _kept(node: ir.Node, op: Builder) -> dict[int, range]:
-    dims = op.dims(node.inputs[0])
-    return {axis: static_slice(*static([*cut, dims[axis]])) for axis, cut in slices(node, op.facts).items()}
-
-
 @lowering_rule("Slice")
 def slice_as_split(node: ir.Node, op: Builder) -> Replacement:
     """A Slice of fixed axes with step 1 is one output of a Split along each."""
     x = inputs(node)[0]
-    for axis, kept in _kept(node, op).items():
+    for axis, kept in kept_by_slice(node, op.facts).items():
         if kept.step != 1 or not kept:
             return None
         parts = [part for part in (kept.start, len(kept), op.dims(x)[axis] - kept.stop) if part]
@@ -132,7 +127,7 @@ def slice_as_split(node: ir.Node, op: Builder) -> Replacement:
 def slice_as_gather(node: ir.Node, op: Builder) -> Replacement:
     """A Slice of fixed axes is a Gather along each."""
     x = inputs(node)[0]
-    for axis, kept in _kept(node, op).items():
+    for axis, kept in kept_by_slice(node, op.facts).items():
         if len(kept) > _MOST_INDICES:
             return None
         x = op.Gather(x, np.array(kept, np.int64), axis=axis)

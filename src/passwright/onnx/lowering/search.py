@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -38,34 +39,15 @@ _SIMPLIFIERS = (
     algebra.cast_to_known_dtype,
 )
 _MOST_ROUNDS = 8
+_LAYERS = ("norms", "reductions", "products", "convolutions", "resampling", "spectra", "recurrent", "fused")
+_BASICS = ("ranks", "arithmetic", "logic", "movement", "indexing")
+_TOPICS = (*_BASICS, *(f"layers.{name}" for name in _LAYERS), "control_flow", "spec_bodies")
 
 
 def lowering_topics(*, approximate: bool = False) -> list[ModuleType]:
-    """For each op, lowerings are tried in this order, after those of plug-ins. They are imported only when needed."""
-    from passwright.onnx.lowering import (
-        approximations,
-        arithmetic,
-        control_flow,
-        indexing,
-        logic,
-        movement,
-        ranks,
-        spec_bodies,
-    )
-    from passwright.onnx.lowering.layers import (
-        convolutions,
-        fused,
-        norms,
-        products,
-        recurrent,
-        reductions,
-        resampling,
-        spectra,
-    )
-
-    layers = [norms, reductions, products, convolutions, resampling, spectra, recurrent, fused]
-    exact = [ranks, arithmetic, logic, movement, indexing, *layers, control_flow, spec_bodies]
-    return [*exact, approximations] if approximate else exact
+    """Import the modules of lowerings, in the order in which they are tried for an op, after those of plug-ins."""
+    names = (*_TOPICS, "approximations") if approximate else _TOPICS
+    return [importlib.import_module(f"{__package__}.{name}") for name in names]
 
 
 @dataclass(frozen=True)

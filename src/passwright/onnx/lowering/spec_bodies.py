@@ -75,6 +75,5 @@ def _body(found: Any, node: ir.Node, op: Builder) -> Any:
 
 
 def _type(value: ir.Value, op: Builder) -> onnx.TypeProto:
-    return onnx.helper.make_tensor_type_proto(
-        op.dtype(value), [d if isinstance(d, int) else None for d in op.dims(value)]
-    )
+    shape = [dim if isinstance(dim, int) else None for dim in op.dims(value)]
+    return onnx.helper.make_tensor_type_proto(op.dtype(value), shape)

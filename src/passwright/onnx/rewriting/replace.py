@@ -149,9 +149,8 @@ class Replacer:
                 value.name = "\0" if value.name is None else value.name
         graph.insert_before(node, added)
         remove_node(node)
-        removed, lost = remove_unused(
-            [*released, *patch.replaced[len(node.outputs) :], *(value for value in values if value is not None)]
-        )
+        others = patch.replaced[len(node.outputs) :]
+        removed, lost = remove_unused([*released, *others, *(value for value in values if value is not None)])
         for gone in (node, *removed):
             self._release(gone)
         added = [each for each in added if each.graph is not None]

@@ -69,10 +69,9 @@ class OnnxSite(NamedTuple):
             if math.prod(dim for dim in value.shape if isinstance(dim, int)) > _MOST_ELEMENTS:
                 return None
         for at, value in enumerate(graph.outputs):  # a rule may treat an output of the graph in another way
-            graph.append(
-                ir.node("Identity", [value], outputs=[ir.val(f"{value.name} out", value.dtype)], name=f"out {at}")
-            )
-            graph.outputs[at] = graph[-1].outputs[0]
+            result = ir.val(f"{value.name} out", value.dtype)
+            graph.append(ir.node("Identity", [value], outputs=[result], name=f"out {at}"))
+            graph.outputs[at] = result
         model = as_model(graph, facts.model)
         model.opset_imports.update(facts.opsets)
         model.meta[INFERRED_DIMENSIONS] = True

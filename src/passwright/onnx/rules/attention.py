@@ -35,13 +35,11 @@ def fuse_attention(node: ir.Node, op: Builder) -> Replacement:
     # onnxruntime reads the lowest float as -inf, and gives zeros for a row of it where the graph gave a mean.
     bias = found.bias and op.Mul(found.bias, _JUST_BELOW_ONE)
     rest = [bias, *(inputs(cache)[0] for cache in found.caches or ())]
-    options = {"scale": found.scale, "outputs": 3 if found.caches else 1}
+    options: dict[str, object] = {"scale": found.scale, "outputs": 3 if found.caches else 1}
     if is_packed := all(is_split_into_heads(each, op) for each in operands):
-        op.Attention(
-            *(packed(each, op) for each in operands), *rest, q_num_heads=heads[0], kv_num_heads=heads[1], **options
-        )
-    else:
-        op.Attention(*operands, *rest, **options)
+        operands = tuple(packed(each, op) for each in operands)
+        options |= {"q_num_heads": heads[0], "kv_num_heads": heads[1]}
+    op.Attention(*operands, *rest, **options)
     result, *presents = op.built[-1].outputs
     result = unpacked(result, heads[0], op.dims(found.value)[3], op) if is_packed else result
     if found.closed_rows == "nan":  # the op gives zeros there, and -inf * 0 brings the NaN back

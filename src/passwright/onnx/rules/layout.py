@@ -76,10 +76,9 @@ def merge_reshapes(node: ir.Node, op: Builder) -> Replacement:
     x = inputs(inner)[0]
     if op.facts[x].dims is not None:
         return reshaped(x, op.dims(x), op.dims(node.outputs[0]), op, node)
-    copies_nothing = node.op_type == "Reshape" and (
-        attribute(node, "allowzero") or 0 not in op.facts.ints(node.inputs[1])
-    )
-    return op.copy(node, x, node.inputs[1]) if copies_nothing else None
+    if node.op_type == "Reshape" and (attribute(node, "allowzero") or 0 not in op.facts.ints(node.inputs[1])):
+        return op.copy(node, x, node.inputs[1])  # its target copies no size
+    return None
 
 
 @rule(*_MOVES)

@@ -17,6 +17,7 @@ from passwright.onnx.rewriting.rounding import require_smooth_users
 from passwright.passes.errors import Unknown
 
 _LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "LayerNormalization", "RMSNormalization")
+_PASS_A_FACTOR = (*RESHAPES, "Add", "Conv", "ConvTranspose", "Div", "Gemm", "MatMul", "Mul", "Neg", "Transpose")
 _LARGEST_WEIGHT = 64 * 2**20
 _LARGEST_COPIED = 4096
 _MODERATE = 1e6
@@ -157,9 +158,7 @@ def fold_factor(node: ir.Node, op: Builder) -> Replacement:
 
 def _scaled(value: ir.Value | None, factor: Any, root: ir.Node, op: Builder, reach: int) -> Any:
     """`value * factor` with no more nodes than `value` takes. A factor is one number, or one for each column."""
-    node = private_to(
-        value, *RESHAPES, "Add", "Conv", "ConvTranspose", "Div", "Gemm", "MatMul", "Mul", "Neg", "Transpose"
-    )
+    node = private_to(value, *_PASS_A_FACTOR)
     if node is None or reach == 0:
         raise Unknown
     kind, operands = node.op_type, inputs(node)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.analysis import sizes
-from passwright.onnx.analysis.arguments import axis_of, pad_amounts, slices, static_slice
+from passwright.onnx.analysis.arguments import axis_of, kept_by_slice, pad_amounts, slices
 from passwright.onnx.analysis.facts import axes_in, static
 from passwright.onnx.graph.operators import attribute, optional_input
 from passwright.onnx.graph.walk import is_standard, use_count
@@ -58,11 +58,9 @@ def split_instead_of_slices(node: ir.Node, op: Builder) -> Replacement:
 
 
 def _piece(node: ir.Node, op: Builder) -> tuple[int, tuple[int, int]]:
-    cuts = slices(node, op.facts)
-    if len(cuts) != 1:
+    if len(cuts := kept_by_slice(node, op.facts)) != 1:
         raise Unknown
-    ((axis, cut),) = cuts.items()
-    kept = static_slice(*static([*cut, op.dims(node.inputs[0])[axis]]))
+    ((axis, kept),) = cuts.items()
     if kept.step != 1 or not kept:
         raise Unknown
     return axis, (kept.start, kept.stop)

@@ -40,9 +40,8 @@ def pointwise_conv_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     if not plain or any(attribute(node, "pads", ())):
         return None
     batch, _, *space = op.dims(x)
-    product = op.MatMul(
-        op.Reshape(weight, [outer, inner]), reshape_to(x, [batch, inner, sizes.product(space)], node, op)
-    )
+    matrix = op.Reshape(weight, [outer, inner])
+    product = op.MatMul(matrix, reshape_to(x, [batch, inner, sizes.product(space)], node, op))
     total = product if bias is None else op.Add(product, op.Reshape(bias, [outer, 1]))
     return reshape_to(total, [batch, outer, *space], node, op)
 
@@ -81,10 +80,8 @@ def conv_transpose_as_conv(node: ir.Node, op: Builder) -> Replacement:
     for axis, stride in enumerate(geometry.strides, 2):
         x = _with_zeros_after_each(x, axis, stride - 1, node, op)
     before = [reach - 1 - pad for reach, pad in zip(geometry.reach, geometry.before)]
-    after = [
-        reach - stride - pad + extra
-        for reach, stride, pad, extra in zip(geometry.reach, geometry.strides, geometry.after, extras)
-    ]
+    ends = zip(geometry.reach, geometry.strides, geometry.after, extras)
+    after = [reach - stride - pad + extra for reach, stride, pad, extra in ends]
     for axis, (first, last) in enumerate(zip(before, after), 2):
         if first < 0 or last < 0:
             (length,) = static([op.dims(x)[axis]])

@@ -46,10 +46,8 @@ def dft_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     """A DFT along a fixed axis is a MatMul with a constant matrix."""
     x = operands(node, op, FLOAT32)[0]
     dims, is_inverse, is_halved = op.dims(x), attribute(node, "inverse", 0), attribute(node, "onesided", 0)
-    named = optional_input(node, 2)
-    (axis,) = axes_in(
-        op.facts.ints(named) if named else [attribute(node, "axis", 1 if op.opset < 20 else -2)], len(dims)
-    )
+    named, default = optional_input(node, 2), attribute(node, "axis", 1 if op.opset < 20 else -2)
+    (axis,) = axes_in(op.facts.ints(named) if named else [default], len(dims))
     present, parts = static([dims[axis], dims[-1]])
     (length,) = op.facts.ints(given) if (given := optional_input(node, 1)) else [present]
     if is_inverse and is_halved:
