@@ -76,7 +76,7 @@ class Handover:
 
 
 def taking_turns(compiled: Compiled, copy: Callable[[Any], Any]) -> Compiled:
-    """For a runtime that takes one call at a time, and may reuse the memory of its results."""
+    """Wrap a piece in a lock and copy its results, for a runtime that may reuse their memory."""
     lock = threading.Lock()
 
     def call(feed: Values) -> Sequence[Any]:

@@ -94,7 +94,7 @@ def exported_like(module: torch.nn.Module, inputs: Sequence[Any]) -> torch.expor
 
 
 def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:
-    """Eager PyTorch gives zeros for a query that may see no key. Its exporter leaves that out."""
+    """Attend as eager PyTorch does, with zeros for a query that may see no key. Its exporter omits those."""
     result = torch.ops.aten.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **options)
     return _zeroed(result, attn_mask)
 
@@ -141,7 +141,7 @@ def _registry() -> Any:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter reports on much that is no concern of the user, who never asked for an export."""
+    """Silence the exporter, whose reports are no concern of a user who never asked for an export."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

@@ -134,12 +134,12 @@ def _is_plain(value: Any) -> bool:
 
 
 def _array(value: Any) -> np.ndarray:
-    """Without a copy. `Tensor.numpy` is quicker, but this leaves the caller's tensor resizable."""
+    """View a value as an array. `Tensor.numpy` is quicker, but this leaves the caller's tensor resizable."""
     return np.from_dlpack(value.detach()) if isinstance(value, torch.Tensor) else np.asarray(value)
 
 
 def _restorer(recorded: Any) -> Callable[[np.ndarray], Any]:
-    """Later views rely on the order of axes in memory that eager PyTorch would have given."""
+    """Choose how an array becomes a node's value again, in eager's memory order, which later views rely on."""
     if not isinstance(recorded, torch.Tensor):
         return lambda array: array.item()
     strides = [each.node.hint if isinstance(each, torch.SymInt) else each for each in recorded.stride()]

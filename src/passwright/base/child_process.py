@@ -90,7 +90,7 @@ class ChildProcess:
                 self._process = None
 
     def _send(self, request: bytes) -> str | None:
-        """Return what went wrong before the job began, which is no model's fault."""
+        """Send a request, and return what went wrong before the job began, which is no model's fault."""
         self.start()
         assert self._process and self._process.stdin
         self._logged = self._log.seek(0, os.SEEK_END)
@@ -151,7 +151,7 @@ def serve(descriptor: int, parent: int) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
 
     def end_with_parent() -> None:
-        """A job may never end, and a parent that is killed can't stop it."""
+        """Exit once the parent is gone. A job may never end, and a parent that is killed can't stop it."""
         while os.getppid() == parent:
             time.sleep(1)
         os._exit(1)

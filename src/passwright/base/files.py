@@ -50,7 +50,7 @@ def _reading(path: StrPath) -> Iterator[None]:
 
 
 def is_same_file(first: object, second: StrPath) -> bool:
-    """False if the first is no path, or if either does not exist."""
+    """Whether two paths name one file that exists. False if the first is no path."""
     try:
         return isinstance(first, str | os.PathLike) and Path(first).samefile(second)
     except OSError:
@@ -95,7 +95,7 @@ class DraftFile:
     """
 
     def __init__(self, target: StrPath, sources: Iterable[Path] = ()) -> None:
-        """A new file is no more open to other users than the `sources` of its contents."""
+        """Choose the scratch name. The file will be no more open to other users than its `sources`."""
         check_writable(target)
         self.target = Path(target)
         self.path = scratch_name(self.target)

@@ -30,7 +30,7 @@ def note_input(path: str | os.PathLike[str]) -> None:
 
 
 def note_output(path: str | os.PathLike[str]) -> None:
-    """Call it before the work begins, so that a clash is refused before anything is written."""
+    """Record a file that the run will replace. Call it early, so that a clash is refused before any write."""
     if (files := _files.get()) is not None:
         _add(path, files.replaced, files.read)
 

@@ -15,7 +15,7 @@ class OutOfTime(BaseException):
 
 
 class Deadline:
-    """It strikes only once, so that the work which it ends can still clean up."""
+    """A time limit. It strikes only once, so that the work which it ends can still clean up."""
 
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
@@ -70,7 +70,7 @@ def report_progress(doing: str, done: int = 0, total: int | None = None) -> None
 
 
 def with_progress(doing: str, items: Iterable[_T], total: int) -> Iterator[_T]:
-    """The items. Before each, it is reported how many are done."""
+    """Yield the items, reporting before each how many are done."""
     for done, item in enumerate(items):
         report_progress(doing, done, total)
         yield item

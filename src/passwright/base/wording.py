@@ -51,7 +51,7 @@ def listed(items: Sequence[str], limit: int | None) -> str:
 
 
 def error_figure(error: float) -> str:
-    """Blank for one that was not measured."""
+    """Format an error for a table. One that was not measured is blank."""
     if math.isnan(error):
         return ""
     return "infinite" if math.isinf(error) else f"{error:.2g}"

@@ -16,7 +16,7 @@ _QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 20, 60
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
-    """Meanwhile, whatever a plugin prints goes to stderr, so that stdout holds the result alone."""
+    """Show progress during the block. What a plugin prints goes to stderr, so stdout holds only the result."""
     display = _live_line() if sys.stderr.isatty() else _occasional_lines()
     with contextlib.redirect_stdout(sys.stderr), display as show, progress_shown(show):
         yield
@@ -24,7 +24,7 @@ def showing_progress() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _live_line() -> Iterator[Callable[[Progress], None]]:
-    """For a terminal. Work of a known size has a bar, and the time that is left of it."""
+    """Show progress on a terminal's last line, with a bar and the time left for work of a known size."""
     from rich import progress as bars
     from rich.console import Console
     from rich.table import Column
@@ -57,7 +57,7 @@ def _live_line() -> Iterator[Callable[[Progress], None]]:
 
 @contextlib.contextmanager
 def _occasional_lines() -> Iterator[Callable[[Progress], None]]:
-    """For a log: nothing during a short job, and then a line a minute, also while one step takes many."""
+    """Log progress a line a minute, also while one step takes many. A short job logs nothing."""
     latest, ended = deque[Progress](maxlen=1), threading.Event()
 
     def write_lines() -> None:

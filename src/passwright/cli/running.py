@@ -139,7 +139,7 @@ def _runner(given: dict[str, Any]) -> Runner:
 
 
 def _alone(engine: Engine, feed: dict[str, Any]) -> dict[str, CompiledPlan]:
-    """Each runtime with all that it gets right, and the fallback with everything."""
+    """Compile a plan for each runtime alone, with all nodes that it gets right, and one for the fallback."""
     checker = engine.checker(feed)
     handover = checker.handover
     runtimes = [*(each.runtime for each in checker.settings.target.backends), *filter(None, [handover.fallback])]
@@ -160,7 +160,7 @@ def _ms(seconds: float | None) -> str:
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """An `.npz` file holds only arrays, so the items of a sequence or a map go under `name.key`."""
+    """Flatten a result for an `.npz` file: the items of a sequence or a map go under `name.key`."""
     if isinstance(value, list | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _arrays(f"{name}.{key}", item)

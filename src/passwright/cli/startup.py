@@ -29,7 +29,7 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def import_onnx_ir_without_sympy() -> None:
-    """onnx_ir imports sympy for arithmetic that passwright never asks of it. That is a third of a small job's time."""
+    """Import onnx_ir, but put off sympy, which we never need and which is a third of a small job's time."""
     if "sympy" in sys.modules or "onnx_ir" in sys.modules:
         return
 

@@ -30,7 +30,7 @@ def print_json(document: dict[str, Any]) -> None:
 
 
 def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The first column is text, and the others are figures."""
+    """Print a table whose first column is text, and whose others are figures."""
     from rich.console import Console
     from rich.table import Column, Table
 
@@ -97,7 +97,7 @@ def _print_details(summary: Summary, limit: int | None) -> None:
 
 
 def _print_quantised(accuracy: Accuracy, limit: int | None) -> None:
-    """The layers are not known where the time limit ended their measuring, or a recipe spared it."""
+    """Print the scores, and the layers' formats unless the time limit or a recipe left those unmeasured."""
     lines = [f"{name}: {each}" for name, each in accuracy.scores.items()][:limit]
     if layers := accuracy.layers:
         counts = ", ".join(f"{count} in {name}" for name, count in Counter(e.format for e in layers).most_common())

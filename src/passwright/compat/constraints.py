@@ -47,7 +47,7 @@ class ConstrainedPasses:
 
 
 def must_precede(passes: Sequence[AnyPass], constraints: Sequence[Constraint]) -> list[tuple[int, int]]:
-    """Pairs of positions, not of passes, so a pass may appear twice."""
+    """List the pairs (earlier, later) that the constraints demand: by position, as a pass may appear twice."""
     pairs = itertools.permutations(enumerate(passes), 2)
     return [(other, at) for (at, a), (other, b) in pairs if a != b and not all(allows(a, b) for allows in constraints)]
 

@@ -53,7 +53,7 @@ class PassResult:
 
 
 def _is_result(candidate: object) -> bool:
-    """Ours, or onnx_ir's."""
+    """Whether it is a `PassResult`, ours or onnx_ir's."""
     return hasattr(candidate, "model") and hasattr(candidate, "modified")
 
 

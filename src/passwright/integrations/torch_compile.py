@@ -36,7 +36,7 @@ _BAKINGS, _BAKINGS_OF_ANY = 2, 5
 def compile_graph(
     module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """AOTAutograd turns writes and aliases into copies around the graph, which leaves a pure function to partition."""
+    """Partition a captured graph, once AOTAutograd has made it pure by turning writes into copies around it."""
     given = _OPTIONS | dict(options or {})
     if unknown := sorted(given.keys() - _OPTIONS.keys()):
         raise InputError(f"passwright has no option '{unknown[0]}'{suggestion(unknown[0], _OPTIONS)}")
@@ -55,7 +55,7 @@ def compile_graph(
 
 
 class _CapturedHarness(FxHarness):
-    """A captured graph takes and gives tensors as they are, and some of its arguments are weights."""
+    """Runs a captured graph, which takes and gives tensors as they are. Some arguments are weights."""
 
     def __init__(self, module: GraphModule, baked: Mapping[Node, Any]) -> None:
         super().__init__(module)

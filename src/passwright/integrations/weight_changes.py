@@ -30,7 +30,7 @@ def watched(tensor: torch.Tensor) -> bool:
 
 
 class WeightWatch:
-    """A tensor's version counter misses writes through `.data`. So its storage is marked copy-on-write instead.
+    """Notices writes to a tensor by marking its storage copy-on-write. Its version counter misses `.data`.
 
     With no second owner nothing is ever copied, but any write by PyTorch takes the mark away.
     """

@@ -75,7 +75,7 @@ class Matcher:
         return True
 
     def _others(self, outputs: Sequence[Pattern], match: Match) -> Iterator[Match]:
-        """A further output is a value that has a name already, or lies a few users on from one."""
+        """Extend a match to the pattern's further outputs, each a named value or a few users on from one."""
         if not outputs:
             yield match
             return
@@ -90,7 +90,7 @@ class Matcher:
                 yield from self._others(outputs[1:], found._replace(outputs=(*found.outputs, value)))
 
     def _value(self, pattern: Pattern, value: Any, use: tuple[Any, int] | None, match: Match) -> Iterator[Match]:
-        """`use` is the node that reads the value, and at which input. It is None for an output of the pattern."""
+        """Match a value. `use` is the node and the input that read it, or None for an output of the pattern."""
         graph, kind = self._graph, pattern.kind
         if kind == "op":
             yield from self._op(pattern, value, use, match)

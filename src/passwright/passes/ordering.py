@@ -52,7 +52,7 @@ def validate(passes: Sequence[Pass]) -> None:
 
 
 def _edges(passes: Sequence[Pass]) -> list[tuple[int, int]]:
-    """`before` and `after` bind every appearance of a name; `needs` is met by the first."""
+    """List the pairs (earlier, later). `before` and `after` bind every pass of a name, and `needs` the first."""
     places: dict[str, list[int]] = {}
     for at, each in enumerate(passes):
         for leaf in each.leaf_passes():

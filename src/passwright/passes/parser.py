@@ -24,7 +24,7 @@ MAX_DEPTH = 64
 
 
 def parse_passes(text: str, catalog: Catalog, groups: Mapping[str, type[Pass]]) -> list[Pass]:
-    """`groups` are the kinds of pipeline, by keyword."""
+    """Read pipeline text into passes. `groups` are the kinds of pipeline, by keyword."""
     if len(text) > MAX_LENGTH:
         raise InputError(f"the pipeline text has {len(text):,} characters; the limit is {MAX_LENGTH:,}")
     try:

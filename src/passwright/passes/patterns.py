@@ -94,7 +94,7 @@ def _read(tree: ast.expr) -> Pattern:
 
 
 def _bound(name: str, pattern: Pattern) -> Pattern:
-    """The name of an optional op stays unbound where the op is absent."""
+    """Give a part of a pattern a name. That of an optional op stays unbound where the op is absent."""
     if pattern.kind == "either":
         first, second = pattern.parts
         parts = _bound(name, first), second if pattern.value == "optional" else _bound(name, second)

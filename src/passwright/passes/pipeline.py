@@ -287,5 +287,5 @@ def _text(pass_: Pass) -> str:
 
 
 def _is_known_idle(step: Step) -> bool:
-    """The built-in passes are tested to report their changes truly, which spares most fingerprints."""
+    """Whether a step changed nothing for certain, which spares a fingerprint. Built-in passes report truly."""
     return not step.changed and all(map(is_built_in, getattr(step.owner, "rules", [step.owner])))

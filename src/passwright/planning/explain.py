@@ -62,7 +62,7 @@ def lists(plan: Placement, limit: int | None) -> Iterator[str]:
 
 
 def _refusal_row(reason: str, ops: list[Op], limit: int | None) -> str:
-    """A reason is given once, however many op types it holds for."""
+    """Describe the nodes that share a reason, which is given once however many op types it holds for."""
     types = [each for each in dict.fromkeys(op.type for op in ops) if each not in reason]
     nodes = listed([op.name for op in ops], limit and 2)
     return f"{listed(types, limit and 4)}: {reason}: {nodes}" if types else f"{reason}: {nodes}"

@@ -14,7 +14,7 @@ _CLEAR_GAIN = 0.95
 
 
 def fastest(view: GraphView, assignment: Assignment, costs: Costs) -> Scheduled:
-    """Of the plans by priority, for fewest partitions, on each backend alone and on none; or one mixed by the costs."""
+    """Pick the quickest plan: by priority, for fewest partitions, on one backend or none, or mixed by cost."""
     flows, units = view.flows(), assignment.units
 
     def predicted(candidate: Scheduled) -> float:

@@ -68,7 +68,7 @@ def _op_rows(summary: Summary) -> list[tuple[str, int, int]]:
 
 
 def _script_data(plan: Plan, layout: Layout) -> dict[str, Any]:
-    """The nodes go by column, and each text that repeats goes once, which keeps a large page small."""
+    """Gather what the page's script draws. Nodes go by column and each text once, to keep the page small."""
     texts: dict[str, int] = {}
 
     def number(text: str | None) -> int:

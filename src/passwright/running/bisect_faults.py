@@ -86,7 +86,7 @@ class FaultFinder:
             return [smallest(units, failure)]
 
         def smallest(units: Groups, failure: Failure) -> FailingNodes:
-            """Where neither half fails alone, nodes on both sides of the middle are needed."""
+            """Bisect for the shortest run of groups that fails, where neither half fails alone."""
             failures = {(0, len(units)): failure}
 
             def fails(start: int, end: int) -> bool:

@@ -72,7 +72,7 @@ class Checker:
         *,
         require_all: bool | None = None,
     ) -> CompiledPlan:
-        """By default, `require_all` is as the user asked."""
+        """Plan, check, and plan again until nothing fails. By default, `require_all` is as the user asked."""
         required = self.settings.require_all if require_all is None else require_all
         runtimes: dict[str | None, Backend | None] = {each.name: each.runtime for each in target.backends}
         try:
@@ -145,7 +145,7 @@ class Checker:
         return self.handover.fallback
 
     def _fallback_fails(self, segment: Segment) -> bool:
-        """If so it runs with its own optimisations off, which is the reference itself."""
+        """Whether the fallback gets a node of the segment wrong. It then runs unoptimised, as the reference."""
         if self.handover.fallback is None or not self.settings.check:
             return False
         return not self._record(self.handover.fallback).faults.keys().isdisjoint(segment.members)

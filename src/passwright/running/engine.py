@@ -36,7 +36,7 @@ def handover_for(harness: Harness) -> Handover:
 
 
 class Engine:
-    """An input with a default is a constant until a feed overrides it, so there is a plan for each such set."""
+    """Plans and runs one model. Defaults are constants, so each set of overridden ones has its own plan."""
 
     def __init__(self, harness: Harness, settings: Settings) -> None:
         self.harness, self._settings = harness, settings
@@ -68,11 +68,11 @@ class Engine:
         return self.harness.state(pairs)
 
     def submit(self, given: object) -> Pending:
-        """A whole model has no stages to overlap, so it runs once its result is asked for."""
+        """Put off a call until its result is asked for. A whole model has no stages to overlap."""
         return functools.partial(self, given)
 
     def close(self) -> None:
-        """It holds nothing but memory."""
+        """Do nothing: an engine holds only memory."""
 
     def prepared(self, given: object) -> tuple[CompiledPlan, Values]:
         """The plan for a feed, checked on it if it is the first of its kind, and the values to call it with."""

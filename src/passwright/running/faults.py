@@ -67,7 +67,7 @@ class Record:
         self._passed += [_trial(members, kind) for kind in self._kinds(feeds)]
 
     def add_fault(self, failing: FailingNodes, feeds: Sequence[Values]) -> None:
-        """`feeds` are the inputs of its window. Faults that are alike share one reproducer."""
+        """Record failing nodes, given the `feeds` of their window. Faults that are alike share a reproducer."""
         ops, failure = self._handover.view.ops, failing.failure
         kind = ops[failing.culprits[-1]].type, failure.kind
         alike = (fault.reproducer for fault in self.faults.values() if (fault.op, fault.kind) == kind)
@@ -115,7 +115,7 @@ def _trial(members: Members, kind: str) -> str:
 
 
 def _kind(value: Any) -> object:
-    """Passing on one input vouches only for those like it: runtimes go wrong on large, negative or odd values."""
+    """Classify an input, as a pass vouches only for its like: runtimes go wrong on large, negative or odd values."""
     if not isinstance(value, np.ndarray) or not value.size:
         return None
     if value.dtype.kind in "iu":

@@ -12,7 +12,7 @@ Pending = Callable[[], Values]
 
 
 class Stream(Iterator[Values]):
-    """`next` raises for a feed that fails, and can then be called again for those after it."""
+    """Iterates over results. `next` raises for a feed that fails, and can then be called for those after it."""
 
     def __init__(self, feeds: Iterable[object], submit: Callable[[object], Pending], in_flight: int) -> None:
         self._feeds, self._submit, self._in_flight = enumerate(feeds), submit, in_flight

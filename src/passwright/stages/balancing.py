@@ -16,7 +16,7 @@ _FLOORS = (0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0.01, 0)
 
 
 def fewest_stages(loads: Sequence[Load], costs: Sequence[float], limit: int) -> float:
-    """Infinite if no cuts keep to the limit. `costs[at]` is that of a cut before the node `at`, or after the last."""
+    """Count the stages that the limit needs, or infinity. `costs[at]` is that of a cut before node `at`."""
     return _fewest(_earliest_starts(loads, limit), costs)
 
 
@@ -47,7 +47,7 @@ def balanced_cuts(loads: Sequence[Load], costs: Sequence[float], count: int, lim
 def balanced_cuts_by_time(
     times: Sequence[Load], loads: Sequence[Load], costs: Sequence[float], count: int, limit: int | None
 ) -> list[int]:
-    """The same for the least time in the slowest stage, which sets the throughput, with all within the limit."""
+    """Cut into `count` stages within the limit, so that the slowest, which sets the throughput, is quickest."""
     fitting = [0] * len(costs) if limit is None else _earliest_starts(loads, limit)
 
     def starts(time: float) -> list[int]:

@@ -57,7 +57,7 @@ class HeldSequence:
         raise LostState
 
     def _replay(self) -> None:
-        """If a stage loses its state again meanwhile, the next step shows that."""
+        """Make all earlier steps again. If a stage loses its state meanwhile, the next step shows that."""
         with contextlib.suppress(LostState):
             for number, feed in enumerate(self._history):
                 self._call(feed, self._number, number)()

@@ -37,7 +37,7 @@ class LocalStages(SplitModel):
             checked(feed)
 
     def submit(self, given: object) -> Pending:
-        """Each stage has a thread, as runtimes release the interpreter's lock."""
+        """Start a feed through the stages. Each has a thread, as runtimes release the interpreter's lock."""
         if not self._threads:
             raise InputError("the runner is closed")
         feed = copy.deepcopy(self.feed(given))  # the caller may fill the same arrays again

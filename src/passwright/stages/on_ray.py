@@ -33,7 +33,7 @@ _PLACING_SECONDS = 60
 
 class _StageActor:
     def __init__(self, link: Link, files: Mapping[str, Sequence[Any]], settings: Settings) -> None:
-        """The files come through the object store in chunks, so the nodes need share no disk."""
+        """Load a stage whose files come in chunks through the object store, so nodes need share no disk."""
         with tempfile.TemporaryDirectory(prefix="passwright-", ignore_cleanup_errors=True) as folder:
             for name, chunks in files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +66,7 @@ class _StageActor:
 
 
 class RayStages(SplitModel):
-    """Ray may repeat the call that an actor died in. If that was a step of a sequence, the actor says what it lost."""
+    """Runs each stage in an actor. Ray may repeat the call that one died in; a sequence then replays."""
 
     def __init__(self, path: Path, settings: Settings, address: str | None) -> None:
         super().__init__(path)
@@ -96,7 +96,7 @@ class RayStages(SplitModel):
         return lambda: copy.deepcopy(self.results(self._result(last)))  # arrays in the object store are read-only
 
     def stepper(self, state: State) -> Stepper:
-        """For one sequence, whose state stays in the stages as far as it can."""
+        """Make the steps of one sequence, whose state stays in the stages as far as it can."""
         owned = self.owned_by_stages(state)
 
         def call(values: Values, sequence: int, number: int) -> Pending:
@@ -118,7 +118,7 @@ class RayStages(SplitModel):
             raise InputError("the runner is closed")
 
     def _chained(self, given: object, *, check: bool) -> Any:
-        """Each actor is given a reference to the result of the one before, so values never pass through here."""
+        """Pass a feed through the actors by reference, so that inner values never come back here."""
         self._check_is_open()
         return functools.reduce(lambda values, actor: actor.run.remote(values, check), self.actors, self.feed(given))
 
@@ -136,7 +136,7 @@ class RayStages(SplitModel):
             raise PasswrightError(f"a stage failed on Ray: {first_line(cause)}") from error
 
     def _placement_group(self, stack: contextlib.ExitStack) -> Any:
-        """Removing it ends its actors."""
+        """Reserve memory for the stages. The `stack` removes the group, which ends its actors."""
         needs = [int(_MEMORY_PER_BYTE * link.stage.bytes) + 1 for link in self.links]
         group = self._ray.util.placement_group([{"memory": each} for each in needs], strategy="SPREAD")
         stack.callback(lambda: self._ray.is_initialized() and self._ray.util.remove_placement_group(group))

@@ -52,7 +52,7 @@ def kept_private() -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def connection(address: str | None) -> Iterator[None]:
-    """To the cluster that the program is on already, or at `address` or RAY_ADDRESS, or else to a private one."""
+    """Connect to the cluster that the program is on, or at `address` or RAY_ADDRESS, or to a private one."""
     global _users
     ray = ray_module()
     with _lock:

@@ -101,7 +101,7 @@ class _Splitter:
         return StageFile(path.name, list(names_of(stage.graph.inputs)), list(names_of(stage.graph.outputs)), size)
 
     def _loads(self) -> list[balancing.Load]:
-        """Bytes in a file, erring upward so that no stage exceeds its limit."""
+        """Estimate the bytes that each node adds to a file, erring upward so that no stage exceeds its limit."""
         empty = self._cutter.cut([], [])
         empty.functions.update(self.model.functions)
         empty.opset_imports.update(self.model.opset_imports)

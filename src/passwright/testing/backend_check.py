@@ -91,7 +91,7 @@ class _Trial:
     passed: dict[Probe, list[NodeKind]] = field(default_factory=dict)
 
     def run(self, probes: Sequence[Probe], model: Any) -> None:
-        """The backend is asked about all the probes of a model at once, and then runs each that it claims alone."""
+        """Ask the backend about all the probes of a model at once, and then run each that it claims alone."""
         whole = harness_for(model)
         handover = handover_for(whole.in_groups(()))
         handover.view.will_be_tried = True
@@ -126,7 +126,7 @@ class _Trial:
 
 
 def _reference_runs(members: Members, handover: Handover, feeds: Sequence[dict[str, Any]]) -> bool:
-    """It lacks some dtypes, and refuses some shapes that inference lets through."""
+    """Whether the reference runs a probe. It lacks some dtypes, and refuses shapes that inference allows."""
     try:
         return FaultFinder(handover, feeds, threads=1).advance(members) is not None
     except InputError:

@@ -59,7 +59,7 @@ def fuzz(
 
 
 class _Few(Instrument):
-    """A rule may well apply to its own result for ever, as one that swaps operands does."""
+    """Ends a run after a few rewrites. A rule that swaps operands, say, applies to its own result for ever."""
 
     def __init__(self) -> None:
         self._made = 0

@@ -26,7 +26,7 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {"Cast": {"to": 1}, "Concat": {"axis": 
 
 
 def graph_around(op_type: str, rng: random.Random) -> ir.Model:
-    """Each operand is an input, a constant, or the result of the same op or a common one."""
+    """Draw a graph that ends in the op. Each operand is an input, a constant, or another op's result."""
     inputs = [ir.val(name, ir.DataType.FLOAT, [_SIDE, _SIDE]) for name in "xv"]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": _OPSET}, name="example")
 

@@ -40,7 +40,7 @@ class RewriteChecks:
         self.untested: list[str] = []
 
     def allows(self, step: Step, site: Site) -> bool:
-        """False for a rewrite like one that was found wrong. The built-in rules are fuzzed, but for their edges."""
+        """Cut out a new kind of rewrite, and veto a wrong one. Built-in rules are fuzzed, so only edges count."""
         if is_built_in(step.owner) and not site.has_edges(step.owner):
             return True
         if (signature := (step.name, site.signature())) not in self._seen:

@@ -105,7 +105,7 @@ class VerifiedRun:
 
 
 def _each_once(findings: Sequence[Finding]) -> list[Finding]:
-    """A rule may be found wrong at one node in several forms, as other rules change what is around it."""
+    """Keep one finding for each rule and node. It may be found again, as other rules change its surroundings."""
     first: dict[object, Finding] = {}
     for each in findings:
         first.setdefault((id(each.owner), each.culprit.node, each.excused), each)

@@ -48,7 +48,7 @@ def signature_of(node: Node, program: Program) -> Hashable:
 
 
 def signature_in_place(node: Node, program: Program) -> Hashable:
-    """The same for a call with its neighbours."""
+    """Like `signature_of`, but equal only for calls whose neighbours are alike too."""
     sources = tuple(each.op in CALLS and each.target for each in node.all_input_nodes)
     return signature_of(node, program), sources, frozenset(user.target for user in node.users)
 
@@ -136,7 +136,7 @@ def _around(
 
 
 def _is_scalar_or_tuple(node: Node) -> bool:
-    """These can't well be inputs."""
+    """Whether a node gives a value that can't well be an input."""
     return isinstance(value_of(node), (*SYMBOLS, tuple, list))
 
 

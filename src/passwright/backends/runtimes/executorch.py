@@ -27,7 +27,7 @@ from passwright.planning.view import GraphView, Op
 
 
 class ExecuTorchSupport(Support):
-    """It is asked once about each kind of call, many at once: the model's own with their neighbours, new ones alone."""
+    """Asks a partitioner once about each kind of call: the model's own with their neighbours, new ones alone."""
 
     answers_in_bulk = True
 
@@ -65,7 +65,7 @@ class ExecuTorchSupport(Support):
         return count_delegates(model, self.partitioner)
 
     def fails_on(self, op: Op) -> bool:
-        """An op that the partitioner keeps whole must be delegated, and few partitioners look into control flow."""
+        """Whether lowering would fail: the op is kept whole in control flow, where few partitioners look."""
         assert isinstance(op, FxOp)
         return op.program.in_control_flow and op_of(op.node) in self.partitioner.ops_to_not_decompose(self._program)[0]
 
@@ -97,7 +97,7 @@ class ExecuTorchSupport(Support):
         return key
 
     def _ask(self, questions: Sequence[Question]) -> None:
-        """In one program, which is halved until the calls that make ExecuTorch fail are alone."""
+        """Ask the questions in one program, and halve it until the calls that make ExecuTorch fail are alone."""
         from passwright.backends.runtimes.executorch_lowering import refusals
 
         try:

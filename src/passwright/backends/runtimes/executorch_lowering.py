@@ -35,7 +35,7 @@ def refusals(program: ExportedProgram, partitioner: Any) -> dict[str, str]:
 
 
 def count_delegates(program: ExportedProgram, partitioner: Any) -> float:
-    """Infinite if the vendor's compiler fails on what its partitioner took."""
+    """Lower the program and count its delegates. Infinite if the vendor's compiler fails."""
     try:
         lowered = _lower(Exported(program).clone(), partitioner)
     except Exception:
@@ -84,7 +84,7 @@ class _Watcher(Partitioner):  # type: ignore[misc]
 
 
 def _lower(program: ExportedProgram, partitioner: Any) -> Any:
-    """It may change the program."""
+    """Lower a program to the edge dialect with a partitioner. It may change the program."""
     with _quietly():
         if is_edge(program.graph):
             return to_backend(program, partitioner)
@@ -94,7 +94,7 @@ def _lower(program: ExportedProgram, partitioner: Any) -> Any:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Vendors log much that is no concern of a user who asked for no lowering."""
+    """Silence the vendors, whose logs are no concern of a user who asked for no lowering."""
     level = logging.root.manager.disable
     logging.disable(max(level, logging.WARNING))
     try:

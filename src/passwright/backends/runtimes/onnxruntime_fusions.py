@@ -42,14 +42,14 @@ def native_attention(node: ir.Node, op: Builder) -> Replacement:
 
 
 def _suits_grouped_kernel(found: Attention, op: Builder) -> bool:
-    """It takes self-attention with a head size that 8 divides, and after a past only one row or one new token."""
+    """Whether GroupQueryAttention fits: self-attention, a head size that 8 divides, one row or token after a past."""
     query, key, value = map(op.dims, found[:3])
     fits = query[1] != key[1] and query[2:] == key[2:] == value[2:] and static(query[3:])[0] % 8 == 0
     return fits and (not found.caches or 1 in (query[0], query[2]))
 
 
 def _grouped_query(found: Attention, sizes: SizeBuilder, op: Builder) -> Any:
-    """Every position counts as filled and visible, so that the graph's own mask alone decides what is seen."""
+    """Build GroupQueryAttention with every position visible, so that only the graph's own mask hides any."""
     (batch, heads, _, _), key_heads = op.dims(found.query), op.dims(found.key)[1]
     total = op.Cast(sizes.vector([op.dims(found.caches[0].outputs[0] if found.caches else found.key)[2]]), to=_INT32)
     lengths = op.Expand(op.Sub(total, 1), sizes.vector([batch])), op.Squeeze(total, axes=[0])
@@ -59,7 +59,7 @@ def _grouped_query(found: Attention, sizes: SizeBuilder, op: Builder) -> Any:
 
 
 def _multi_head(found: Attention, sizes: SizeBuilder, op: Builder) -> Any:
-    """The query heads that share a key become further rows of one head, so that no key is copied."""
+    """Build MultiHeadAttention. Query heads that share a key become rows of one head, so no key is copied."""
     (heads, size), (key_heads, value_size) = (static(op.dims(each)[1::2]) for each in (found.query, found.value))
     (query, key, value), bias, group = (packed(each, op) for each in found[:3]), found.bias, heads // key_heads
     rows = op.dims(found.query)[2]

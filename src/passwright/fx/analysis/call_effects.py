@@ -96,7 +96,7 @@ class _Schema(NamedTuple):
 
 
 def behaviour_of(node: Node) -> Behaviour:
-    """For a call that runs no graph of its own."""
+    """Find the side effects of a call that runs no graph of its own."""
     if overload := op_of(node):
         return _of_op(node, _schema((overload,)))
     if node.op == "call_module":

@@ -92,7 +92,7 @@ class Inference:
         return self.record(node, value)
 
     def tolerates(self, old: Node, new: Node, effects: Effects) -> bool:
-        """False where `new` differs from `old` in strides alone, and a later `view` would fail on them."""
+        """Whether later nodes can take `new` for `old`. False if only strides differ and a `view` would fail."""
         before, after = value_of(old), value_of(new)
         if not (isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor)):
             return True
@@ -137,7 +137,7 @@ class Inference:
                 queued.update(node.users)
 
     def _run(self, node: Node, arguments: tuple[Any, Any]) -> Any:
-        """With symbolic sizes a call takes milliseconds, and layers repeat, so results are remembered."""
+        """Run a call on fakes, and remember the result: with symbolic sizes it takes milliseconds."""
         args, kwargs = arguments
         if not (overload := op_of(node)) or schema_of(overload).is_mutable:
             with self.faking():  # an in-place op may reshape its argument, which is another node's record

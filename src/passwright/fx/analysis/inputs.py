@@ -33,7 +33,7 @@ _BY_STARS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.VAR_POSI
 
 
 class Inputs:
-    """A feed holds tensors as arrays, under the names of their arguments, and any other value as it is."""
+    """A program's inputs. A feed holds tensors as arrays by argument name, and any other value as it is."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -75,7 +75,7 @@ class Inputs:
         return [self._argument(name, feed, sizes) for name in self.nodes]
 
     def nearest_sizes(self, wanted: dict[str, int]) -> dict[str, int]:
-        """Dimensions such as `2*s0` follow their symbols, and those keep to their ranges and the guards on them."""
+        """Find the nearest sizes within the ranges and guards. Dimensions such as `2*s0` follow their symbols."""
         symbols = sorted({s for size in self._dynamic.values() for s in size.expr.free_symbols}, key=str)
         if not symbols:
             return wanted

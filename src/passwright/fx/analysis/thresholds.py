@@ -28,7 +28,7 @@ _KEEPING = frozenset({
 
 
 def thresholds_in(program: Program) -> Iterator[Threshold]:
-    """Those on computed values that depend on the inputs."""
+    """Find the constant bounds that values computed from the inputs are held against."""
     varying = program.following_inputs()
     for node in program.graph.nodes:
         if node.op in CALLS and node in varying:

@@ -177,7 +177,7 @@ def _calls(graph: Graph) -> dict[str, Hashable]:
 
 
 def _inherit_input_values(old: Graph, new: Graph) -> None:
-    """A pass that builds a new graph seldom copies them, and all other values follow from these."""
+    """Copy the inputs' recorded values to a pass's new graph. All other values follow from these."""
     before, after = old.find_nodes(op="placeholder"), new.find_nodes(op="placeholder")
     if len(before) == len(after):
         for source, node in zip(before, after):

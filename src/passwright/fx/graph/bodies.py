@@ -33,7 +33,7 @@ def is_region(node: Node) -> bool:
 
 
 def bodies_at(call: Node, outer: Program) -> list[Body]:
-    """Empty for any other call, and for one that shares a body with another."""
+    """List the bodies of a control-flow call or a region. Empty if another call shares one."""
     if not (is_control_flow(call) or is_region(call)):
         return []
     held = _graphs_of(call)
@@ -44,7 +44,7 @@ def bodies_at(call: Node, outer: Program) -> list[Body]:
 
 
 def bodies_in(program: Program) -> list[Body]:
-    """Those of its own calls, and not those nested in them."""
+    """List the bodies of a program's own calls, but not those nested in them."""
     calls = dict.fromkeys(user for node in program.graph.find_nodes(op="get_attr") for user in node.users)
     return [body for call in sorted(calls) for body in bodies_at(call, program)]
 
@@ -56,7 +56,7 @@ def all_bodies(program: Program) -> Iterator[Body]:
 
 
 class Body(Program):
-    """It holds no weights: it takes them as inputs, from the call."""
+    """A graph inside a call. It holds no weights: it takes them as inputs, from the call."""
 
     def __init__(self, outer: Program, call: Node, name: str) -> None:
         super().__init__(outer.model, getattr(outer.module, name))

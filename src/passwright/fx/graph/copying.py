@@ -14,7 +14,7 @@ Memo = dict[int, Any]
 
 
 def copy_module(module: GraphModule, memo: Memo, graph: Graph | None = None) -> GraphModule:
-    """With a `graph`, the copy takes that in place of a copy of its own."""
+    """Copy a module and its weights. With a `graph`, the copy takes that in place of its own."""
     if id(module) in memo:
         twin: GraphModule = memo[id(module)]
         return twin

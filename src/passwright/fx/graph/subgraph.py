@@ -53,7 +53,7 @@ def subgraph(program: Program, nodes: Collection[Node], name: str, *, always_tup
 
 
 def is_repeatable(node: Node) -> bool:
-    """A saved program can't pass a symbolic float or bool between graphs, so each computes its own."""
+    """Whether each piece computes this symbolic float or bool itself, as a saved program can't pass one."""
     return is_scalar(node) and is_arithmetic(node)
 
 

@@ -68,7 +68,7 @@ def inherit_origin(program: Any, old: Any) -> None:
 
 
 def _held(error: pickle.UnpicklingError) -> str:
-    """torch's own message is a page of advice."""
+    """Say briefly what a refused pickle holds. torch's own message is a page of advice."""
     if not str(error).startswith("Weights only"):
         return str(error)
     named = re.search(r"GLOBAL (\S+)", str(error))
@@ -76,7 +76,7 @@ def _held(error: pickle.UnpicklingError) -> str:
 
 
 def _read(file: BinaryIO, *, restricts_pickles: bool, imports: bool) -> Any:
-    """A program may return a library's own class, as those of transformers do, which torch must know to read it."""
+    """Load an archive, importing or standing in for each library class that it returns, as transformers' do."""
     register_quantised_ops()
     tried = set()
     with contextlib.ExitStack() as stack:

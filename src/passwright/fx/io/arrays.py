@@ -36,7 +36,7 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def laid_out_like(example: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """A graph may view an input in a way that works only with the order of axes that it was captured with."""
+    """Copy a tensor into the example's memory order. A graph's views may work only in that order."""
     if example.layout != torch.strided or example.dim() != tensor.dim():
         return tensor.to(example.device)
     strides = [each.node.hint or 0 if isinstance(each, torch.SymInt) else each for each in example.stride()]

@@ -122,7 +122,7 @@ def _bias(mask: Node, op: Builder) -> tuple[Node, Node | None]:
 
 
 def _laid_out_like(result: Node, wanted: torch.Tensor, op: Builder) -> Node:
-    """torch's kernel puts the heads inside the sequence in memory, and a later view may rely on that."""
+    """Put the heads inside the sequence in memory if torch's kernel does, as a later view may rely on that."""
     if wanted.dim() != 4 or wanted.is_contiguous() or not wanted.transpose(1, 2).is_contiguous():
         return result
     swap = [0, 2, 1, 3]

@@ -25,7 +25,7 @@ def _kept_dtype(node: Node) -> torch.dtype | None:
 
 
 def _is_wide_float(node: Node) -> bool:
-    """torch computes a half-precision op in float32, so one that is split up would round, or overflow, midway."""
+    """Whether a call is in float32 or float64. A half-precision op that is split up would round midway."""
     return _kept_dtype(node) in (torch.float32, torch.float64)
 
 

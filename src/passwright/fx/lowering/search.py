@@ -73,7 +73,7 @@ def _is_no_float(node: Node) -> bool:
 
 
 class _Trial:
-    """Drafts stand in the graph, so only the way is kept: the rule, and the trial for each call that it makes."""
+    """A lowering that was tried: its rule, and the trial for each call. Its draft can't stay in the graph."""
 
     def __init__(self, rule: Rule, draft: Draft) -> None:
         self.rule, self.discard = rule, draft.discard

@@ -22,7 +22,7 @@ _WIDEST_PICKED = 256
 
 
 def reshaped(x: Any, shape: Sequence[Any], op: Builder) -> Node:
-    """One dynamic size is left to be inferred, and several are computed from the inputs."""
+    """Build a reshape. One dynamic size is left to be inferred, and several are computed from the inputs."""
     if any(isinstance(size, int) and not size for size in shape):
         raise Unknown("its shape is empty")
     is_inferred = sum(not isinstance(size, int) for size in shape) == 1

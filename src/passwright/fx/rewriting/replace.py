@@ -54,7 +54,7 @@ def in_each_graph(model: Any, context: Context, work: Callable[[Rewriter], objec
 
 
 class Rewriter(Workspace):
-    """Use it as a context manager: on exit it deletes the weights that nothing reads any more."""
+    """Rewrites one graph. At the end of its `with` block, it deletes the weights that nothing reads."""
 
     def __init__(self, model: Any, context: Context, around: Sequence[Effects] = ()) -> None:
         self.context = context
@@ -167,7 +167,7 @@ class Rewriter(Workspace):
         return pairs
 
     def _several(self, draft: Draft, replacements: dict[Node, Node]) -> Pairs | None:
-        """The outputs of a pattern all move to where its node is, so nothing between them may have an effect."""
+        """Pair the outputs of a pattern with their replacements, if no effect keeps them from moving to its node."""
         node, read = draft.node, [each for made in draft.nodes() for each in made.all_input_nodes]
         whole = node in replacements or all(user in replacements or self.is_dead(user) for user in node.users)
         effects = self.effects
@@ -247,7 +247,7 @@ class Rewriter(Workspace):
 
 
 def _matched(node: Node, replacement: Any) -> Pairs | None:
-    """None where a tuple of results is used whole, so that no single nodes can stand for it."""
+    """Pair each used result of a node with its replacement. None if a tuple of results is used whole."""
     if isinstance(replacement, Node):
         return [(node, replacement)]
     if not isinstance(replacement, tuple | list):

@@ -61,7 +61,7 @@ def _size(value: Any) -> int:
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    """A broadcast view costs nothing as it is."""
+    """Whether it is a dense tensor, and no broadcast view, which costs nothing as it is."""
     if type(value) is not torch.Tensor or value.layout != torch.strided:
         return False
     return all(stride or size <= 1 for stride, size in zip(value.stride(), value.shape))
@@ -90,7 +90,7 @@ def fold_batch_norm(node: Node, op: Builder) -> Any:
 
 
 def _is_batched_convolution(conv: Node, norm: Node) -> bool:
-    """Without a batch dimension, the axis that BatchNorm takes for the channels is another."""
+    """Whether it is a convolution with a batch axis. Without one, BatchNorm's channels are another axis."""
     if conv.op == "call_module":
         known = _CONVOLUTION_MODULES.get(type(attribute_of(norm)), ()) if norm.op == "call_module" else ()
         result = value_of(conv)

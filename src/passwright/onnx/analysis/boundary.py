@@ -18,7 +18,7 @@ from passwright.onnx.io.reference_session import session_from
 
 
 class Cutter:
-    """Weights and constants go with each piece that reads them. All else is an input."""
+    """Cuts pieces out of a model. Weights and constants go with each piece; all else is an input."""
 
     def __init__(self, facts: Facts, *, folds_sizes: bool = True) -> None:
         """With `folds_sizes`, known sizes are constants too, as many runtimes need an op's axes or target to be."""
@@ -50,7 +50,7 @@ class Cutter:
         return self._dtype(value) in ARRAY_DTYPES or self.constant(value) is not None
 
     def running_order(self) -> list[ir.Node]:
-        """What depends on weights alone goes just before its first user, or it would cross every cut until then."""
+        """Order the nodes, with what depends on weights alone just before its first user, to cross no cut."""
         users: dict[ir.Value, list[ir.Node]] = {}
         live = {value for value in self._model.graph.inputs if not value.is_initializer()}
         kept, wanted = [], set(self._model.graph.outputs)
@@ -99,7 +99,7 @@ class Cutter:
 
     @functools.cached_property
     def _runtime_dtypes(self) -> dict[str | None, ir.DataType]:
-        """onnxruntime knows ops that ONNX does not."""
+        """Ask onnxruntime for the dtypes of the values, as it knows ops that ONNX does not."""
         proto = writer.without_weights(self._model)
         for value in defined(self._model.graph):
             if value.name and value.producer() and value.type is None and not value.is_graph_output():

@@ -142,7 +142,7 @@ class SizeCheck:
 
 
 def _without_shared_terms(left: Dim, right: Dim) -> tuple[Dim, Dim]:
-    """`past_key + new = past_value + new` says that the two pasts are equal."""
+    """Cancel what both sides add: `past_key + new = past_value + new` says that the pasts are equal."""
     if not isinstance(left, Size) or not isinstance(right, Size):
         return left, right
     shared = {term: factor for term, factor in left.terms.items() if term and right.terms.get(term) == factor}

@@ -91,7 +91,7 @@ def numpy_kernel(node: ir.Node, facts: Facts) -> Callable[..., Any]:
 
 
 def _fits_any_integer(value: ir.Value | None, facts: Facts) -> bool:
-    """What a float out of range casts to depends on the processor and the compiler."""
+    """Whether a small constant is in int32's range. What others cast to depends on the processor."""
     return math.prod(static(facts.dims(value))) <= weights.SMALL and bool((abs(facts.array(value)) < 2**31).all())
 
 

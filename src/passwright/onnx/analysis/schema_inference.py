@@ -37,7 +37,7 @@ def infer_by_onnx(node: ir.Node, facts: Facts) -> list[Fact]:
 
 
 def _annotated(node: ir.Node, value: ir.Value, facts: Facts) -> Fact:
-    """For an op that nothing can infer. Dimensions go stale when a model is made dynamic; dtypes and ranks don't."""
+    """Take a value's dtype and rank from its annotation. Its dimensions may be stale, so they stay open."""
     if not isinstance(value.type, ir.TensorType) or facts.opsets is not facts.model.opset_imports:
         return Fact()
     dims: Any = None if value.shape is None or not node.domain else (None,) * len(value.shape)

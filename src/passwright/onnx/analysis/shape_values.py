@@ -41,7 +41,7 @@ def _equal(a: Dim, b: Dim) -> int:
 
 
 def _div(a: Dim, b: Dim) -> Dim:
-    """ONNX rounds toward zero, which is rounding down only where nothing is negative."""
+    """Divide as ONNX does, toward zero, which is rounding down only where nothing is negative."""
     if sizes.least(a) >= 0 and sizes.least(b) >= 0:
         return sizes.floordiv(a, b)
     top, bottom = static((a, b))

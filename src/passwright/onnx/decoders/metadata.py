@@ -17,7 +17,7 @@ _VERSION = 1
 
 
 def state_of(model: ir.Model, pairs: Mapping[str, str], sample: Values | None = None) -> State | None:
-    """From the metadata or else the graph, and from the `pairs` that the user names. None if it has no state."""
+    """Find a model's state in its metadata or its graph, and add the user's `pairs`. None if it has none."""
     if STATE in model.metadata_props:
         found = _read(model)
     elif min(len(model.graph.inputs), len(model.graph.outputs)) > 1:
@@ -45,7 +45,7 @@ def write_state(model: ir.Model, state: State) -> None:
 
 
 def _read(model: ir.Model) -> State:
-    """Empty if a later edit has removed a part of it."""
+    """Read the state from the metadata. It is empty if a later edit has removed a part of it."""
     values, outputs = ({value.name: value for value in side} for side in (model.graph.inputs, model.graph.outputs))
     try:
         stored: dict[str, Any] = json.loads(model.metadata_props[STATE])

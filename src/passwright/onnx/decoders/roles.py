@@ -145,7 +145,7 @@ def _is_integer(spec: InputSpec) -> bool:
 
 
 def _declare_like_entries(cache: Continued, facts: Facts) -> None:
-    """Some exporters leave the size of a head dynamic, which the new entries tell."""
+    """Fix a cache's head size from its new entries, where the exporter left that dynamic."""
     past, entries = inputs(cache.join)[:2]
     own, told = facts.dims(cache.input), dict(zip(facts[past].dims or (), facts[entries].dims or ()))
     assert cache.input.shape is not None
@@ -157,7 +157,7 @@ def _declare_like_entries(cache: Continued, facts: Facts) -> None:
 
 
 def _kept(merged: Merged, continued: Sequence[ir.Value], facts: Facts) -> list[Carried]:
-    """Nothing in the graph ties these outputs to their inputs, so they are paired in order."""
+    """Pair the outputs of a merged model's first call with their inputs, in order: no node ties them."""
     fed = [value for value in merged.read_later if value not in continued and facts.dtype(value).is_floating_point()]
     if len(fed) != len(merged.kept):
         return []

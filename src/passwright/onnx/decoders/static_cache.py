@@ -134,7 +134,7 @@ class StaticCache(Edit):
         put_in_order(model)
 
     def _facts_at(self, model: ir.Model, state: State, past: int, width: int) -> Facts:
-        """It leaves the inputs with these sizes."""
+        """Size the inputs for `past` entries and `width` new tokens, and infer. The inputs keep those sizes."""
         decoder, feed = state.decoder, self.script.step(0, width)
         assert decoder is not None
         is_open = np.ones((len(feed[decoder.tokens[0].name]), past + width), bool)
@@ -196,7 +196,7 @@ def _attention_in(roles: Roles, facts_at: FactsAt, width: int) -> list[ir.Node]:
 
 
 def _per_token_outputs(state: State, facts_at: FactsAt, width: int) -> frozenset[str]:
-    """Those whose second axis has a row for each token."""
+    """Find the outputs whose second axis has a row for each token."""
     one, all_ = facts_at(2, 1), facts_at(2, width)
     outputs = (value for value in one.model.graph.outputs if value.name not in state.outputs)
     rows = {str(v.name): [(facts[v].dims or ())[1:2] for facts in (one, all_)] for v in outputs}
@@ -213,7 +213,7 @@ def _new_input(name: str, editor: Editor) -> ir.Value:
 
 
 def _annotate_again(model: ir.Model) -> None:
-    """The old annotations name sizes that are gone."""
+    """Replace the annotations, which name sizes that are gone."""
     facts = facts_about(model)
     for value in (value for node in model.graph.all_nodes() for value in node.outputs):
         if value.is_graph_output() or value.producer().domain:  # type: ignore[union-attr]

@@ -32,7 +32,7 @@ def mentioned_dtypes(model: ir.Model) -> set[ir.DataType | None]:
 
 
 def force_rounding(model: ir.Model) -> None:
-    """The provider computes most float16 ops in float32, and drops the casts between two of them.
+    """Round each narrow result. The provider computes most float16 ops in float32, and drops casts between.
 
     It does have a float16 Identity. It would widen one that stands alone, but not two in a row.
     """

@@ -109,7 +109,7 @@ def _check_loading(files: Sequence[Path], libraries: Sequence[str]) -> None:
 def _stages(
     model: ir.Model, files: Sequence[Path], libraries: Sequence[str], *, is_read_from_files: bool
 ) -> Iterator[Loadable]:
-    """A file's own bytes are run unless the model must be cut or edited first."""
+    """Yield the parts to load: a file's own bytes, unless the model must be cut or edited first."""
     needs_edits = not mentioned_dtypes(model).isdisjoint(NARROW_FLOATS) or bool(narrow_edges(model))
     is_nested = any(value.graph is not model.graph for value in large_weights(model))
     for file in files:

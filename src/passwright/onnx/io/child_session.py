@@ -51,7 +51,7 @@ def proto_of(model: ir.Model) -> tuple[onnx.ModelProto, Weights]:
 
 
 def proto_in(path: Path) -> tuple[onnx.ModelProto, Weights] | None:
-    """The same from the very bytes of a file. None if it has a large weight that can't be fed."""
+    """Like `proto_of`, from the very bytes of a file. None if it has a large weight that can't be fed."""
     with path.open("rb") as file:
         proto = onnx.ModelProto.FromString(wire.skim(file, path.stat().st_size, nested=False))
     found = {}
@@ -145,7 +145,7 @@ class ChildSession(Executable):
         }
 
     def _open(self) -> None:
-        """Again, if the process died since."""
+        """Open the session in the child process, unless it is open. It opens again if the process died."""
         if (process := REFERENCE.start()) == self._process:
             return
         threads = int(sum(each.nbytes for each in self._fed.values()) < _ONE_THREAD)

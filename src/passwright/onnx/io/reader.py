@@ -85,13 +85,13 @@ def from_proto(proto: onnx.ModelProto, adopt: Callable[[ir.TensorProtocol], ir.T
 
 
 def malformed(error: BaseException) -> InputError:
-    """onnx_ir wraps the cause once for each level of the model."""
+    """Turn a parsing error into an InputError that names its root cause."""
     error = root_cause(error)
     return error if isinstance(error, InputError) else InputError(f"the model is malformed: {first_line(error)}")
 
 
 def _check_names(graph: ir.Graph) -> None:
-    """Protobuf hands over text that is not UTF-8 as bytes."""
+    """Refuse names that are not UTF-8, which protobuf hands over as bytes."""
     names: list[object] = [*graph.opset_imports]
     for value in (*graph.inputs, *graph.initializers.values(), *graph.outputs):
         names += (value.name, *(dim.value for dim in value.shape or () if isinstance(dim, ir.SymbolicDim)))

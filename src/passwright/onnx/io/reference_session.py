@@ -90,7 +90,7 @@ def fill_new_memory(byte: int) -> None:
 
 
 def _arrays(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A mapping, and the memory that it takes, goes with its last array."""
+    """Map each weight that lies in a file. A mapping, and its memory, goes with its last array."""
     maps = {}
     for path in {each.path for each in values.values() if isinstance(each, InFile)}:
         with path.open("rb") as file:

@@ -72,7 +72,7 @@ def _wants_data_file(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol
 
 
 def large_weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
-    """Those that are worth streaming, and any that lie in another file."""
+    """Find the weights that are worth streaming, and any that lie in another file."""
     return {
         value: tensor
         for graph in nested_graphs(model.graph)
@@ -83,7 +83,7 @@ def large_weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
 
 
 def _may_hold_sizes(tensor: ir.TensorProtocol) -> bool:
-    """onnxruntime infers shapes before it reads external data, so it would refuse a Split's sizes there."""
+    """Whether it may be a Split's sizes or the like, which onnxruntime refuses in external data."""
     return tensor.dtype in (ir.DataType.INT32, ir.DataType.INT64) and len(tensor.shape) <= 1 and tensor.size <= 2**17
 
 

@@ -56,11 +56,11 @@ class Editor:
         return self.put_after(value, lambda: self.insert(None, op_type, value, *others, **attributes))
 
     def insert_choice_after(self, value: ir.Value, condition: ir.Value, otherwise: Any) -> ir.Value:
-        """The same for `Where(condition, value, otherwise)`."""
+        """Like `insert_after`, with `Where(condition, value, otherwise)` as the new node."""
         return self.put_after(value, lambda: self.insert(None, "Where", condition, value, otherwise))
 
     def put_after(self, value: ir.Value, build: Callable[[], ir.Value]) -> ir.Value:
-        """The same for the one node that `build` inserts at the end of the graph."""
+        """Like `insert_after`, with the one node that `build` inserts at the end of the graph."""
         uses, maker = value.uses(), value.producer()
         assert maker is not None
         result = build()

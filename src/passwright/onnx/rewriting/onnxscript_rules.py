@@ -66,7 +66,7 @@ class OnnxscriptRule(Rule):
 
 
 def _declare_behind(node: Any, op: Builder) -> None:
-    """onnxscript reads annotations, which the values that other rules made don't have."""
+    """Annotate the values before a node. onnxscript reads annotations, which other rules' results lack."""
     done, layer = op.memo(OnnxscriptRule), [node]
     for _ in range(_DEEPEST_MATCH):
         layer = [each for each in layer if each not in done]

@@ -94,7 +94,7 @@ class Replacer:
         return producer.graph is None or (producer.graph is old.graph and not self._value_names.is_shared(old.name))
 
     def fits_opset(self, node: ir.Node, patch: Patch) -> bool:
-        """Before opset 9 a Constant holds only floats, and before 14 an Identity takes only tensors."""
+        """Whether the opset can hold a patch. Before 9 a Constant needs floats, before 14 an Identity tensors."""
         if self._facts.opset >= 14:
             return True
         outputs = {old: new for old, new in zip(patch.replaced, patch.values) if old.is_graph_output() and new}
@@ -218,7 +218,7 @@ class Replacer:
             self._facts.inherit(new, old)
 
     def _release(self, node: ir.Node) -> None:
-        """Top-level value names are never used again, for verification matches values by name."""
+        """Free the names of a removed node, but not of its top-level values, which verification matches by name."""
         self._node_names.release(node.name)
         for graph in _inside([node]):
             for value in defined(graph):

@@ -56,7 +56,7 @@ class Attention(NamedTuple):
 
 
 def match_attention(node: ir.Node, op: Builder) -> Attention:
-    """`node` is the product of the weights and the values. Raises `Unknown` if it is no attention."""
+    """Recognise attention that ends in `node`, the product of weights and values, or raise `Unknown`."""
     shares, value = inputs(node)
     guard = private_to(shares, "Where")
     test = guard and private_to(guard.inputs[0], "IsNaN")
@@ -96,7 +96,7 @@ def _float_inputs_behind(value: ir.Value, op: Builder) -> set[ir.Value]:
 
 
 def _with_one_batch(operands: list[ir.Value], bias: ir.Value | None, node: ir.Node, op: Builder) -> list[ir.Value]:
-    """A MatMul broadcasts a batch of 1, and a fused op does not. Exporters often give each input a batch of its own."""
+    """Expand the operands to one batch. A MatMul broadcasts a batch of 1, and a fused op does not."""
     batch = op.dims(node.outputs[0])[0]
     if all(op.dims(each)[0] == batch for each in operands):
         return operands
@@ -167,7 +167,7 @@ def _is_finite(bias: ir.Value, op: Builder) -> bool:
 
 
 def _in_full(bias: ir.Value, last: Sequence[Dim], node: ir.Node, op: Builder) -> Any:
-    """onnxruntime's kernels broadcast a bias only along the batch and the heads."""
+    """Expand a bias to all rows and columns. onnxruntime broadcasts one only along the batch and the heads."""
     if len(op.dims(bias)) == 4 and op.dims(bias)[2:] == tuple(last):
         return bias
     return op.Expand(bias, SizeBuilder(node, op).vector([1, 1, *last]))
@@ -201,13 +201,13 @@ def is_split_into_heads(x: ir.Value, op: Builder) -> bool:
 
 
 def packed(x: ir.Value, op: Builder) -> Any:
-    """With the axes batch, sequence and features."""
+    """Merge the heads, which gives the axes batch, sequence and features."""
     _, heads, _, size = op.dims(x)
     return op.Reshape(_transposed(x, HEADS_FIRST, op), [0, 0, math.prod(static([heads, size]))])
 
 
 def unpacked(x: ir.Value, heads: Dim, size: Dim, op: Builder) -> Any:
-    """With the axes batch, heads, sequence and size."""
+    """Split the features into heads, which gives the axes batch, heads, sequence and size."""
     return op.Transpose(op.Reshape(x, [0, 0, *static([heads, size])]), perm=HEADS_FIRST)
 
 
@@ -229,7 +229,7 @@ class Rotary(NamedTuple):
 
 
 def match_rotary(node: ir.Node, op: Builder) -> Rotary:
-    """`node` is the sum. Raises `Unknown` if it is no rotary embedding."""
+    """Recognise a rotary embedding that ends in the sum `node`, or raise `Unknown`."""
     for straight, turned in both_ways(node):
         if not (first := private_to(straight, "Mul")) or not (second := private_to(turned, "Mul")):
             break
@@ -262,7 +262,7 @@ def _part_of(x: ir.Value, part: ir.Value | None, op: Builder) -> range | None:
 
 
 def _half_table(table: ir.Value, x: ir.Value, op: Builder) -> Any:
-    """The fused ops take one angle for each pair, so the table's halves must be known to be equal."""
+    """Take half of a table of angles, one for each pair. Its halves must be known to be equal."""
     batch, _, length, size = op.dims(x)
     dims, (half,) = (1,) * (4 - len(op.dims(table))) + op.dims(table), static([size])
     if dims not in ((1, 1, length, size), (batch, 1, length, size)) or not _has_equal_halves(table, half // 2, op):

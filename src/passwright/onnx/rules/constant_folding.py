@@ -22,7 +22,7 @@ _SELECTING = frozenset(("Compress", "NonZero", "Unique"))
 
 
 def _is_pure(node: ir.Node) -> bool:
-    """Nothing is known of other domains' ops, and a subgraph may hide a random one."""
+    """Whether a node is known to be a pure function. Foreign ops are not, and a subgraph may hide a random one."""
     return not node.domain and node.op_type not in RANDOM_OPS and node.op_type != "Constant" and not subgraphs(node)
 
 
@@ -94,7 +94,7 @@ def _result_bytes(node: ir.Node, op: Builder) -> float:
 
 
 def _share_freed(value: ir.Value, op: Builder) -> float:
-    """A weight goes once all its users are folded, so each of them may count a share of it."""
+    """Find the share of a weight that a fold frees. It goes once all its users are folded."""
     if use_count(value) > 16 or value.is_graph_output():
         return 0
     users = value.consumers()

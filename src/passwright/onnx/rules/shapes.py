@@ -60,7 +60,7 @@ def shorten_size(node: ir.Node, op: Builder) -> Replacement:
 
 
 def _would_delay(old: ir.Value, new: ir.Value, op: Builder) -> bool:
-    """Toward a backend, a size that is ready before all else runs must not come to wait for a computed tensor."""
+    """Whether, toward a backend, a size that was ready up front would come to wait for a computed tensor."""
 
     def waits(value: ir.Value) -> bool:
         makers = [maker] if (maker := value.producer()) else []

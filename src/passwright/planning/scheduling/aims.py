@@ -13,7 +13,7 @@ LaneOptions = Sequence[Sequence[int]]
 
 
 def few_partitions(predecessors: Edges, options: LaneOptions) -> Schedule:
-    """Every unit that a backend takes is on one. Built from the start and from the end, whichever does better."""
+    """Schedule every unit that a backend takes on one, in few partitions. It sweeps both ways."""
     end = len(options) - 1
     forward = _longest_first(predecessors, options)
     mirrored = [[end - user for user in users] for users in reversed(reverse(predecessors))]

@@ -48,7 +48,7 @@ class Units(NamedTuple):
 
 
 def find_groups(view: GraphView, patterns: Iterable[Sequence[str]]) -> Iterator[Iterable[int]]:
-    """A pattern is either node names, or op types along a path, where "*" is any op."""
+    """Find the nodes that patterns tie. A pattern is node names, or op types along a path, with "*" for any."""
     named: dict[str, int] = {}
     for pattern in patterns:
         if isinstance(pattern, str) or len(pattern) < 2:

@@ -70,7 +70,7 @@ def latest(predecessors: Edges, lanes: Sequence[int], partitions: Sequence[int])
 
 
 def lower_bound(predecessors: Edges, lanes: Sequence[int]) -> int:
-    """No schedule has fewer partitions: each backend needs one for each of its runs along any one path."""
+    """Count the partitions that any schedule needs: one for each run of a backend along any one path."""
     backends = set(lanes) - {FALLBACK}
     return sum(_partitions_in(_alternate(predecessors, [lane == own for lane in lanes])) for own in backends)
 
@@ -113,7 +113,7 @@ def _partitions_in(slots: Sequence[int]) -> int:
 
 
 def _greedy(predecessors: Edges, lanes: Sequence[int]) -> Schedule:
-    """With several backends the minimum is NP-hard. Open, each time, the one with the most runs still ahead."""
+    """Open, each time, the backend with the most runs still ahead. With several, the minimum is NP-hard."""
     successors = reverse(predecessors)
     ahead = [0] * len(lanes)
     for node in reversed(range(len(lanes))):

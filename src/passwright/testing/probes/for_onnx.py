@@ -56,7 +56,7 @@ def is_valid(probe: Probe) -> bool:
 
 
 def side_by_side(probes: Sequence[Probe]) -> ir.Model:
-    """The inputs are `x0`, `y0`, `mask0`, `x1` and so on, and there is one output for each probe."""
+    """Build one model of the probes, with inputs `x0`, `y0`, `mask0`, `x1` and so on, and an output each."""
     graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name="probes")
     for number, probe in enumerate(probes):
         own = ir.DataType.from_numpy(np.dtype(probe.dtype))

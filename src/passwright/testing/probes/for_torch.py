@@ -57,7 +57,7 @@ def is_valid(probe: Probe) -> bool:
 
 
 def side_by_side(probes: Sequence[Probe]) -> ExportedProgram:
-    """The inputs are `x0`, `y0`, `mask0`, `x1` and so on, and there is one output for each probe."""
+    """Export one program of the probes, with inputs `x0`, `y0`, `mask0`, `x1` and so on, and an output each."""
     inputs = {f"{name}{at}": each for at, probe in enumerate(probes) for name, each in _examples(probe).items()}
     return torch.export.export(_Together(map(_Probing, probes)), (), inputs)
 

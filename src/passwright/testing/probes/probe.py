@@ -63,7 +63,7 @@ def variants_of(op: str) -> list[Probe]:
 
 
 def chains_of(ops: Sequence[str], rng: random.Random) -> Iterator[Probe]:
-    """Compilers fuse neighbours, so ops that are right alone may be wrong together."""
+    """Draw short chains of ops. Compilers fuse neighbours, so ops that are right alone may fail together."""
     smooth = [op for op in ops if op.lower() not in _STEPPED]
     while smooth:
         yield Probe(tuple(rng.choices(smooth, k=rng.randint(2, 4))))

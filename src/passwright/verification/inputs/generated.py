@@ -75,7 +75,7 @@ class Generator:
             yield feed | floats
 
     def flipping(self, feed: Values) -> Iterator[Values]:
-        """The rounds set all flags alike, so where there are several, the first few are also flipped alone."""
+        """Yield feeds with one of the first few flags flipped, since the rounds set all flags alike."""
         flags = [spec.name for spec in self._required if _is_flag(spec)]
         if len(flags) > 1:
             for name in flags[:_MOST_FLIPPED]:
@@ -175,7 +175,7 @@ class Generator:
         return values
 
     def _shifted(self, default: np.ndarray) -> np.ndarray:
-        """Near enough to the default that a variance stays positive."""
+        """Move a default a little: so little that a variance stays positive."""
         factor = self._rng.uniform(1.1, 1.5, default.shape)
         return np.where(default == 0, factor - 1, default * factor).astype(default.dtype)
 

@@ -16,7 +16,7 @@ _PADDING = 2
 
 
 def stops_for(state: State) -> list[int]:
-    """After so many tokens, a call finds a static cache empty, nearly so, half full, and full."""
+    """List the numbers of tokens at which a static cache is empty, nearly so, half full, and full."""
     assert state.decoder is not None and state.decoder.capacity and state.decoder.width
     room = state.decoder.capacity - state.decoder.width
     return sorted({0, min(1, room), room // 2, room})

@@ -38,7 +38,7 @@ class Script:
 
 
 def scripts_from(samples: Sequence[Values], state: State, run: Runnable, count: int, length: int) -> list[Script]:
-    """A decoder's samples are prompts, each the start of a text. Those of any other model are steps of one signal."""
+    """Make sequences of samples: a decoder's are prompts, and any other model's are steps of one signal."""
     if state.decoder is not None:
         prompts = itertools.islice(itertools.cycle(samples), count)
         return [_continued(prompt, state, run, min(length, OWN_STEPS), seed) for seed, prompt in enumerate(prompts)]

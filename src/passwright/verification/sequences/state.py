@@ -100,7 +100,7 @@ class Decoder:
 
 
 def positions_for(port: Port, is_open: np.ndarray, count: int) -> np.ndarray:
-    """Padding takes no position where each row has its own. A single number is that of the first new token."""
+    """Compute a position input. Where each row has its own, padding takes none; one number is the first new."""
     total = is_open.shape[1]
     if len(port.dims) == 2:
         found = np.maximum(is_open.cumsum(1) - 1, 0)[: port.dims[0], total - count :]
@@ -128,7 +128,10 @@ class Past:
 
 @dataclass(frozen=True)
 class State:
-    """The `new` inputs of a step are those that no output gives. A mask among them covers only the new tokens."""
+    """What a model carries between calls. A step's `new` inputs are those that no output gives.
+
+    A mask among them covers only the new tokens.
+    """
 
     carried: tuple[Carried, ...]
     decoder: Decoder | None = None
@@ -172,7 +175,7 @@ class State:
         return Past(values, is_open, past.calls + 1)
 
     def _held(self, carried: Carried, past: Past, new: Values) -> np.ndarray:
-        """The first call may give a start for it."""
+        """Find the current value of a carried input: from the past, as the first call gave it, or else empty."""
         if (held := past.values.get(carried.input.name, new.get(carried.input.name))) is not None:
             return np.asarray(held)
         given = [new[self.decoder.tokens[0].name]] if self.decoder else new.values()
