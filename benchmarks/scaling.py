@@ -1,10 +1,11 @@
-"""Ten times the nodes should cost ten times the time: the ONNX driver, the planner and fusing at two sizes."""
+"""Ten times the nodes should cost ten times the time: the ONNX driver, the planner, fusing and quantising."""
 
 import gc
 import time
 
 import numpy as np
 import onnx_ir as ir
+import psutil
 
 import passwright as pw
 from passwright.onnx import rule
@@ -71,8 +72,33 @@ def fusing(model, plan):
     pw.fuse(model, plan)
 
 
+def quantising(layers):
+    """The CPU seconds of `int8` on a residual perceptron, with those of the child process that runs it."""
+    rng = np.random.default_rng(0)
+    x = value = ir.val("x", ir.DataType.FLOAT, [4, 32])
+    graph = ir.Graph([x], [], nodes=[], opset_imports={"": 21}, name="perceptron")
+    for number in range(layers):
+        weight = ir.val(f"w{number}", const_value=ir.tensor(rng.standard_normal((32, 32), np.float32) / 20))
+        graph.initializers.add(weight)
+        graph.append(ir.node("MatMul", [value, weight]))
+        graph.append(ir.node("Tanh", graph[-1].outputs))
+        graph.append(ir.node("Add", [*graph[-1].outputs, value]))
+        value = graph[-1].outputs[0]
+    value.type, value.shape = x.type, x.shape
+    graph.outputs.append(value)
+    samples, start = [{"x": rng.standard_normal((4, 32), np.float32)} for _ in range(8)], cpu_seconds()
+    pw.optimize(ir.Model(graph, ir_version=10), precision="int8", inputs=samples, max_error=0.3)
+    return cpu_seconds() - start
+
+
+def cpu_seconds():
+    return sum(sum(each.cpu_times()[:4]) for each in (psutil.Process(), *psutil.Process().children(recursive=True)))
+
+
 if __name__ == "__main__":
     print(f"{'':18}{SIZES[0]:>9,}{SIZES[1]:>9,}  ratio")
     for work in (one_rule, default_pipeline, planning, fewest_partitions, fusing):
         small, large = (seconds(work, count) for count in SIZES)
         print(f"{work.__name__:18}{small:8.2f}s{large:8.2f}s{large / small:7.1f}", flush=True)
+    _, small, large = map(quantising, (4, 100, 1000))  # the first starts the child process
+    print(f"{'int8, 100 layers':18}{small:8.2f}s{large:8.2f}s{large / small:7.1f}")

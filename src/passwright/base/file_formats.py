@@ -4,7 +4,8 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from types import UnionType
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 
@@ -53,10 +54,10 @@ class FileFormat(NamedTuple):
             raise InputError(f"{path} is not a whole {self.noun}: {cause}") from error
 
 
-def checked(document: object, schema: type[_T]) -> _T:
+def checked(document: object, schema: type[_T] | UnionType) -> _T:
     """Convert a parsed document to its schema, or raise a `ValueError` that names the key and the cause."""
     try:
-        return msgspec.convert(document, schema)
+        return cast(_T, msgspec.convert(document, schema))
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at ")
         where = f"'{path.strip('`$.')}'" if path else "it"

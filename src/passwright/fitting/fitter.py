@@ -11,6 +11,7 @@ import onnx_ir as ir
 from passwright.backends.device import Device
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
+from passwright.base.gc import full_collections_deferred
 from passwright.fitting.footprint import Footprint, footprint_of
 from passwright.measuring.attribution import Attribution
 from passwright.measuring.measurement import Measurement
@@ -145,6 +146,7 @@ class Fitter:
         runner = self.runner.for_trials(_Without(left_out | self.wrong_rules))
         return runner.run(self.exact_passes, copy_model(self.testbed.original.model))
 
+    @full_collections_deferred()
     def scaled(self, candidate: Candidate) -> Candidate:
         """The second step: observe the model on the samples, and scale its values in place."""
         model = candidate.prepared.model
@@ -157,6 +159,7 @@ class Fitter:
         calibrated = [each.calibrated(model, seen, fits_samples=fits_samples) for each in formats]
         return Candidate(dataclasses.replace(recipe, scaled_statistics=seen, calibrated=calibrated), result, result)
 
+    @full_collections_deferred()
     def converted(self, candidate: Candidate, *, within_limits: bool = True, **choices: Any) -> Candidate:
         """The third step: give each node its format, with some other `choices`. Those past its limits keep float32."""
         recipe = candidate.recipe.choosing(**choices)
@@ -186,6 +189,7 @@ class Fitter:
         """The nodes of the prepared model that are wanted in each format."""
         return _wanted(OnnxView(candidate.prepared.model), self.target, self.everywhere)
 
+    @full_collections_deferred()
     def measured(self, candidate: Candidate) -> Candidate:
         measured = self.testbed.measure(model := candidate.result.model)
         for node in (node for node in model.graph if node.name in candidate.recipe.off_device):

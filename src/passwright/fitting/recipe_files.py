@@ -65,7 +65,7 @@ def rebuilt(choices: Choices, fitter: Fitter) -> Candidate:
     """Apply the choices of a file, which its user may have edited. A name that means nothing here is refused."""
     candidate = fitter.applied(choices)
     nodes = [str(node.name) for node in candidate.prepared.model.graph]
-    for name in sorted(choices.in_float32.difference(nodes)):
+    if name := min(choices.in_float32.difference(nodes), default=None):
         raise InputError(f"the recipe keeps '{name}' in float32, but no node has that name{suggestion(name, nodes)}")
     integers = integers_among(candidate.recipe.calibrated)
     layers, rungs = (integers.layers, integers.named_rungs()) if integers else ({}, {})

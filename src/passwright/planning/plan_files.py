@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import msgspec
-
 from passwright.base.errors import InputError
-from passwright.base.file_formats import FileFormat
+from passwright.base.file_formats import FileFormat, checked
 from passwright.base.files import StrPath
 from passwright.planning.assign import Assignment, Objection
 from passwright.planning.placement import Placement
@@ -53,8 +51,8 @@ def read_plan(path: StrPath, view: GraphView) -> Placements:
             raise InputError(f"the plan {path} was made for another graph; partition this model to get one that fits")
         plan = _rebuilt(document["stages"], view)
         if "ranking" in document:
-            plan.ranking = msgspec.convert(document["ranking"], list[Gain])
-            plan.much_fewer = msgspec.convert(document["much_fewer"], tuple[int, int] | None)
+            plan.ranking = checked(document["ranking"], list[Gain])
+            plan.much_fewer = checked(document["much_fewer"], tuple[int, int] | None)
         bodies = {name: body for node in plan.objections for name, body in view.bodies(node).items()}
         return Placements(plan, {name: read(each, bodies[name]) for name, each in document.get("bodies", {}).items()})
 

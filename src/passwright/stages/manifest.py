@@ -5,9 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
-from passwright.base.file_formats import FileFormat
+from passwright.base.file_formats import FileFormat, checked
 from passwright.base.files import StrPath
 
 FORMAT = FileFormat("passwright-split", 1, "manifest of a split model")
@@ -49,7 +47,7 @@ def manifest_path(source: object) -> Path | None:
 
 def read_manifest(path: StrPath) -> Manifest:
     with FORMAT.reading(path) as document:
-        manifest = msgspec.convert(document, Manifest)
+        manifest = checked(document, Manifest)
         _check_wiring(manifest, Path(path).parent)
     return manifest
 

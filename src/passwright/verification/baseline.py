@@ -137,20 +137,22 @@ class Baseline:
         samples = self.samples
         if all_empty(expected for _, expected in samples) and not all_empty(samples.feeds()):
             return "the original's outputs are all empty, which proves nothing; pass other --inputs"
-        for name in samples[0].expected if samples else ():
-            if all(all_nan(expected[name]) for _, expected in samples):
-                return f"the original's output '{name}' is all NaN, which proves nothing; pass other --inputs"
         if self._refusals and (samples.are_typical or not samples):
             return _refusal_in_words(max(self._refusals, key=_is_crash), samples.origin == "given")
-        return None if samples else "there are no inputs to run it on; pass --inputs"
+        if not samples:
+            return "there are no inputs to run it on; pass --inputs"
+        for name in samples[0].expected:
+            if all(all_nan(expected[name]) for _, expected in samples):
+                return f"the original's output '{name}' is all NaN, which proves nothing; pass other --inputs"
+        return None
 
     def _take_edges(self, generator: Generator, thorough: bool) -> None:
         first, specs = self.samples[0].feed, self._specs
         varied = max(itertools.islice(self.samples.feeds(), 2), key=lambda feed: sum(map(np.size, feed.values())))
         for feed in (*edges.at_landmarks(first, specs), *edges.with_closed_masks(varied, specs)):
             self._adopt([feed])
-        for factor in _SCALES if self._unreached() and not self._harness.sizes_follow_values() else ():
-            if missing := self._unreached():
+        for factor in _SCALES:
+            if (missing := self._unreached()) and not self._harness.sizes_follow_values():
                 self._adopt(edges.scaled(first, specs, factor), lambda _: self._unreached() != missing)
         if thorough:
             self._adopt(edges.scaled(varied, specs, 30), lambda outputs: not any(map(_vanishes, outputs.values())))

@@ -153,7 +153,9 @@ def _left_to_cpu(provider: str, session: Any, piece: Piece, *, is_optimized: boo
     renamed = Counter(op_type for name, op_type in left.items() if name not in names)
     if renamed and (model.functions or not is_optimized):  # a call, or a node with no kernel, was expanded
         refused |= gone
-    for op_type, count in renamed.items() if is_optimized else ():
+    if not is_optimized:
+        renamed.clear()
+    for op_type, count in renamed.items():
         # The optimiser made these from nodes of the same type, most often from those at the model's end.
         last = [node for node in nodes if node.output[0] in outputs]
         origins = [*last, *(node for node in nodes if node.name in gone)]

@@ -95,7 +95,9 @@ class OtherForms(Moves):
     def _reformed(self, current: Candidate, nodes: Sequence[ir.Node]) -> Iterator[Candidate]:
         """The candidate with these nodes, which are of one op type, in each form that was not yet tried."""
         before = functools.cache(lambda: _ops(self.fitter.rewritten(current.recipe)))
-        for rule in self._lowerings if nodes else ():
+        if not nodes:
+            return
+        for rule in self._lowerings:
             form = Form(op_name(nodes[0]), rule.name, frozenset(str(node.name) for node in nodes))
             forms = current.recipe.choices.forms
             is_used = any((f.op, f.lowering) == (form.op, form.lowering) and f.nodes >= form.nodes for f in forms)

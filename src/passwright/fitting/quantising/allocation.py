@@ -7,11 +7,13 @@ away the most squared error for its cost. Those steps make one path, and the sea
 import bisect
 import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from passwright.base.gc import full_collections_deferred
 from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.quantising.costs import LayerCosts, costs_of_layers
@@ -22,6 +24,8 @@ from passwright.verification.diagnosis import LayerFormat
 
 _SAMPLES = 3
 """Each takes a run of the model for each layer and format, and ranking them needs no more."""
+_MOST_GROUPS = 128
+"""Beyond so many layers, neighbours are measured together and share their error, which keeps the time linear."""
 WORST_ERROR = 1e3
 """Stands for an infinite error."""
 
@@ -91,21 +95,27 @@ def _hull(choices: list[Choice]) -> Iterator[Choice]:
         yield current
 
 
+@full_collections_deferred()
 def _squared_errors(
     fitter: Fitter, prepared: Candidate, general: Integers, costs: Mapping[str, LayerCosts]
 ) -> dict[tuple[str, Integers | None], float]:
     """Measure the error of each layer in each format, on a few held-out samples. Weights of 16 bits have none."""
-    choices = [(name, each) for name, own in costs.items() for each in own if each and each.weight_bits < 16]
-    testbed, cases = fitter.testbed.quick, fitter.testbed.cases
+    together: dict[tuple[int, Integers], list[tuple[str, Integers]]] = {}
+    for place, (name, formats) in enumerate(costs.items()):
+        for each in (each for each in formats if each and each.weight_bits < 16):
+            together.setdefault((place * _MOST_GROUPS // len(costs), each), []).append((name, each))
+    testbed, cases, groups = fitter.testbed.quick, fitter.testbed.cases, list(together.values())
     assert general.calibration is not None
-    squares: dict[tuple[str, Integers | None], float] = dict.fromkeys(choices, 0.0)
+    squares: dict[tuple[str, Integers | None], float] = defaultdict(float)
     numbers = (cases.held_out or range(cases.sample_count))[:_SAMPLES]
-    with testbed.load_on_cpu(switchboard(prepared.prepared.model, choices, general.calibration)) as (run, _):
+    with testbed.load_on_cpu(switchboard(prepared.prepared.model, groups, general.calibration)) as (run, _):
         for count, case in enumerate(map(cases.__getitem__, numbers)):
             clean = case._replace(expected=run(case.feed | {CHOICE: np.array(-1)}))
-            for number, choice in enumerate(choices):
-                done = count * len(choices) + number
-                report_progress("measuring each layer's error", done, len(numbers) * len(choices))
+            for number, group in enumerate(groups):
+                report_progress(
+                    "measuring each layer's error", count * len(groups) + number, len(numbers) * len(groups)
+                )
                 error = testbed.judge.distance(clean, run(case.feed | {CHOICE: np.array(number)}))
-                squares[choice] += min(error, WORST_ERROR) ** 2 / len(numbers)
+                for choice in group:
+                    squares[choice] += min(error, WORST_ERROR) ** 2 / len(numbers) / len(group)
     return squares

@@ -1,4 +1,4 @@
-"""A model in which a further input picks one layer to be computed in one format. It shows what each choice costs."""
+"""A model in which a further input picks layers to be computed in one format. It shows what each choice costs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,12 +20,12 @@ CHOICE = "passwright.choice"
 _Build = Callable[[ir.Node], Any]
 
 
-def switchboard(model: ir.Model, choices: Sequence[tuple[str, Widths]], calibration: Calibration) -> ir.Model:
-    """Each choice is a layer's name and a format. Activations of 16 bits are left as floats."""
+def switchboard(model: ir.Model, choices: Sequence[Sequence[tuple[str, Widths]]], calibration: Calibration) -> ir.Model:
+    """Build the model. Each choice names some layers, with a format for each. Activations of 16 bits stay floats."""
     editor = Editor(copy := copy_model(model))
     layers = {layer.name: layer for layer in layers_of(editor.facts)}
     copy.graph.inputs.append(picked := ir.val(CHOICE, ir.DataType.INT64, []))
-    for number, (name, integers) in enumerate(choices):
+    for number, name, integers in ((number, *pair) for number, pairs in enumerate(choices) for pair in pairs):
         layer = layers[name]
         build = (_table if layer.is_table else _product)(layer, integers, calibration, editor)
         for node in layer.nodes:

@@ -63,7 +63,7 @@ def wanted_formats(
         if forced or not is_taken:
             found = (_formats_for(op, backend, formats, *forced) for backend, formats in bound)
             # A node that a backend takes in floats alone is not worth the grids that would cut it off.
-            otherwise = [each for each in forced if each.twin(op) and not (is_taken and each.is_fixed_point)]
+            otherwise = [each for each in forced if each.changes(op) and not (is_taken and each.is_fixed_point)]
             for each in next(filter(None, found), otherwise):
                 wanted.setdefault(each, []).append(op.node)
     return wanted
@@ -77,7 +77,9 @@ def _formats_for(op: OnnxOp, backend: Support, formats: Sequence[Format], *force
     for count in range(0 if forced else 1, 3 - len(forced)):
         for added in itertools.combinations(formats, count):
             chosen = [*forced, *added]
-            if len({each.wide for each in chosen}) == len(chosen) and (changing := [f for f in chosen if f.twin(op)]):
+            if len({each.wide for each in chosen}) == len(chosen) and (
+                changing := [f for f in chosen if f.changes(op)]
+            ):
                 if all(backend.check(_in_formats(each, changing)) for each in (op, *op.nested_ops())):
                     return changing
     return ()

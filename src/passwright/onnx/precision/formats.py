@@ -81,6 +81,10 @@ class Format:
         signature = narrow_signature(op.node, op.facts, self.narrower)
         return narrow_twin(op.node, op.facts, signature) if any(signature) else None
 
+    def changes(self, op: OnnxOp) -> bool:
+        """Whether the node has a twin."""
+        return self.twin(op) is not None
+
     def suits(self, model: ir.Model) -> bool:
         """Whether to repair and scale this model. It is asked where a device computes in this format alone."""
         return True

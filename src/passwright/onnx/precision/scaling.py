@@ -217,7 +217,7 @@ class _Scaler:
             if value is not None:
                 self._editor.set_input(node, position, self._at(value, wanted.get(position, 0), node))
         captured = {value for value in reads(node) if self._exponent(value)} if node.attributes.data else ()
-        for inner in inner_nodes(node) if captured else ():
+        for inner in inner_nodes(node):
             for position, value in enumerate(inner.inputs):
                 if value is not None and value in captured:
                     self._editor.set_input(inner, position, self._at(value, 0, node))

@@ -77,7 +77,7 @@ class Qnn(Accelerator):
             import onnxruntime_qnn as plugin
         except ImportError:
             raise missing_extra("the backend 'qnn'", "qnn") from None
-        for name in options.keys() - set(_OPTIONS):
+        if name := next((name for name in options if name not in _OPTIONS), None):
             raise InputError(f"qnn has no option '{name}'; the nearest are {', '.join(nearest(name, _OPTIONS))}")
         named = [_chip_called(each) for each in (chip, options.pop("soc_model", None)) if each is not None]
         if len(named) > 1 and named[0] != named[1]:

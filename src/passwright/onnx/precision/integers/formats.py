@@ -147,9 +147,11 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
     def rounded_inputs(self, node: ir.Node, facts: Facts) -> Collection[int]:
         return roles(node, facts) if is_quantisable(node, facts) else ()
 
+    def changes(self, op: OnnxOp) -> bool:
+        return is_quantisable(op.node, op.facts) and bool(self.activation_bits or weight_position(op.node, op.facts))
+
     def twin(self, op: OnnxOp) -> OnnxOp | None:
-        node, facts = op.node, op.facts
-        if not is_quantisable(node, facts) or not (self.activation_bits or weight_position(node, facts)):
+        if not self.changes(op):
             return None
         return op if self.activation_bits is None else between_dq_and_q(op, self)
 
@@ -190,7 +192,7 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
 
     def choosing(self, choices: Choices) -> Self:
         rungs = self.named_rungs()
-        for name in set(choices.layers.values()) - rungs.keys():
+        if name := next((name for name in choices.layers.values() if name not in rungs), None):
             raise InputError(f"the recipe names the format '{name}', which is not on offer{suggestion(name, rungs)}")
         return dataclasses.replace(self, choices=choices)
 

@@ -1,5 +1,6 @@
 """Grids: the evenly spaced numbers that the integers of a quantised tensor stand for."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -21,6 +22,11 @@ _LEAST_SCALE = 1e-20
 """A bias has the product of two scales, which must still be a normal float32."""
 
 
+@functools.cache
+def _ends(dtype: ir.DataType) -> tuple[int, int]:
+    return int(dtype.min), int(dtype.max)
+
+
 class Grid(NamedTuple):
     """The integer q stands for `(q - zero) * scale`."""
 
@@ -30,7 +36,7 @@ class Grid(NamedTuple):
 
     @property
     def interval(self) -> Interval:
-        return Interval(*((int(end) - self.zero) * self.scale for end in (self.dtype.min, self.dtype.max)))
+        return Interval(*((end - self.zero) * self.scale for end in _ends(self.dtype)))
 
     def levels(self, array: np.ndarray) -> np.ndarray:
         """The nearest integers. A NaN becomes 0."""
@@ -52,12 +58,12 @@ class IntType(NamedTuple):
 
     def covering(self, interval: Interval) -> Grid:
         """The finest grid that holds the interval, and 0 exactly."""
-        low, high, least = min(interval.low, 0), max(interval.high, 0), int(self.dtype.min)
+        low, high, (least, most) = min(interval.low, 0), max(interval.high, 0), _ends(self.dtype)
         if high == low:
             low, high = -1, 1
         if self.peak is not None:
             return Grid(max(max(-low, high) / self.peak, _LEAST_SCALE), 0, self.dtype)
-        scale = max((high - low) / (int(self.dtype.max) - least), _LEAST_SCALE)
+        scale = max((high - low) / (most - least), _LEAST_SCALE)
         return Grid(scale, least + round(-low / scale), self.dtype)
 
     def spanning(self, low: float, high: float) -> Grid:
