@@ -87,7 +87,7 @@ class Wrong(pw.backends.Toolchain):
 @pytest.mark.parametrize("budget", [{"max_error": 0.5, "metric": largest_difference}, {"max_error": 3}])
 def test_no_budget_allows_a_wrong_choice(budget):
     model = parse_model("(float[1,8] x) => (y) { t = Relu(x) y = ArgMax<axis = 1>(t) }")
-    scores = np.float32([[0, 1, 10, 9, 2, 3, 4, 5]])  # the runner-up is behind by a quarter of their spread
+    scores = np.float32([[1, 2, 9, 10, 9, 3, 4, 5]])  # the runner-up is behind by a quarter of their spread
     device = pw.backends.Accelerator(Wrong(), pw.backends.Chip(name="wrong"))
     with pytest.raises(pw.BudgetError):
         pw.compile(model, device, inputs={"x": scores}, ranges={"x": (1, 10)}, **budget)
