@@ -105,7 +105,7 @@ def test_a_branch_reads_outer_values_as_they_were():
 def test_the_command_halves_the_weights_and_gives_its_ranges(tmp_path, capsys):
     onnx.save(weighty_model(width=128), before := tmp_path / "in.onnx")
     words = ["optimize", before, "-o", after := tmp_path / "out.onnx", "--precision", "FLOAT16", "--range", "h0=-1, 2"]
-    assert "holds for  h0 from -1 to 2" in command(capsys, *words).out
+    assert "holds for   h0 from -1 to 2" in command(capsys, *words).out
     printed = command(capsys, *words, "--json")
     assert printed.json["accuracy"]["ranges"] == {"h0": [-1, 2]}
     assert 0 < printed.json["accuracy"]["error"] < printed.json["accuracy"]["max_error"] == 0.02

@@ -60,7 +60,7 @@ def test_a_quantised_node_that_is_taken_is_only_asked_about_in_small(tmp_path, m
 
     monkeypatch.setenv("PASSWRIGHT_CACHE", str(tmp_path))
     model = parse_model("(float[1,48,8] q, float[1,8,48] k) => (y) { y = MatMul(q, k) }")
-    result = pw.compile(model, Watched("SM8635"), inputs={"q": normal(1, 48, 8), "k": normal(1, 8, 48)})
+    result = pw.compile(model, Watched("SM8635"), inputs={"q": normal(1, 48, 8), "k": normal(1, 8, 48)}, max_error=0.2)
     assert len(result.plan.partitions) == 1
     assert set((tmp_path / "lengths").read_text().split()) == {"32"}
 

@@ -1,12 +1,18 @@
 """The one verdict on a job. The terminal, the JSON, the page, the notebook and the exit status all show this."""
 
 import dataclasses
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from passwright.api.accuracy_words import (
+    bound_in_words,
+    error_in_words,
+    measurement_in_words,
+    promise_in_words,
+    toward_proof,
+)
 from passwright.api.conditions import Conditions
 from passwright.base.display import Displayable
 from passwright.base.wording import counted, listed, printable
@@ -21,6 +27,7 @@ Kind = Literal[
     "equal",
     "within_budget",
     "placed",
+    "unproven",
     "partly_placed",
     "unverified",
     "inconclusive",
@@ -87,7 +94,7 @@ class Outcome(Displayable):
         if self.plan is not None and not _is_as_wanted(self.plan):
             return "partly_placed"
         if self.accuracy is not None:
-            return "within_budget"
+            return "within_budget" if self.accuracy.next_error <= self.accuracy.max_error else "unproven"
         return "equal" if self.is_checked else "placed"
 
     @property
@@ -109,7 +116,9 @@ class Outcome(Displayable):
         """One sentence."""
         kind, accuracy, plan = self.kind, self.accuracy, self.plan
         if accuracy is not None and kind in ("over_budget", "within_budget"):
-            return f"{'Over' if kind == 'over_budget' else 'Within'} budget: {_error_in_words(accuracy)}"
+            return f"{'Over' if kind == 'over_budget' else 'Within'} budget: {error_in_words(accuracy)}"
+        if accuracy is not None and kind == "unproven":
+            return f"Not proven: {error_in_words(accuracy)}, but the next input may err by {accuracy.next_error:.2g}"
         if plan is not None and kind in ("not_placed", "partly_placed"):
             title = "Partly placed" if kind == "partly_placed" and plan.partitions else "Not placed"
             count, total = len(plan.fallback), counted(len(plan.placement.slots), "node")
@@ -135,6 +144,8 @@ class Outcome(Displayable):
         kind = self.kind
         if kind == "over_budget":
             return "; or ".join(self.remedies) or "a larger --max-error accepts the error"
+        if kind == "unproven" and self.accuracy is not None:
+            return toward_proof(self.accuracy)
         if kind == "different" and self.culprits:
             return "correct the step, or leave it out with --on-mismatch skip"
         if kind == "inconclusive" and self.is_accepted:
@@ -179,10 +190,12 @@ class Outcome(Displayable):
 
     def _results(self) -> Iterator[tuple[str, str]]:
         kind, accuracy, verification = self.kind, self.accuracy, self.verification
-        if accuracy is not None and kind not in ("over_budget", "within_budget"):
-            yield "budget", _error_in_words(accuracy)
+        if accuracy is not None and kind not in ("over_budget", "within_budget", "unproven"):
+            yield "budget", error_in_words(accuracy)
         if accuracy is not None:
-            yield "measured", _measurement_in_words(accuracy)
+            yield "measured", measurement_in_words(accuracy)
+        if accuracy is not None and accuracy.next_error and self.is_accepted:
+            yield "next input", bound_in_words(accuracy)
         if accuracy is not None and accuracy.cases_run:
             yield "cases", ", ".join(f"{count:,} on the {source}" for source, count in accuracy.cases_run.items())
         if accuracy is not None and accuracy.cost is not None:
@@ -203,9 +216,8 @@ class Outcome(Displayable):
     def _inputs(self) -> Iterator[tuple[str, str]]:
         if self.conditions.inputs:
             yield "inputs", listed(list(map(str, self.conditions.inputs)), _LISTED)
-        if self.accuracy is not None and self.accuracy.ranges:
-            ranges = [f"{name} from {low:g} to {high:g}" for name, (low, high) in self.accuracy.ranges.items()]
-            yield "holds for" if self.is_accepted else "tried for", listed(ranges, _LISTED)
+        if self.accuracy is not None:
+            yield from promise_in_words(self.accuracy, "holds for" if self.is_accepted else "tried for")
         if samples := self.conditions.samples_in_words:
             yield "run on", samples
 
@@ -224,28 +236,6 @@ def _only_converts(plan: Plan) -> bool:
 def _is_as_wanted(plan: Plan) -> bool:
     """Nodes that are on the fallback by the user's wish, or for speed, are no cause for a warning."""
     return _only_converts(plan) or not any(objection.missing for objection in plan.placement.objections.values())
-
-
-def _error_in_words(accuracy: Accuracy) -> str:
-    error, budget, where = accuracy.error, accuracy.max_error, ""
-    if error <= budget and not accuracy.is_within_budget:
-        error, budget, where = accuracy.edge_error or 0, accuracy.max_edge_error or 0, f" for {accuracy.worst_edge}"
-    if math.isinf(error):
-        return f"an output has NaNs, infinities or another shape{where}"
-    unit = "" if accuracy.metric == "l2" else f" ({accuracy.metric})"
-    digits = 2 if float(f"{error:.2g}") != budget else 4
-    return f"the error{where} is {error:.{digits}g}{unit}, and {budget:.3g} is allowed"
-
-
-def _measurement_in_words(accuracy: Accuracy) -> str:
-    case = f", at worst for {accuracy.worst_case}" if accuracy.worst_case else ""
-    text = f"on {accuracy.measured_on}{case}"
-    if accuracy.edge_error is None:
-        return text
-    if accuracy.error <= accuracy.max_error and not accuracy.is_within_budget:
-        return f"on {accuracy.measured_on}; on the samples the error is {accuracy.error:.2g}"
-    edge = f"{accuracy.edge_error:.2g} for {accuracy.worst_edge}"
-    return f"{text}; {edge}, where {accuracy.max_edge_error:.3g} is allowed"
 
 
 def _toward_whole(plan: Plan, conditions: Conditions) -> str:

@@ -98,7 +98,7 @@ def _print_details(summary: Summary, limit: int | None) -> None:
 
 def _print_quantised(accuracy: Accuracy, limit: int | None) -> None:
     """Print the scores, and the layers' formats unless the time limit or a recipe left those unmeasured."""
-    lines = [f"{name}: {each}" for name, each in accuracy.scores.items()][:limit]
+    lines = [f"{name}: {each}, for {accuracy.scored_on}" for name, each in accuracy.scores.items()][:limit]
     if layers := accuracy.layers:
         counts = ", ".join(f"{count} in {name}" for name, count in Counter(e.format for e in layers).most_common())
         lines.insert(0, f"layers: {counts}; {byte_size(sum(each.bytes for each in layers))} of weights")

@@ -16,7 +16,7 @@ from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.precision.choices import Choices
 from passwright.onnx.precision.integers.formats import integers_among
 
-RECIPE = FileFormat("passwright-recipe", 1, "recipe")
+RECIPE = FileFormat("passwright-recipe", 2, "recipe")
 
 
 class Subject(msgspec.Struct, frozen=True):
@@ -46,6 +46,9 @@ class StoredRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The kinds of the backend's own fusions that were kept, if it was asked for those."""
     approximate: bool
     choices: Choices
+    ranges: dict[str, tuple[float, float]] = {}
+    """Those that the user stated. Version 1 lacks this and the next."""
+    state: dict[str, str] = {}
 
     def check_is_for(self, subject: Subject, path: StrPath) -> None:
         if (self.subject.digest, self.subject.backends) != (subject.digest, subject.backends):

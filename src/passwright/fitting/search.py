@@ -23,8 +23,7 @@ class Search:
 
     def __init__(self, fitter: Fitter, seconds: float) -> None:
         self._fitter, self._testbed, self._deadline = fitter, fitter.testbed, Deadline(seconds)
-        testbed = self._testbed
-        self._goal = Goal(testbed.budget.limit, bool(fitter.target.backends), testbed.cases.independent_count)
+        self._goal = Goal(self._testbed.budget.limit, bool(fitter.target.backends))
         self._bits = OtherBits(fitter, self._goal)
         others = (WithoutRepairs, OtherForms, WithoutHarm, WiderOnStandIn, Wider)
         self._kinds: list[Moves] = [self._bits, *(kind(fitter, self._goal) for kind in others)]
@@ -71,7 +70,8 @@ class Search:
         accuracy = self._testbed.accepted(best.measured, best.kept, causes, list(self._remedies()))
         if not best.recipe.is_fixed_point:
             return accuracy
-        return dataclasses.replace(self.with_layers(accuracy, best), scores=self._testbed.scores(best.result.model))
+        scores = self._testbed.scores(best.result.model)
+        return dataclasses.replace(self.with_layers(accuracy, best), scores=scores, scored_on=self._testbed.scored_on)
 
     def with_layers(self, accuracy: Accuracy, candidate: Candidate) -> Accuracy:
         return dataclasses.replace(accuracy, layers=self._bits.layers_of(candidate), attempts=self._bits.attempts)
@@ -87,7 +87,7 @@ class Search:
             yield f"the model was left as it is, since {name} does worse on its optimised form"
         if self._cut_short:
             yield f"the search ended {self._cut_short}, with the best model so far"
-        yield from (*self._notes, *(note for kind in self._kinds for note in kind.notes))
+        yield from (*self._testbed.cases.notes, *self._notes, *(note for kind in self._kinds for note in kind.notes))
 
     def _remedies(self) -> Iterator[str]:
         if self._cut_short:

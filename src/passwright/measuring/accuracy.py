@@ -34,8 +34,9 @@ class Accuracy:
     worst_case: str = ""
     """The sample or the edge case that shows the error."""
     edge_error: float | None = None
-    """The worst error on the edge cases, if they have a limit of their own. `error` is then that of the samples."""
+    """The worst error on inputs that no user brings, such as noise across a range, if those have a slack."""
     max_edge_error: float | None = None
+    """Above this, such an input counts as overflowed or clipped."""
     worst_edge: str = ""
     metric: str = "l2"
     """What the errors and the budget are in, if not the L2 distance."""
@@ -51,10 +52,22 @@ class Accuracy:
     """How many cases ran on each of those."""
     cost: Cost | None = None
     """The `seconds`, the `memory` and the `size` of the model, with their `source`, if its compiler gives any."""
+    next_error: float = 0
+    """The error that the next ordinary input is unlikely to exceed. If it is above the budget, the verdict warns."""
+    samples_needed: int | None = None
+    """If it is, about how many samples would bring it within, where any number would."""
+    choice_count: int = 0
+    """For `top1`, how many top choices `next_error` rests on."""
+    variations: tuple[str, ...] = ()
+    """The ways in which the samples were varied and still held to the budget, such as "quieter"."""
+    holds_whole_ranges: bool = False
+    """Whether values across the whole `ranges` were held to the budget too."""
+    scored_on: str = ""
+    """The cases and the source of the `scores`."""
 
     @property
     def is_within_budget(self) -> bool:
-        """On the samples, and on the edge cases."""
+        """Whether no ordinary input misses it, and no other overflows or is clipped."""
         return self.error <= self.max_error and (self.edge_error or 0) <= (self.max_edge_error or 0)
 
     def __str__(self) -> str:
@@ -64,8 +77,8 @@ class Accuracy:
         text = (
             f"an error of {self.error:.2g}{unit} on {self.measured_on}{case}, where the budget is {self.max_error:.3g}"
         )
-        if self.edge_error is not None:
-            text += f", and of {self.edge_error:.2g} for {self.worst_edge}, where it is {self.max_edge_error:.3g}"
+        if self.error <= self.max_error and not self.is_within_budget:
+            text += f", but it overflows or clips for {self.worst_edge}"
         return text + kept
 
     def as_json(self) -> dict[str, Any]:
@@ -74,6 +87,7 @@ class Accuracy:
         return vars(self) | {
             "error": finite(self.error),
             "edge_error": finite(self.edge_error),
+            "next_error": finite(self.next_error),
             "ranges": ranges,
             "cost": self.cost and vars(self.cost),
             "scores": {name: each._asdict() | {"snr": finite(each.snr)} for name, each in self.scores.items()},

@@ -18,16 +18,16 @@ class Budget(NamedTuple):
     """Whether the mean over the samples counts, and not the worst."""
 
     @property
-    def tie_width(self) -> float:
-        """The share of their spread by which two scores may differ and be tied: the L2 error that the budget allows.
-
-        A limit in a unit that says nothing of that error gets the default one.
-        """
-        if self.function is None:
-            return min(self.limit, policy.WIDEST_TIE)
+    def l2_limit(self) -> float:
+        """The L2 error that it allows. A limit in a unit that says nothing of that error gets the default one."""
         if self.function is cosine_distance:
-            return min(math.sqrt(2 * self.limit), policy.WIDEST_TIE)
-        return policy.DEFAULT_MAX_ERROR
+            return math.sqrt(2 * self.limit)
+        return self.limit if self.function is None else policy.DEFAULT_MAX_ERROR
+
+    @property
+    def tie_width(self) -> float:
+        """The share of their spread by which two scores may differ and be tied."""
+        return min(self.l2_limit, policy.WIDEST_TIE)
 
 
 def budget_from(metric: str | ErrorFunction | None, max_error: float | None) -> Budget:
@@ -48,7 +48,7 @@ def budget_from(metric: str | ErrorFunction | None, max_error: float | None) -> 
         return Budget(10 ** (-least / 20))
     if name == "cosine" and 0 < least < 1:
         return Budget(1 - least, "1 - cosine", cosine_distance)
-    if name == "top1" and 0 < least < 1:
+    if name == "top1" and 0 < least <= 1:
         return Budget(1 - least, "changed top choices", top_disagreement, is_pooled=True)
     raise InputError(
         f"write the metric as cosine=0.999, snr=30 or top1=0.95, with the least that will do, not {metric!r}"

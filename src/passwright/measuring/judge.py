@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from passwright.base.errors import InputError, PasswrightError, first_line
 from passwright.measuring.budget import Budget
 from passwright.measuring.inputs.cases import Case, Cases
 from passwright.measuring.inputs.runs import OutputRole
@@ -21,20 +22,23 @@ class Judge:
     An output's small channels, and its values beside a mask's fill, are such parts. Integers must be exact.
     """
 
-    def __init__(self, budget: Budget, cases: Cases, levels: Mapping[str, float], *, is_fixed_point: bool) -> None:
+    def __init__(
+        self, budget: Budget, cases: Cases, levels: Mapping[str, float], *, has_grids: bool, gets_grids: bool
+    ) -> None:
         """`levels` gives the zero point of each output whose integers are quantised numbers.
 
-        With `is_fixed_point`, the model errs by as much on a faint input as on any other, and is judged by that amount.
+        A model that `gets_grids` errs by as much on a very faint input as on any other, and is judged by that amount.
+        If the original `has_grids`, that holds for a quieter input too, where its own steps are as coarse.
         """
-        self.budget, self.is_fixed_point = budget, is_fixed_point
-        self._levels, self._roles = levels, cases.output_roles
+        self.budget, self.is_fixed_point, self._has_grids = budget, has_grids or gets_grids, has_grids
+        self._levels, self._roles, self._is_batched = levels, cases.output_roles, cases.is_batched
         self._state = {name for name, role in self._roles.items() if role is not OutputRole.PER_TOKEN}
         self._profiles: dict[str, OutputProfile] = {}
-        for case in (case for case in cases if not case.is_faint):
+        for case in (case for case in cases if not case.is_faint and (case.is_sample or case.is_edge)):
             for name, value in case.expected.items():
                 if self._is_numeric(name, value):
                     profile = self._profiles.setdefault(name, OutputProfile())
-                    profile.add(self._numbers(name, value), is_sample=not case.is_edge)
+                    profile.add(self._numbers(name, value), is_sample=case.is_sample)
         # What a small channel of the state loses shows in the other outputs along a run, as far as it matters.
         is_shown_later = bool(cases.runs) and not self._state.issuperset(self._profiles)
         judged_apart = self._profiles.keys() - self._state if is_shown_later else self._profiles.keys()
@@ -56,9 +60,11 @@ class Judge:
         errors = []
         for name in names:
             want, got = case.expected[name], actual[name]
-            is_by_token = function is None and self._roles.get(name) is OutputRole.PER_TOKEN and case.slack == 1
-            if is_by_token and np.shape(want) == np.shape(got):
-                want, got = (np.split(each, each.shape[1] or 1, axis=1) for each in (want, got))
+            if case.slack == 1 and np.shape(want) == np.shape(got):
+                if function is None and self._roles.get(name) is OutputRole.PER_TOKEN:
+                    want, got = (np.split(each, each.shape[1] or 1, axis=1) for each in (want, got))
+                elif self._is_batched and np.ndim(want) > 1 and not self.budget.is_pooled:
+                    want, got = (np.split(each, len(each) or 1) for each in (want, got))
             errors.append(self._error(name, want, got, case, function))
         return max(errors, default=0.0)
 
@@ -81,13 +87,13 @@ class Judge:
             return 1 + wrong if (wrong := self._share_wrong(name, want, got)) else 0.0
         a, b = self._numbers(name, want), self._numbers(name, got)
         counts = np.isfinite(a)
-        # Where the original has no answer for an edge case, any will do.
-        is_excused = np.isnan(a) if case.is_edge else np.zeros(a.shape, bool)
+        # Where the original has no answer for a derived case, any will do.
+        is_excused = np.isnan(a) if not case.is_sample else np.zeros(a.shape, bool)
         others = ~counts & ~is_excused
         if not np.isfinite(b[counts]).all() or not np.array_equal(a[others], b[others], equal_nan=True):
             return math.inf
         if function is not None:
-            return float(np.nan_to_num(function(np.where(counts, a, 0), np.where(counts, b, 0)), nan=math.inf))
+            return _by_function(function, np.where(counts, a, 0), np.where(counts, b, 0))
         return max(
             (rms(b[part] - a[part]) / (max(rms(a[part]), floor) or 1) for part, floor in self._parts(name, a, case)),
             default=0.0,
@@ -101,7 +107,8 @@ class Judge:
         fills, profile = fills_in(want), self._profiles.get(name, OutputProfile())
         plain, typical = np.isfinite(want) & ~fills, profile.least_size
         keeps_digits = case.is_faint and not (self.is_fixed_point or profile.is_probability)
-        is_floored = (case.is_edge and not keeps_digits) or not want[plain].any()
+        is_derived = not case.is_sample if self._has_grids else case.is_edge
+        is_floored = (is_derived and not keeps_digits) or not want[plain].any()
         yield fills, 0
         if self._roles.get(name) is OutputRole.CACHE_ENTRIES:  # in a whole cache, the first token's may be nearly 0
             yield plain, profile.overall_size
@@ -117,3 +124,13 @@ class Judge:
     def _numbers(self, name: str, value: np.ndarray) -> np.ndarray:
         real = np.stack([value.real, value.imag], -1) if value.dtype.kind == "c" else value
         return np.asarray(real.astype(np.float64) - self._levels.get(name, 0))
+
+
+def _by_function(function: ErrorFunction, want: np.ndarray, got: np.ndarray) -> float:
+    try:
+        error = float(function(want, got))
+    except PasswrightError:
+        raise
+    except Exception as failure:
+        raise InputError(f"the metric must give one number for two arrays, but: {first_line(failure)}") from failure
+    return math.inf if math.isnan(error) else error

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -16,20 +15,14 @@ from passwright.backends.isolated import Loaded
 from passwright.backends.toolchains.interface import Artifact
 from passwright.base.child_process import Failure
 from passwright.measuring.accuracy import Source
-from passwright.measuring.budget import Budget
+from passwright.measuring.evidence import Bound, CaseError
 from passwright.measuring.inputs.cases import Case, Cases, step_description
 from passwright.measuring.judge import Judge
 from passwright.measuring.ties import Ties
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.verification.executable import Executable, Values
 
-Loader = Callable[[Any], AbstractContextManager[Loaded]]
-
-
-class CaseError(NamedTuple):
-    error: float
-    case: Case
-    source: Source
+Loader = Callable[..., AbstractContextManager[Loaded]]
 
 
 class Measurement(NamedTuple):
@@ -38,6 +31,7 @@ class Measurement(NamedTuple):
     artifact: Artifact | None = None
     """Where the nodes went, and at what cost, if a toolchain placed them."""
     cases_run: Mapping[Source, int] = {}
+    bound: Bound = Bound()
     failure: str | None = None
     """Why the model could not be run."""
     confirmed: Case | None = None
@@ -54,20 +48,13 @@ class Measurement(NamedTuple):
         return max((each.error for each in self.errors), default=math.inf)
 
     @property
+    def next_error(self) -> float:
+        """The error that the next input is unlikely to exceed, and that no case did."""
+        return max(self.error, self.bound.error)
+
+    @property
     def worst(self) -> Case | None:
         return max(self.errors, key=lambda each: each.error).case if self.errors else None
-
-
-def worst_by_slack(errors: Iterable[CaseError], budget: Budget) -> list[CaseError]:
-    """Find the worst case among those of each slack. For a pooled budget, it gets the mean error of its group."""
-    worst: dict[float, CaseError] = {}
-    figures: dict[float, list[float]] = {}
-    for each in errors:
-        worst[each.case.slack] = max(worst.get(each.case.slack, each), each, key=lambda pair: pair.error)
-        figures.setdefault(each.case.slack, []).append(each.error)
-    if budget.is_pooled:
-        worst = {slack: each._replace(error=statistics.fmean(figures[slack])) for slack, each in worst.items()}
-    return [worst[slack] for slack in sorted(worst)]
 
 
 def steps_along(cases: Cases, model: Executable) -> Iterator[tuple[Case, Values]]:

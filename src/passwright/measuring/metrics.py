@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from passwright.base.errors import InputError
+
 ErrorFunction = Callable[[np.ndarray, np.ndarray], float]
 """Takes an output of the original and the same output of the other model. 0 means that they agree."""
 
@@ -30,11 +32,18 @@ def cosine_distance(want: np.ndarray, got: np.ndarray) -> float:
 
 
 def top_disagreement(want: np.ndarray, got: np.ndarray) -> float:
-    """Of several elements that are equally the greatest in the original, any will do."""
-    if not want.ndim or not want.size:
+    """The share of the rows whose greatest element is another one. Of several that tie in the original, any will do."""
+    if not want.size:
         return 0.0
+    if not want.ndim or want.shape[-1] == 1:
+        raise InputError("top1 needs two scores or more in each output, and one has a single score; use --max-error")
     chosen = np.take_along_axis(want, got.argmax(-1, keepdims=True), -1)
     return float(np.mean(chosen != want.max(-1, keepdims=True)))
+
+
+def choice_count(output: object) -> int:
+    """How many top choices an output holds: one for each row along its last axis."""
+    return math.prod(np.shape(output)[:-1]) if isinstance(output, np.ndarray) else 1
 
 
 def scores_of(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> Scores:

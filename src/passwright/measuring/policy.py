@@ -3,14 +3,30 @@
 DEFAULT_MAX_ERROR = 0.02
 """Rounding to float16 alone costs ResNet-50 about half of this."""
 
-EDGE_SLACK = 5
-"""Real models amplify rounding up to about this much more on inputs that are unlike any data, such as exact silence."""
+BROKEN_AT = 5
+"""On inputs that no user brings, such as noise across a whole range, real models amplify rounding a few times. An error
+of so many budgets there is taken for an overflow or for clipping."""
 
 HELD_OUT_ONE_IN = 4
 """Grids and rounded weights suit the samples that they were made on, so some samples are kept to judge them by."""
 
-AIM_OF_ONE, AIM_OF_MANY, MANY_SAMPLES = 0.65, 0.95, 24
-"""The share of the budget that the worst sample may use. The fewer there are, the likelier another input does worse."""
+MISSED_SAMPLES, MISSED_VARIATIONS = 0.002, 0.02
+"""The share of the inputs that may exceed the bound on the next error. A variation is at the end of what is ordinary,
+so few real inputs are as hard."""
+
+LEAST_SPREAD_OF_FLOATS, LEAST_SPREAD_OF_GRIDS = 0.2, 0.5
+"""The deviation of the errors' logarithms that is assumed of other inputs, before any sample shows it. A float errs
+by a share of each value, and a grid by an amount, whatever the input."""
+
+SHARE_CONFIDENCE = 0.95
+"""With so much confidence a share, such as that of the top choices which agree, must be above its limit."""
+
+MADE_UP, VARIED_SAMPLES = 12, 4
+"""So many inputs are made up where no sample can be held out, and so many samples are varied in each way.
+Fewer leave the bound wide, and each is a run of every candidate."""
+
+QUIETER, LOUDER, SHIFT, LONGER = 0.2, 1.5, 0.5, 10
+"""How far ordinary inputs are from the samples: two gains, a shift in deviations, and a growth of dynamic sizes."""
 
 RANGE_HEADROOM, RANGE_HEADROOM_OF_FEW, FEW_NUMBERS = 2, 4, 32
 """How many times wider than on the samples an input's range is. The extremes of a few numbers say less of the next."""
@@ -31,5 +47,5 @@ SMALL_CHANNEL, CHANNEL_GAP = 1 / 16, 4
 """Channels below this share of an output's size barely move its norm, so they are judged apart: if most are that
 small, or if the next larger one is so many times their size."""
 
-EMULATED_WORK, FEWEST_EMULATED, MOST_EMULATED = 4e7, 2, 16
+EMULATED_WORK, FEWEST_EMULATED, MOST_EMULATED = 4e7, 2, 48
 """An emulator runs as many cases as take this many operations, which is a few seconds. The stand-in runs them all."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,13 +20,17 @@ from passwright.backends.runtimes.onnxruntime import OnnxRuntime
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError, PasswrightError, first_line
 from passwright.base.progress import report_progress, with_progress
+from passwright.base.wording import counted
 from passwright.measuring.accuracy import Accuracy, BudgetError, Source
+from passwright.measuring.default_session import DefaultSession
+from passwright.measuring.evidence import CaseError, Evidence
 from passwright.measuring.inputs.cases import Case, Cases
 from passwright.measuring.judge import Judge
-from passwright.measuring.measurement import CaseError, Measurement, Trial, steps_along, worst_by_slack
+from passwright.measuring.measurement import Loader, Measurement, Trial, steps_along
 from passwright.measuring.metrics import Scores, scores_of
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
+from passwright.onnx.io.child_session import CUSTOM_OP_LIBRARIES
 from passwright.onnx.precision.integers.folding import with_weights_in_floats
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
@@ -70,8 +74,17 @@ class Testbed:
         """Where many runs are affordable."""
         return self
 
+    @property
+    def scored_on(self) -> str:
+        """What the `scores` are measured on, in words."""
+        count = min(len(self.cases.held_out) or self.cases.sample_count, _SCORED)
+        cases = counted(count, "held-out sample" if self.cases.held_out else "sample")
+        if self.cases.runs:
+            cases = counted(sum(len(run.steps) for run in self.cases.runs), "step")
+        return f"{cases} on the {self.quick.source}"
+
     def scores(self, model: ir.Model) -> dict[str, Scores]:
-        """For each float output but the state: along the runs, or else on the held-out samples if there are any."""
+        """Score each float output but the state: along the runs, or else on the held-out samples if there are any."""
         numbers = (self.cases.held_out or range(self.cases.sample_count))[:_SCORED]
         with self.quick.load(model) as (run, _):
             samples = ((case, run(case.feed)) for case in map(self.cases.__getitem__, numbers))
@@ -85,30 +98,46 @@ class Testbed:
     def measure(self, model: Any) -> Measurement:
         """Find the worst error of a model over the cases."""
         report_progress(doing := f"measuring the error on {self.name}")
+        measurements = []
         try:
-            with self.trial(model) as trial:
-                cases = with_progress(doing, self.cases, len(self.cases))
-                found = itertools.chain(map(trial.error, cases), trial.errors_along(self.cases))
-                errors = worst_by_slack(found, self.budget)
-                return Measurement(errors, trial.artifact, {self.source: trial.count}, confirmed=errors[0].case)
+            for load in self._loaders:
+                evidence = self.evidence()
+                with Trial(self.original, self.judge, model, load, self.source) as trial:
+                    evidence.extend(map(trial.error, with_progress(doing, self.cases, len(self.cases))))
+                    evidence.extend(trial.errors_along(self.cases))
+                errors, counts = evidence.errors, {self.source: trial.count}
+                measurements.append(Measurement(errors, trial.artifact, counts, evidence.bound(), None, errors[0].case))
         except Failure as failure:
             return Measurement(failure=failure.detail)
+        worst = max(measurements, key=lambda each: each.error)
+        return worst._replace(bound=max((each.bound for each in measurements), key=lambda bound: bound.error))
 
-    def trial(self, model: Any) -> Trial:
-        return Trial(self.original, self.judge, model, self.load, self.source)
+    def evidence(self) -> Evidence:
+        return Evidence(self.budget, self.cases, is_fixed_point=self.judge.is_fixed_point)
+
+    @property
+    def _loaders(self) -> list[Loader]:
+        """On this CPU, a quantised model must hold both with onnxruntime's optimisations and without them."""
+        is_on_cpu = self._is_on_fallback or not self.is_real
+        return (
+            [self._load_on_reference, self._load_by_default] if is_on_cpu and self.judge.is_fixed_point else [self.load]
+        )
 
     def confirm(self, model: Any, file: Path | None, measured: Measurement) -> Measurement:
         """Run the final form of a model that was measured, or the file that it was written to, on one case again."""
-        assert measured.confirmed is not None
+        case = measured.confirmed
+        assert case is not None
         report_progress(f"checking the result on {self.name}")
+        error = 0.0
         try:
-            with self.load(model, file) as (executable, _):
-                error = self.judge.error(measured.confirmed, executable(measured.confirmed.feed))
+            for load in self._loaders:
+                with load(model, file) as (executable, _):
+                    error = max(error, self.judge.error(case, executable(case.feed)))
         except Failure as failure:
             return Measurement(failure=failure.detail)
         if self.budget.is_pooled:  # one case says little by itself
             return measured
-        return Measurement([CaseError(error, measured.confirmed, self.source)])
+        return Measurement([CaseError(error, case, self.source)])
 
     def error_unrounded(self, model: Any, case: Case) -> float:
         """The error of a model on the reference, which is that of its repairs and approximations alone."""
@@ -132,6 +161,11 @@ class Testbed:
             source=source,
             cases_run=measured.cases_run,
             cost=measured.artifact.cost if measured.artifact else None,
+            next_error=max(error, measured.bound.error),
+            samples_needed=measured.bound.samples_needed,
+            choice_count=measured.bound.choices,
+            variations=() if self.budget.is_pooled else tuple(self.cases.variations),
+            holds_whole_ranges=self.cases.holds_whole_ranges and not self.budget.is_pooled,
         )
         for error, edge, _ in edges:
             edge_error, limit = error * edge.slack, self.budget.limit * edge.slack
@@ -162,6 +196,13 @@ class Testbed:
             yield Loaded(executable)
 
     @contextlib.contextmanager
+    def _load_by_default(self, model: ir.Model, file: Path | None = None) -> Iterator[Loaded]:
+        is_binary = file is not None and file.suffix.lower() != ".onnxtxt"
+        session = DefaultSession(self.original.model.meta.get(CUSTOM_OP_LIBRARIES, ()))
+        with _as_failure(), in_child(session, model, file if is_binary else None) as loaded:
+            yield loaded
+
+    @contextlib.contextmanager
     def load(self, model: ir.Model, file: Path | None = None) -> Iterator[Loaded]:
         """Load a model, or its `file`, for a block. A runtime that refuses, crashes or hangs raises a `Failure`."""
         with contextlib.ExitStack() as stack, _as_failure():
@@ -172,15 +213,15 @@ class Testbed:
                     loaded = loaded._replace(executable=stack.enter_context(stand_in).executable)
                 yield loaded
             elif self._is_on_fallback:
-                yield stack.enter_context(in_child(self.devices[0].runtime, model, file))
+                yield stack.enter_context(self._load_on_reference(model, file))
             elif self._runtimes:
                 yield Loaded(self._partitioned(model, stack))
             else:
                 yield stack.enter_context(self._load_on_reference(model, file))
 
-    def load_on_cpu(self, model: ir.Model) -> contextlib.AbstractContextManager[Loaded]:
-        """Load any model in one piece: on the device if that is onnxruntime's CPU, and else on the reference."""
-        return self.load(model) if self._is_on_fallback else self._load_on_reference(model)
+    def load_on_cpu(self, model: ir.Model, *, optimises: bool) -> AbstractContextManager[Loaded]:
+        """Load any model in one piece, in onnxruntime."""
+        return self._load_by_default(model) if optimises else self._load_on_reference(model)
 
     @property
     def _is_on_fallback(self) -> bool:

@@ -144,8 +144,8 @@ def _testbed(
         needs_ranges=needs_ranges,
         sequences=sequences,
     )
-    is_fixed_point = gets_grids or (build.frontend.name == "onnx" and has_grids(build.model))
-    judge = Judge(options.budget, cases, original.quantised_outputs(), is_fixed_point=is_fixed_point)
+    is_quantised = build.frontend.name == "onnx" and has_grids(build.model)
+    judge = Judge(options.budget, cases, original.quantised_outputs(), has_grids=is_quantised, gets_grids=gets_grids)
     return testbed_for(devices, original, cases, judge)
 
 

@@ -15,7 +15,7 @@ _O = TypeVar("_O", bound=OptimizeOptions)
 
 
 def following_recipe(options: _O) -> _O:
-    """The options with those that a recipe settles. The budget is the recipe's, unless another is given."""
+    """The options with those that a recipe settles. Its budget and its ranges count unless others are given."""
     if options.recipe is None:
         return options
     from passwright.fitting.recipe_files import read_recipe
@@ -32,6 +32,8 @@ def following_recipe(options: _O) -> _O:
         max_error=options.max_error if has_budget else stored.max_error,
         native_ops=stored.fusions is not None,
         approximate=stored.approximate,
+        ranges={**stored.ranges, **(options.ranges or {})},
+        state=options.state or stored.state,
     )
 
 
@@ -64,5 +66,7 @@ def save_recipe(builds: list[Build], options: OptimizeOptions) -> list[Build]:
         None if budget.function else budget.limit,
     )
     choices = first.fit.candidate.recipe.choices if first.fit and first.fit.candidate else Choices(start="floats")
-    StoredRecipe(first.subject, name, max_error, first.fusions, options.approximate, choices).write(options.save_recipe)
+    ranges = {key: (float(low), float(high)) for key, (low, high) in (options.ranges or {}).items()}
+    settings = name, max_error, first.fusions, options.approximate
+    StoredRecipe(first.subject, *settings, choices, ranges, dict(options.state or {})).write(options.save_recipe)
     return builds

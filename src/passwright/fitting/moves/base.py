@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from passwright.fitting.fitter import Candidate, Fitter
-from passwright.measuring import policy
 from passwright.verification.diagnosis import ErrorSource
 
 
@@ -17,18 +16,21 @@ class Goal:
 
     max_error: float
     is_on_device: bool
-    samples: int
 
-    @property
-    def aim(self) -> float:
-        """The error that leaves a margin for the next input."""
-        evidence = min((self.samples - 1) / policy.MANY_SAMPLES, 1)
-        return self.max_error * (policy.AIM_OF_ONE + (policy.AIM_OF_MANY - policy.AIM_OF_ONE) * evidence)
+    def is_proven_by(self, candidate: Candidate) -> bool:
+        """Whether the next input is likely to meet the budget too."""
+        return candidate.measured.next_error <= self.max_error
 
-    @property
-    def widens_above(self) -> float:
-        """The error above which nodes go to float32. On a device that costs a partition, which no margin is worth."""
-        return self.max_error if self.is_on_device else self.aim
+    def aim_for(self, candidate: Candidate) -> float:
+        """The worst error at which a model like this one would be proven."""
+        error, next_error = candidate.error, candidate.measured.next_error
+        return self.max_error * (error / next_error if 0 < error < next_error < math.inf else 1)
+
+    def needs_wider(self, candidate: Candidate) -> bool:
+        """Whether nodes should go to float32. On a device that costs a partition, which no margin is worth."""
+        if self.is_on_device or not candidate.error:  # only more samples can prove a share that is already 0
+            return not self.is_met_by(candidate)
+        return not self.is_proven_by(candidate)
 
     def is_met_by(self, candidate: Candidate) -> bool:
         return candidate.error <= self.max_error
@@ -38,9 +40,9 @@ class Goal:
         if not self.is_met_by(candidate):
             return math.inf, candidate.error, candidate.measured.failure is not None
         (partitions, work_on_cpu, _), recipe = candidate.footprint, candidate.recipe
-        placement = candidate.error > self.widens_above, partitions, work_on_cpu, len(candidate.kept)
-        if candidate.error > self.aim:
-            return *placement, math.inf, candidate.error
+        placement = self.needs_wider(candidate), partitions, work_on_cpu, len(candidate.kept)
+        if not self.is_proven_by(candidate):
+            return *placement, math.inf, candidate.measured.next_error
         return *placement, recipe.layer_cost, recipe.choices.activation_bits or math.inf, candidate.error
 
 

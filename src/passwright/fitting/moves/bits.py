@@ -18,8 +18,8 @@ _MOST_TRIES = 6
 """Interpolation seldom needs more, and each is a conversion and a run of all cases."""
 _CLOSE_ENOUGH = 0.015
 """A saving below this share of the cost is not worth another try."""
-_LAYERS_SHARE, _AIM_BELOW = 0.8, 0.97
-"""The shares of the aim that the first guess and each later one are for. The first knows only the layers' errors."""
+_LAYERS_SHARE, _AIM_BELOW = 0.5, 0.97
+"""The shares of the budget that the first guess and each later one are for. The first knows only the layers' errors."""
 _UNEXPLAINED = 3
 """A device that errs this many times more than its stand-in has another fault than too few bits."""
 _NAMED = 8
@@ -84,7 +84,7 @@ def _at_8_bits(prepared: Candidate, integers: Integers) -> Candidate:
 
 
 class _AlongPath(Moves):
-    """Finds how far along the allocation's path the error meets the aim, by interpolating between measurements."""
+    """Finds the first step of the allocation's path that proves the budget, by interpolating between measurements."""
 
     def __init__(
         self,
@@ -102,11 +102,11 @@ class _AlongPath(Moves):
         self._tries_left, self._tried_8_bits = _MOST_TRIES, stand_in is not None
 
     def first_guess(self, prepared: Candidate) -> Candidate:
-        squares, wanted = self._allocation.squares, (_LAYERS_SHARE * self.goal.aim) ** 2
+        squares, wanted = self._allocation.squares, (_LAYERS_SHARE * self.testbed.budget.l2_limit) ** 2
         return self._at(next((step for step, each in enumerate(squares) if each <= wanted), len(squares) - 1), prepared)
 
     def after(self, current: Candidate) -> Iterator[Move]:
-        choices, aim = current.recipe.choices, self.goal.aim
+        choices, error, aim = current.recipe.choices, current.measured.next_error, self.goal.max_error
         if current.picked or current.measured.failure is not None:
             return
         step, layers = self._allocation.step_at(current.recipe.layer_cost), self._allocation.described(choices)
@@ -114,12 +114,12 @@ class _AlongPath(Moves):
         worst = sorted(layers, key=lambda each: -each.error)[:_NAMED]
         self.causes = [ErrorSource(e.op, (e.node,), e.error) for e in worst if e.error > current.error / 10]
         if choices.activation_bits is not None:
-            if self._stand_in is not None and current.error > aim:
+            if self._stand_in is not None and error > aim:
                 yield Move(self._at(step, current), lambda _: True)
             return
-        if self._stand_in and current.error > _UNEXPLAINED * max(self._stand_in.errors.get(step, 0), aim):
+        if self._stand_in and error > _UNEXPLAINED * max(self._stand_in.errors.get(step, 0), aim):
             return
-        self.errors[step] = current.error
+        self.errors[step] = error
         if self._tries_left and (following := self._next_step()) is not None:
             self._tries_left -= 1
             yield Move(self._at(following, current), lambda _: True)
@@ -129,7 +129,7 @@ class _AlongPath(Moves):
             self._tried_8_bits = True
             if self.errors.get(0, aim) < aim:
                 report_progress("trying 8-bit activations")
-                yield Move(self._at(0, current, activation_bits=8), lambda other: other.error <= aim)
+                yield Move(self._at(0, current, activation_bits=8), self.goal.is_proven_by)
 
     def _at(self, step: int, like: Candidate, activation_bits: int | None = None) -> Candidate:
         like = dataclasses.replace(
@@ -140,10 +140,12 @@ class _AlongPath(Moves):
     def _next_step(self) -> int | None:
         """Choose a step between the last that errs too much and the first after it that does not."""
         squares, costs = self._allocation.squares, self._allocation.costs
-        good = min((step for step, error in self.errors.items() if error <= self.goal.aim), default=len(squares))
+        good = min((step for step, error in self.errors.items() if error <= self.goal.max_error), default=len(squares))
         bad = max((step for step in self.errors if step < good), default=-1)
         if good < len(squares) and (self._stand_in or costs[good] - costs[bad + 1] <= _CLOSE_ENOUGH * costs[good]):
             return None
+        if self.testbed.budget.is_pooled:  # a share moves in jumps
+            return (bad + good) // 2 if good - bad > 1 else None
         # The squared error is about linear in the layers' own, so two measured steps give a line.
         known = [step for step in (bad, good) if step in self.errors]
         known = known if len(known) == 2 else sorted(self.errors, key=lambda step: abs(step - known[0]))[:2]
@@ -151,7 +153,9 @@ class _AlongPath(Moves):
         slope = (y - other[0][1]) / (x - other[0][0]) if other and other[0][0] != x else 0
         slope = slope if slope > 0 else y / (x or 1)
         between = range(bad + 1, good)
-        enough = [step for step in between if y + slope * (squares[step] - x) <= (_AIM_BELOW * self.goal.aim) ** 2]
+        enough = [
+            step for step in between if y + slope * (squares[step] - x) <= (_AIM_BELOW * self.goal.max_error) ** 2
+        ]
         if enough:
             return enough[0]
         return between[-1] if between and good == len(squares) else None

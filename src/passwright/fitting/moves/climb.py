@@ -53,11 +53,11 @@ class WiderOnStandIn(Moves):
     """Where rounding explains an emulator's error, make a whole climb on the quick stand-in, as one move."""
 
     def after(self, current: Candidate) -> Iterator[Move]:
-        is_wanted = self.testbed.source == "emulator" and current.error > self.goal.widens_above and not current.picked
+        is_wanted = self.testbed.source == "emulator" and self.goal.needs_wider(current) and not current.picked
         if not is_wanted or current.measured.failure is not None:
             return
         fitter = dataclasses.replace(self.fitter, testbed=self.testbed.quick)
-        if (start := fitter.measured(current)).error > self.goal.widens_above:
+        if self.goal.needs_wider(start := fitter.measured(current)):
             climb = Climb(fitter, self.goal, [Wider(fitter, self.goal)], start)
             best, self.causes = climb.run(), climb.causes
             if best is not start:

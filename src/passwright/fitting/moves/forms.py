@@ -48,8 +48,7 @@ class OtherForms(Moves):
         yield from self._against_refusals(current)
         if current.recipe.is_fixed_point and current.measured.estimate > _GAIN * current.error:
             return  # the grids explain the error, and another form would only have more of them
-        # An edge case has slack already, so it needs no margin.
-        if current.measured.errors[0].error > self.goal.aim or not self.goal.is_met_by(current):
+        if not self.goal.is_proven_by(current):
             yield from self._against_error(current)
 
     def _against_failure(self, current: Candidate) -> Iterator[Move]:
@@ -112,7 +111,7 @@ class OtherForms(Moves):
 
     def _erring_op_types(self, current: Candidate) -> list[str]:
         with self.fitter.attribution(current) as attribution:
-            if nodes := attribution.wrong_in_context(current.error, self.goal.aim):
+            if nodes := attribution.wrong_in_context(current.error, self.goal.aim_for(current)):
                 self.causes = [Share(current.error, nodes[:1]).named()]
             else:
                 shares = attribution.by_op_type()

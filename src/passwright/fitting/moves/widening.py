@@ -23,10 +23,10 @@ class WithoutRepairs(Moves):
 
     def after(self, current: Candidate) -> Iterator[Move]:
         worst, recipe = current.measured.worst, current.recipe
-        is_wanted = recipe.rounds and recipe.choices.repairs and current.error > self.goal.widens_above
+        is_wanted = recipe.rounds and recipe.choices.repairs and self.goal.needs_wider(current)
         if current.picked or worst is None or not is_wanted:
             return
-        if (error := self.testbed.error_unrounded(current.prepared.model, worst)) > self.goal.aim:
+        if (error := self.testbed.error_unrounded(current.prepared.model, worst)) > self.goal.aim_for(current):
             other = self.fitter.rewritten(recipe.choosing(repairs=False))
             if self.testbed.error_unrounded(other.prepared.model, worst) < error / 2:
                 yield Move(self.fitter.converted(self.fitter.scaled(other)), lambda _: True)
@@ -41,7 +41,7 @@ class Wider(Moves):
         self._tried_narrow: set[str] = set()
 
     def after(self, current: Candidate) -> Iterator[Move]:
-        if current.error > self.goal.widens_above:
+        if self.goal.needs_wider(current):
             yield from self._wider(current)
         else:
             yield from self._narrow_again(current)
@@ -57,9 +57,12 @@ class Wider(Moves):
             shares = [each for each in attribution.by_node(_NAMED << self._widenings // 2) if each.error]
         self.causes = self.causes or [share.named() for share in shares[:_NAMED]]
         self._widenings += 1
-        added = [name for name in _to_keep(shares, current.error, self.goal.aim) if name not in current.kept]
+        added = [
+            name for name in _to_keep(shares, current.error, self.goal.aim_for(current)) if name not in current.kept
+        ]
         picked = [*current.picked, *added]
-        most = max(_NAMED, len(current.prepared.model.graph) // 4) if self.goal.is_on_device else math.inf
+        count = len(current.prepared.model.graph)
+        most = min(max(_NAMED, count // 4), count - 1) if self.goal.is_on_device else math.inf
         if added and len(picked) <= most:
             report_progress(f"trying {len(picked)} nodes in float32")
             yield self._keeping(picked, current, lambda other: other.measured.failure is None)
@@ -68,12 +71,12 @@ class Wider(Moves):
         """Once within the budget, try to narrow each float32 node again. Only on the reference, where that is cheap."""
         if self.testbed.is_real or not 1 < len(current.picked) <= _MOST_NARROWED_AGAIN:
             return
-        allowed = max(current.error, self.goal.aim)
+        allowed = max(current.measured.next_error, self.goal.max_error)
         for name in reversed(current.picked):
             if name not in self._tried_narrow:
                 self._tried_narrow.add(name)
                 others = [each for each in current.picked if each != name]
-                yield self._keeping(others, current, lambda other: other.error <= allowed)
+                yield self._keeping(others, current, lambda other: other.measured.next_error <= allowed)
 
     def _keeping(self, picked: Sequence[str], like: Candidate, is_progress: Callable[[Candidate], bool]) -> Move:
         candidate = self.fitter.converted(like, in_float32=_with_moves_between(set(picked), like.prepared.model))
@@ -86,7 +89,7 @@ def _to_keep(shares: Sequence[Share], error: float, aim: float) -> list[str]:
         chosen = [share for share in shares if math.isinf(share.error)]
     else:
         squares = [share.error**2 for share in shares]
-        allowed = min(aim**2, sum(squares) * (aim / error) ** 2) if math.isfinite(error) else aim**2
+        allowed = min(aim**2, sum(squares) * (aim / error) ** 2) if 0 < error < math.inf else aim**2
         chosen = [share for at, share in enumerate(shares) if not at or sum(squares[at:]) > allowed]
     return [str(node.name) for share in chosen for node in share.nodes]
 

@@ -22,8 +22,6 @@ from passwright.onnx.precision.choices import IN_FLOATS, Choices
 from passwright.onnx.precision.integers.formats import Integers
 from passwright.verification.diagnosis import LayerFormat
 
-_SAMPLES = 3
-"""Each takes a run of the model for each layer and format, and ranking them needs no more."""
 _MOST_GROUPS = 128
 """Beyond so many layers, neighbours are measured together and share their error, which keeps the time linear."""
 WORST_ERROR = 1e3
@@ -99,23 +97,21 @@ def _hull(choices: list[Choice]) -> Iterator[Choice]:
 def _squared_errors(
     fitter: Fitter, prepared: Candidate, general: Integers, costs: Mapping[str, LayerCosts]
 ) -> dict[tuple[str, Integers | None], float]:
-    """Measure the error of each layer in each format, on a few held-out samples. Weights of 16 bits have none."""
+    """Measure the error of each layer in each format, on a few cases. Weights of 16 bits have none."""
     together: dict[tuple[int, Integers], list[tuple[str, Integers]]] = {}
     for place, (name, formats) in enumerate(costs.items()):
         for each in (each for each in formats if each and each.weight_bits < 16):
             together.setdefault((place * _MOST_GROUPS // len(costs), each), []).append((name, each))
-    testbed, cases, groups = fitter.testbed.quick, fitter.testbed.cases, list(together.values())
+    testbed, cases, groups = fitter.testbed.quick, fitter.testbed.cases.for_ranking(), list(together.values())
     assert general.calibration is not None
     squares: dict[tuple[str, Integers | None], float] = defaultdict(float)
-    numbers = (cases.held_out or range(cases.sample_count))[:_SAMPLES]
-    with testbed.load_on_cpu(switchboard(prepared.prepared.model, groups, general.calibration)) as (run, _):
-        for count, case in enumerate(map(cases.__getitem__, numbers)):
+    model = switchboard(prepared.prepared.model, groups, general.calibration)
+    with testbed.load_on_cpu(model, optimises=bool(general.kernels)) as (run, _):
+        for count, case in enumerate(cases):
             clean = case._replace(expected=run(case.feed | {CHOICE: np.array(-1)}))
             for number, group in enumerate(groups):
-                report_progress(
-                    "measuring each layer's error", count * len(groups) + number, len(numbers) * len(groups)
-                )
+                report_progress("measuring each layer's error", count * len(groups) + number, len(cases) * len(groups))
                 error = testbed.judge.distance(clean, run(case.feed | {CHOICE: np.array(number)}))
                 for choice in group:
-                    squares[choice] += min(error, WORST_ERROR) ** 2 / len(numbers) / len(group)
+                    squares[choice] += min(error, WORST_ERROR) ** 2 / len(cases) / len(group)
     return squares

@@ -13,10 +13,13 @@ from passwright.base.errors import InputError
 from passwright.base.interval import Interval
 from passwright.base.progress import report_progress, with_progress
 from passwright.base.spool import Spool
+from passwright.base.wording import counted, listed
 from passwright.measuring import policy
+from passwright.measuring.inputs.batches import has_dynamic_batch, is_batch, parts_of, row_count
 from passwright.measuring.inputs.edges import Edge, edge_feeds, mapped_onto, within
 from passwright.measuring.inputs.ranges import checked_ranges, input_ranges, require_ranges, typical_value
 from passwright.measuring.inputs.runs import Run, output_roles, runs_along, sampled_steps
+from passwright.measuring.inputs.variations import Variations
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Harness, InputSpec
 from passwright.verification.inputs.samples import Sample, Samples
@@ -26,25 +29,45 @@ from passwright.verification.sequences.scripts import OWN_STEPS, Script, scripts
 from passwright.verification.sequences.state import State
 from passwright.verification.tolerance import is_float
 
+HELD_OUT = "held out"
+"""The name of the group of the samples that calibration does not see."""
+_AMPLE = 32
+"""Batches are split until there are so many samples, so that some can be held out."""
+_RANKED_ON = 3
+"""Each case takes a run of the model for each layer and format, and ranking those needs no more."""
+
 
 class Case(NamedTuple):
     feed: Values
     expected: Values
     """What the original makes of the feed."""
     description: str
-    kind: Literal["sample", "step", "run", "edge"] = "sample"
-    """A "step" is one of a sequence, from the original's own state. In a "run", the state is the inexact model's."""
+    kind: Literal["sample", "step", "run", "variation", "made up", "edge"] = "sample"
+    """A "step" is one of a sequence, from the original's own state. In a "run", the state is the inexact model's.
+    What is "made up" may be unlike the user's inputs, so it only counts toward the bound on the next error."""
     is_faint: bool = False
     """Whether its outputs may be much smaller than a sample's."""
     is_held_out: bool = False
     """Whether it is kept from calibration, so that some error is measured on inputs that no choice has seen."""
     slack: float = 1
-    """How many times the budget its error may be."""
+    """For an input that no user brings, how many budgets it may err by before it counts as overflowed or clipped."""
+    variation: str = ""
 
     @property
     def is_edge(self) -> bool:
         """Whether its outputs may be unlike any sample's."""
         return self.kind in ("run", "edge")
+
+    @property
+    def is_sample(self) -> bool:
+        return self.kind in ("sample", "step")
+
+    @property
+    def group(self) -> str:
+        """The name that it shares with the cases that are drawn alike. An edge case has none."""
+        if self.is_sample:
+            return HELD_OUT if self.is_held_out else "sample"
+        return "" if self.kind == "edge" else self.variation or self.kind
 
 
 class Sequences(NamedTuple):
@@ -70,7 +93,7 @@ def script_count(*, is_fixed_point: bool) -> int:
 
 
 class Cases:
-    """First the samples, then the edge cases. They are read one at a time."""
+    """First the samples, then their variations, then the edge cases. They are read one at a time."""
 
     def __init__(
         self,
@@ -92,29 +115,28 @@ class Cases:
         self.runs: list[Run] = []
         self.held_out: list[int] = []
         """The numbers of the samples that calibration does not see."""
-        self._original, self._cases = original, Spool[Case]()
-        filled = (sample for sample in _distinct(samples) if any(map(np.size, sample.feed.values())) or not sample.feed)
+        self.notes: list[str] = []
+        self.variations: dict[str, None] = {}
+        """In words, the ways in which the samples were varied."""
+        self.holds_whole_ranges = edge_slack == 1
+        self._original, self._cases, self._for_ranking = original, Spool[Case](), [0]
         with original.load() as run:
-            for number, sample in enumerate(filled, 1):
-                feed = self._in_range(sample.feed)
-                expected = sample.expected if feed is sample.feed else self._outputs(run, feed)
-                if expected is not None:
-                    is_held_out = (len(self._cases) + 1) % policy.HELD_OUT_ONE_IN == 0
-                    self._add_sample(Case(feed, expected, f"sample {number}", is_held_out=is_held_out))
-            self.independent_count = len(self._cases)
+            self.is_batched = self.state is None and is_batch(samples[0], run)
+            """Whether each row along the first axis is a sample."""
+            self.independent_count = self._add_samples(samples, run)
             """How many samples there are, beside the later steps that were derived from them."""
-            if not self._cases:
-                raise InputError(
-                    "no sample holds a value within the ranges that the model runs on; pass other --inputs"
-                )
             if sequences is not None:
                 self._add_later_steps(sequences, run)
             self.sample_count = len(self._cases)
+            self._add_variations(run)
             for edge, feed in self._edge_feeds(has_corners):
                 report_progress(f"running the original on {edge.description}")
                 if (expected := self._outputs(run, feed)) is not None:
-                    case = Case(feed, expected, edge.description, "edge", edge.is_faint, edge.is_held_out, edge_slack)
-                    self._cases.append(case)
+                    slack = 1 if edge.is_ordinary else edge_slack
+                    self._cases.append(
+                        Case(feed, expected, edge.description, "edge", edge.is_faint, edge.is_held_out, slack)
+                    )
+                    self.variations |= {"silent": None} if edge.is_ordinary else {}
 
     def __len__(self) -> int:
         return len(self._cases)
@@ -135,9 +157,71 @@ class Cases:
             with model.load(watched_names(watch)) as executable:
                 for case in with_progress("observing each value", self, len(self)):
                     if not case.is_held_out:
-                        seeing = {each: watch[each] for each in watch if each.sees_edge_cases or not case.is_edge}
+                        seeing = {each: watch[each] for each in watch if each.sees_edge_cases or case.is_sample}
                         statistics = merged(statistics, executable.observe(case.feed, seeing)[1])
         return merged(statistics, {Ranges(): dict(self.ranges)})
+
+    def for_ranking(self) -> list[Case]:
+        """A few cases to compare choices on. None is held out, so those that are stay fit to vouch for the result."""
+        chosen = np.linspace(0, len(self._for_ranking) - 1, _RANKED_ON).round()
+        return [self[self._for_ranking[int(at)]] for at in dict.fromkeys(chosen)]
+
+    def _add_samples(self, samples: Samples, run: Executable) -> int:
+        """Add the samples, within the ranges. Returns their number, in which each row of a batch counts."""
+        parts = (
+            -(-_AMPLE // len(samples.ordinary)) if self.is_batched and has_dynamic_batch(self._original.inputs) else 1
+        )
+        count, clipped, refused = 0, list[str](), list[str]()
+        for number, sample in _distinct(samples):
+            feeds = list(parts_of(sample, parts)) if parts > 1 else [sample.feed]
+            for part, given in enumerate(feeds, 1):
+                name = f"sample {number}" if len(feeds) == 1 else f"part {part} of sample {number}"
+                if (feed := self._in_range(given)) is not given and self._are_typical:
+                    clipped.append(name)
+                expected = sample.expected if feed is sample.feed else self._outputs(run, feed)
+                if expected is None:
+                    refused.append(name)
+                    continue
+                is_held_out = (len(self._cases) + 1) % policy.HELD_OUT_ONE_IN == 0
+                self._add_sample(Case(feed, expected, name, is_held_out=is_held_out))
+                count += row_count(Sample(feed, expected)) if self.is_batched else 1
+        if not count:
+            raise InputError("no sample holds a value within the ranges that the model runs on; pass other --inputs")
+        if clipped:
+            self.notes.append(f"the stated ranges clip {counted(len(clipped), 'sample')}: {listed(clipped, 3)}")
+        if refused:
+            self.notes.append(f"left out {listed(refused, 3)}, which the original refuses within the stated ranges")
+        return count
+
+    def _add_variations(self, run: Executable) -> None:
+        """Vary the first sample, for calibration to see, and some that it does not see. With none, make some up."""
+        carried = {each.input.name for each in self.state.carried} if self.state else set()
+        if self.state is not None and (decoder := self.state.decoder) is not None:
+            carried |= {port.name for port in decoder.own_ports}
+        varying = Variations([spec for spec in self._original.inputs if spec.name not in carried], self.ranges)
+        order = dict.fromkeys([0, *self.held_out, *range(self.sample_count)])
+        bases = [self[number] for number in itertools.islice(order, policy.VARIED_SAMPLES)]
+        for number in range(0 if self.held_out else policy.MADE_UP):
+            feed = varying.made_up(self[number % self.sample_count].feed)
+            if (expected := self._outputs(run, feed)) is not None:
+                bases.append(
+                    Case(feed, expected, "a made-up input", "made up", is_held_out=number < policy.MADE_UP / 2)
+                )
+                self._cases.append(bases[-1])
+        for place, base in enumerate(bases[: policy.VARIED_SAMPLES]):
+            for name, attempts in varying.of(base.feed):
+                report_progress(f"running the original on {base.description}, {name}")
+                taken = ((feed, self._outputs(run, feed)) for feed in attempts)
+                feed, expected = next((pair for pair in taken if pair[1] is not None), ({}, None))
+                if expected is None:
+                    continue
+                self.variations[name] = None
+                if not place:
+                    self._for_ranking.append(len(self._cases))
+                case = Case(feed, expected, f"{base.description}, {name}", "variation", variation=name)
+                self._cases.append(
+                    case._replace(is_held_out=place > 0, kind="made up" if base.kind == "made up" else "variation")
+                )
 
     def _add_sample(self, case: Case) -> None:
         if case.is_held_out:
@@ -170,10 +254,7 @@ class Cases:
         for spec in (spec for spec in specs if spec.name in self.ranges and spec.name in feed):
             if (typical := typical_value(spec, first)) is not None and typical.shape == feed[spec.name].shape:
                 feed[spec.name] = typical
-        has_few = not self.held_out
-        return edge_feeds(
-            self._in_range(feed, clips=True), specs, self.ranges, has_few_samples=has_few, has_corners=has_corners
-        )
+        return edge_feeds(self._in_range(feed, clips=True), specs, self.ranges, has_corners=has_corners)
 
     def _in_range(self, feed: Values, *, clips: bool = False) -> Values:
         """Bring a feed into the ranges. It is returned itself if it needs no change."""
@@ -196,13 +277,14 @@ class Cases:
             return None
 
 
-def _distinct(samples: Samples) -> Iterator[Sample]:
-    """Leave out repeated samples, which might be held out and calibrated on at once."""
+def _distinct(samples: Samples) -> Iterator[tuple[int, Sample]]:
+    """Number the samples, and leave out empty ones and repeated ones, which might be held out and seen at once."""
     seen = set[bytes]()
-    for sample in samples.ordinary:
-        if (digest := hashlib.sha256(pickle.dumps(sorted(sample.feed.items()))).digest()) not in seen:
+    for number, sample in enumerate(samples.ordinary, 1):
+        digest = hashlib.sha256(pickle.dumps(sorted(sample.feed.items()))).digest()
+        if digest not in seen and (any(map(np.size, sample.feed.values())) or not sample.feed):
             seen.add(digest)
-            yield sample
+            yield number, sample
 
 
 def cases_for(
@@ -218,8 +300,9 @@ def cases_for(
 ) -> Cases:
     """Settle the ranges, and make the cases. With `needs_ranges`, an input whose range is unknown is refused.
 
-    Without `rounds`, only the ranges of integers matter. With `is_lenient`, the edge cases get some slack, unless the
-    user has stated the ranges. With `is_fixed_point`, the corners of stated ranges are cases too, as grids clip.
+    Without `rounds`, only the ranges of integers matter. With `is_lenient`, inputs that no user brings need only not
+    break the model, unless the user has stated the ranges. With `is_fixed_point`, the corners of stated ranges are
+    cases too, as grids clip.
     """
     fed = {name for sample in samples.ordinary for name in sample.feed} if samples.are_typical else set()
     specs = [spec for spec in original.inputs if spec.default is None or spec.name in fed or spec.name in given]
@@ -236,7 +319,7 @@ def cases_for(
         require_ranges(specs, ranges, has_samples=samples.are_typical)
     if not rounds:
         ranges = {spec.name: ranges[spec.name] for spec in specs if spec.name in ranges and spec.dtype.kind in "iu"}  # type: ignore[union-attr]
-    slack = policy.EDGE_SLACK if is_lenient and samples.are_typical and not given else 1
+    slack = policy.BROKEN_AT if is_lenient and samples.are_typical and not given else 1
     has_corners = is_fixed_point and bool(given)
     return Cases(original, samples, ranges, slack, has_corners=has_corners, sequences=sequences if rounds else None)
 

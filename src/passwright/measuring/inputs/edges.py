@@ -40,18 +40,19 @@ class Edge(NamedTuple):
     is_faint: bool = False
     """Whether its outputs may be much smaller than a sample's."""
     is_held_out: bool = False
+    is_ordinary: bool = False
+    """Whether users do bring such inputs."""
 
 
 def edge_feeds(
-    feed: Values, specs: Sequence[InputSpec], ranges: InputRanges, *, has_few_samples: bool, has_corners: bool
+    feed: Values, specs: Sequence[InputSpec], ranges: InputRanges, *, has_corners: bool
 ) -> Iterator[tuple[Edge, Values]]:
-    """Each edge that changes the feed, with the changed feed. If no sample can be held out, one is made up.
+    """Yield each edge that changes the feed, with the changed feed.
 
     The corners of the ranges are unlike any data, and make the values inside a model the largest.
     """
-    roles = {spec.name: role for spec in specs if np.size(feed.get(spec.name, ())) and (role := _role(spec, ranges))}
-    rng = np.random.default_rng(0)
-    for edge in (*_edges(rng, has_few_samples), *(_corners(rng) if has_corners else ())):
+    roles, rng = roles_in(feed, specs, ranges), np.random.default_rng(0)
+    for edge in (*_edges(rng), *(_corners(rng) if has_corners else ())):
         changed = {
             name: within(edge.changes[role](feed[name].astype(np.float64), ranges.get(name, UNIT)), feed[name].dtype)
             for name, role in roles.items()
@@ -59,6 +60,11 @@ def edge_feeds(
         }
         if not all(np.array_equal(array, feed[name]) for name, array in changed.items()):
             yield edge, feed | changed
+
+
+def roles_in(feed: Values, specs: Sequence[InputSpec], ranges: InputRanges) -> dict[str, InputRole]:
+    """The role of each input that can be varied."""
+    return {spec.name: role for spec in specs if np.size(feed.get(spec.name, ())) and (role := _role(spec, ranges))}
 
 
 def within(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
@@ -95,7 +101,7 @@ def _role(spec: InputSpec, ranges: InputRanges) -> InputRole | None:
     return InputRole.SIGNAL if spec.dtype.itemsize == 1 else InputRole.COUNT
 
 
-def _edges(rng: np.random.Generator, has_few_samples: bool) -> Iterator[Edge]:
+def _edges(rng: np.random.Generator) -> Iterator[Edge]:
     def anywhere(values: np.ndarray, allowed: Interval) -> np.ndarray:
         drawn = np.asarray(rng.uniform(*allowed, values.shape))
         drawn.flat[-1] = allowed.high
@@ -107,19 +113,14 @@ def _edges(rng: np.random.Generator, has_few_samples: bool) -> Iterator[Edge]:
     def from_the_end(values: np.ndarray, allowed: Interval) -> np.ndarray:
         return np.asarray(np.maximum(values - allowed.high - 1, allowed.low))
 
-    def flipped(values: np.ndarray, _: Interval) -> np.ndarray:
-        return np.flip(values)
-
     def silent(values: np.ndarray, allowed: Interval) -> np.ndarray:
         return np.zeros_like(values) if allowed.low <= 0 <= allowed.high else values
 
     def quiet(values: np.ndarray, allowed: Interval) -> np.ndarray:
         return values / _QUIETER if allowed.low <= 0 <= allowed.high else values
 
-    if has_few_samples:
-        yield Edge("the sample in reverse", {InputRole.SIGNAL: flipped, InputRole.INDEX: flipped}, is_held_out=True)
     yield Edge(
-        "the whole width of each range",
+        "values across each whole range",
         {
             InputRole.SIGNAL: _stretched,
             InputRole.COUNT: anywhere,
@@ -145,9 +146,9 @@ def _edges(rng: np.random.Generator, has_few_samples: bool) -> Iterator[Edge]:
         },
     )
     # What is left of a value in silence is an epsilon or its reciprocal, and no scale should follow that.
-    yield Edge("silence", {InputRole.SIGNAL: silent}, is_faint=True, is_held_out=True)
-    yield Edge("a quiet input", {InputRole.SIGNAL: quiet}, is_faint=True)
-    yield Edge("padding on the left", {InputRole.MASK: lambda mask, _: np.flip(_padded(mask))})
+    yield Edge("silence", {InputRole.SIGNAL: silent}, is_faint=True, is_held_out=True, is_ordinary=True)
+    yield Edge("a very quiet input", {InputRole.SIGNAL: quiet}, is_faint=True)
+    yield Edge("a mask that closes the first tokens", {InputRole.MASK: lambda mask, _: np.flip(_padded(mask))})
     yield Edge("a row that is all padding", {InputRole.MASK: lambda mask, _: _with_closed_row(mask)})
     for name, fill in _FILLS.items():
         yield Edge(f"a row that is closed by {name}", {InputRole.ADDITIVE_MASK: _closing_with(fill)})

@@ -16,6 +16,7 @@ from passwright.base.wording import nearest
 from passwright.passes.base import Pass
 from passwright.passes.rules import Rule
 from passwright.planning.chips import Chip, chip_named, read_chips
+from passwright.planning.support import Verdict
 from passwright.planning.view import Op
 
 _OPTIONS = """backend_path backend_type device_id disable_file_mapped_weights dump_json_qnn_graph
@@ -88,6 +89,12 @@ class Qnn(Accelerator):
             options |= named[0].options
         self._runtime = OnnxRuntime(plugin.EP_NAME, library=plugin.get_library_path(), **options)
         super().__init__(_Compiler(self._runtime, plugin.__version__), named[0] if named else own_chip(self._runtime))
+
+    def check(self, op: Op) -> Verdict:
+        is_conversion = op.type in ("Cast", "DequantizeLinear", "QuantizeLinear")
+        if self.chip.skips_roundings and not is_conversion and (reason := self.why_refused(op)):
+            return Verdict(False, reason)
+        return super().check(op)
 
     def why_refused(self, op: Op) -> str | None:
         has_floats = any(each and "float" in (each.dtype or "") for each in (*op.inputs, *op.outputs))

@@ -16,7 +16,11 @@ from passwright.passes.base import Pass
 from passwright.verification.observers import Observer, Statistics, Watch
 
 _STRENGTHS = (0.3, 0.5, 0.7)
+"""The shares of the unevenness that may move into the weights. SmoothQuant found the middle one best on most models."""
 _ROOMS = (3, 12)
+"""How many times larger than on the samples an edge case may leave a value. Less costs the weights more."""
+_TELLING_ROWS = 8
+"""Fewer numbers than this say nothing of how large their channel may get."""
 _WORTH_A_MUL = 0.6
 """A Mul of its own must leave no more than this share of the squared error."""
 _FAINTEST, _WIDEST = 0.2, 32
@@ -98,7 +102,9 @@ class EqualiseChannels(Pass):
 
         weight_peaks = _floored(np.max([each.max(0) / (each.max() or 1) for each in matrices], axis=0))
         choices = [
-            _moderate(_floored(sizes) ** strength / weight_peaks ** (1 - strength))
+            _moderate(
+                _floored(sizes, max(_FAINTEST, _TELLING_ROWS / seen.rows)) ** strength / weight_peaks ** (1 - strength)
+            )
             for sizes in (seen.peaks, np.sqrt(squares))
             for strength in _STRENGTHS
         ]
@@ -111,8 +117,8 @@ class EqualiseChannels(Pass):
         return choices[int(np.argmin(shares))], min(shares) if np.isfinite(shares).all() else 1
 
 
-def _floored(sizes: np.ndarray) -> np.ndarray:
-    return np.asarray(sizes + _FAINTEST * (sizes.mean() or 1))
+def _floored(sizes: np.ndarray, share: float = _FAINTEST) -> np.ndarray:
+    return np.asarray(sizes + share * (sizes.mean() or 1))
 
 
 def _moderate(factors: np.ndarray) -> np.ndarray:

@@ -87,6 +87,8 @@ class ChannelSizes(NamedTuple):
     squares: np.ndarray
     """Their means, summed over the runs."""
     runs: int
+    rows: int
+    """How many numbers each channel has shown."""
 
 
 @dataclass(frozen=True)
@@ -99,11 +101,12 @@ class Channels(Observer):
     def measure(self, array: np.ndarray) -> ChannelSizes:
         others = tuple(at for at in range(array.ndim) if at != self.axis % array.ndim)
         count = max(array.size // max(array.shape[self.axis], 1), 1)
-        return ChannelSizes(np.abs(array).max(others, initial=0), np.square(array).sum(others, np.float64) / count, 1)
+        squares = np.square(array).sum(others, np.float64) / count
+        return ChannelSizes(np.abs(array).max(others, initial=0), squares, 1, count)
 
     def merge(self, first: ChannelSizes, second: ChannelSizes) -> ChannelSizes:
         peaks = np.maximum(first.peaks, second.peaks)
-        return ChannelSizes(peaks, first.squares + second.squares, first.runs + second.runs)
+        return ChannelSizes(peaks, first.squares + second.squares, first.runs + second.runs, first.rows + second.rows)
 
 
 @dataclass(frozen=True)
