@@ -49,9 +49,9 @@ def made(model, folder, batch=1, job=pw.optimize, **options):
     return job(model, output=folder / "m.onnx", **options)
 
 
-def generated(path, ids, cuts=(0, 6, 7, ROOM), backend="onnxruntime"):
-    sequence = pw.Runner(path, backend, check=False).sequence()
-    feeds = ({"ids": ids[:, start:end], "encoded": ENCODED[: len(ids)]} for start, end in itertools.pairwise(cuts))
+def generated(path, ids, cuts=(0, 6, 7, ROOM), **others):
+    sequence = pw.Runner(path, check=False).sequence()
+    feeds = ({"ids": ids[:, start:end], **others} for start, end in itertools.pairwise(cuts))
     return np.concatenate([sequence(feed)["logits"] for feed in feeds], 1)
 
 
@@ -59,8 +59,8 @@ def generated(path, ids, cuts=(0, 6, 7, ROOM), backend="onnxruntime"):
 @pytest.mark.parametrize(("kind", "batch"), [*((kind, 2) for kind in KINDS), ("merged", 1)])
 def test_each_kind_of_export_gives_the_same_tokens_until_its_cache_is_full(kind, batch, tmp_path):
     result = made(model := KINDS[kind](), tmp_path, batch)
-    ids = TOKENS[:batch, :ROOM]
-    assert worst_step(logits_by_hand(model, ids), generated(tmp_path / "m.onnx", ids)) < 1e-4
+    ids, others = TOKENS[:batch, :ROOM], {"encoded": ENCODED[:batch]} if kind == "merged" else {}
+    assert worst_step(logits_by_hand(model, ids), generated(tmp_path / "m.onnx", ids, **others)) < 1e-4
     assert (result.verification.outcome, result.prefill.verification.outcome) == ("equal", "equal")
     for name in ("m.onnx", "m.prefill.onnx"):
         assert all(isinstance(dim, int) for each in session(tmp_path / name).get_inputs() for dim in each.shape)
@@ -178,12 +178,21 @@ def test_a_sequence_refuses_what_it_cannot_take_and_goes_on(tmp_path):
         ([], "at least one new token"),
         ([1, 10**6], "can't run"),
         ({"ids": [[1]], "keys": 0}, "keeps 'keys' by itself"),
+        ({"ids": [[1]], "seem": [[0]]}, "'seem' is no input of the model; did you mean 'seen'"),
+        ({"ids": [[1]], "padding": [[0]]}, "'padding' is no input of the model.*give it as 'seen'"),
+        ({"ids": [[1]], "seen": [[1]], "positions": [[0]]}, "'positions' is no input"),
         ({"ids": [[1]], "seen": [[1, 1]]}, "'seen' must cover the same 1 by 1"),
     ]:
         with pytest.raises(pw.InputError, match=cause):
             sequence(bad)
     assert worst_step(logits_by_hand(model, TOKENS[:1, :ROOM])[:, 9:], sequence(TOKENS[0, 9:ROOM])["logits"]) < 1e-4
     assert (sequence.length, sequence.capacity) == (ROOM, ROOM)
+
+
+def test_what_a_tokenizer_adds_is_left_out_once_every_input_is_given():
+    ids, sequence = TOKENS[:1, :3], pw.Runner(model := from_torch(dynamo=False), check=False).sequence()
+    got = sequence({"ids": ids, "seen": np.ones_like(ids), "token_type_ids": 0 * ids})["logits"]
+    assert worst_step(logits_by_hand(model, ids), got) < 1e-4
 
 
 def test_the_prefill_graph_of_another_build_is_not_used(tmp_path):

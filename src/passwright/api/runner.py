@@ -112,7 +112,9 @@ class Runner:
             raise InputError("no output of the model is seen to continue an input; name them, as state={'OUT': 'IN'}")
         if isinstance(self._engine, RayStages):
             return sequences.Sequence(self._engine.stepper(found))
-        return sequences.Sequence(sequences.stepper_for(found, self._engine), self._prefill)
+        if isinstance(self._engine, LocalStages):
+            return sequences.Sequence(sequences.stepper_for(found, self._engine, self._engine.manifest.inputs))
+        return sequences.Sequence(_stepper(found, self._engine), self._prefill)
 
     @functools.cached_property
     def _prefill(self) -> sequences.Stepper | None:
@@ -121,7 +123,7 @@ class Runner:
         harness, own = harness_for(prefill_path(self._path)), self._engine.state({})
         if (state := harness.state({})) is None or own is None or own.pair is None or state.pair != own.pair:
             return None  # it is left from another build
-        return sequences.stepper_for(state, Engine(harness, self._settings))
+        return _stepper(state, Engine(harness, self._settings))
 
     def close(self) -> None:
         """End its threads, its actors and any private cluster."""
@@ -146,6 +148,10 @@ class Runner:
     def faults(self) -> list[Fault]:
         """The nodes that a runtime accepted and then got wrong."""
         return self._engine.faults
+
+
+def _stepper(state: State, engine: Engine) -> sequences.Stepper:
+    return sequences.stepper_for(state, engine, [spec.name for spec in engine.harness.inputs])
 
 
 def engine_of(runner: Runner) -> Engine | LocalStages | RayStages:

@@ -1,12 +1,13 @@
 """One sequence of calls to a model with state."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from passwright.base.errors import InputError
+from passwright.base.wording import listed, suggestion
 from passwright.verification.executable import Values
 from passwright.verification.inputs.sample_files import read_sample
 from passwright.verification.sequences.state import Decoder, Past, State
@@ -18,14 +19,16 @@ class Stepper(NamedTuple):
     state: State
     step: Callable[[Past, Values], tuple[Values, Past]]
     """From the past and the new inputs, to the outputs and the next past."""
+    inputs: Collection[str]
+    """The names of all the model's inputs."""
 
 
-def stepper_for(state: State, run: Callable[[Values], Values]) -> Stepper:
+def stepper_for(state: State, run: Callable[[Values], Values], inputs: Collection[str]) -> Stepper:
     def step(past: Past, new: Values) -> tuple[Values, Past]:
         outputs = run(state.feed(past, new))
         return outputs, state.after(past, new, outputs)
 
-    return Stepper(state, step)
+    return Stepper(state, step, inputs)
 
 
 class Sequence:
@@ -78,7 +81,25 @@ class Sequence:
         own |= {port.name for port in (*decoder.positions, decoder.switch) if port} if decoder else set()
         if clashes := sorted(own.intersection(inputs)):
             raise InputError(f"the sequence keeps '{clashes[0]}' by itself; leave it out")
+        self._refuse_misnamed(inputs, own)
         return {name: np.array(np.asarray(each)) for name, each in inputs.items()}  # the caller may fill them again
+
+    def _refuse_misnamed(self, given: Collection[str], own: Collection[str]) -> None:
+        """Refuse a name that may be meant for an input, which would silently be filled in or keep its last value.
+
+        Other extras, such as a tokenizer adds, are harmless.
+        """
+        known = dict.fromkeys([*self._model.inputs, *(self._prefill.inputs if self._prefill else ())])
+        absent = [name for name in known if name not in given]
+        left_out = [name for name in absent if name not in own]
+        for name in given:
+            if name in known:
+                continue
+            if hint := suggestion(name, absent):
+                raise InputError(f"'{name}' is no input of the model{hint}")
+            if left_out:
+                names = listed([f"'{each}'" for each in left_out], 4)
+                raise InputError(f"'{name}' is no input of the model; leave it out, or give it as {names}")
 
     def _decode(self, decoder: Decoder, given: Values) -> tuple[Values, Past]:
         past, results, rows = self._past, list[Values](), self._per_token_inputs().intersection(given)

@@ -111,7 +111,7 @@ class RayStages(SplitModel):
                     actor.forget.remote(sequence)
 
         held = {each.input.name for own in owned for each in own.carried}
-        return Stepper(state, HeldSequence(state, held, self.feed, call, forget))
+        return Stepper(state, HeldSequence(state, held, self.feed, call, forget), self.manifest.inputs)
 
     def _check_is_open(self) -> None:
         if not self.close.alive:

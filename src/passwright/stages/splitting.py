@@ -63,6 +63,9 @@ class _Splitter:
         self._nodes = self._cutter.running_order()
         made = {value for node in self._nodes for value in node.outputs}
         self._passed_on = [value for value in dict.fromkeys(model.graph.outputs) if value not in made]
+        read = {*self._cutter.inputs(self._nodes), *self._passed_on}
+        self._unread = [value for value in model.graph.inputs if value not in read and not value.is_initializer()]
+        """The first stage declares these inputs, or nothing would tell their types, which a sequence needs."""
 
     def groups(self, limit: int | None, count: int | None, timer: Timer | None) -> list[list[ir.Node]]:
         if not self._nodes:
@@ -95,6 +98,8 @@ class _Splitter:
         inside = set(nodes)
         wanted = {*self.model.graph.outputs, *self._cutter.inputs([n for n in self._nodes if n not in inside])}
         stage = self._cutter.cut(nodes, [*(v for node in nodes for v in node.outputs if v in wanted), *passed_on])
+        if nodes[0] is self._nodes[0]:
+            stage.graph.inputs.extend(ir.Value(name=v.name, type=v.type, shape=v.shape) for v in self._unread)
         report_progress(f"writing {path.name}")
         writer.write(stage, path)
         size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
@@ -109,6 +114,8 @@ class _Splitter:
         loads: list[balancing.Load] = []
         for node in self._nodes:
             values = [*reads(node), *node.outputs]
+            if node is self._nodes[0]:
+                values += self._unread
             if node is self._nodes[-1]:
                 values += self._passed_on
             load: dict[Hashable, int] = {None: header, node: ir.serde.serialize_node(node).ByteSize() + _FRAMING}
