@@ -11,10 +11,12 @@ from passwright.base.errors import InputError
 from passwright.onnx.analysis.facts import Facts, static
 from passwright.onnx.analysis.flows import downstream, reads_only_sizes
 from passwright.onnx.analysis.inference import facts_about
+from passwright.onnx.decoders.from_sizes import FactsAt, LengthFollowers
 from passwright.onnx.decoders.fused_attention import closing
+from passwright.onnx.decoders.key_positions import key_tables, look_up_keys
 from passwright.onnx.decoders.metadata import state_of, write_state
 from passwright.onnx.decoders.opening import is_idle
-from passwright.onnx.decoders.positions import FactsAt, look_up, position_tables
+from passwright.onnx.decoders.positions import look_up, position_tables
 from passwright.onnx.decoders.roles import Roles, port_of, roles_in, with_named_pairs
 from passwright.onnx.editing.interface import STATE
 from passwright.onnx.graph.copying import copy_model
@@ -32,6 +34,8 @@ from passwright.verification.sequences.scripts import Script
 from passwright.verification.sequences.state import Decoder, State, positions_for
 
 _PICK_ENTRIES = ("Gather", "Slice", "Split")
+_KEYS_FOLLOW_POSITIONS = "passwright.keys_follow_positions"
+"""The key, in `Model.meta`, of whether a mask or a bias that counted the cache's entries now reads the positions."""
 
 
 def decoder_roles(model: ir.Model, sample: Values | None, pairs: Mapping[str, str]) -> Roles:
@@ -84,7 +88,9 @@ class StaticCache(Edit):
         facts_at = functools.cache(functools.partial(self._facts_at, model, state))
         softmaxes = _attention_in(roles, facts_at, self.width)
         batch = len(self.sample[decoder.tokens[0].name])
-        tables = position_tables(facts_at, decoder.positions, self.capacity, self.width, batch)
+        followers = LengthFollowers(facts_at, decoder, batch)
+        tables = position_tables(followers, self.capacity, self.width)
+        over_keys = key_tables(followers, self.capacity, self.width)
         per_token = _per_token_outputs(state, facts_at, self.width)
 
         self._facts_at(model, state, self.capacity - self.width, self.width)
@@ -96,7 +102,9 @@ class StaticCache(Edit):
         positions = values[own.name] if own else _new_input("position_ids", editor)
         mask = values[decoder.mask.name] if decoder.mask else _new_input("attention_mask", editor)
         positions.shape, mask.shape = ir.Shape([batch, self.width]), ir.Shape([batch, self.capacity])
-        look_up(tables, positions, (batch, self.width), editor, editor.facts)
+        look_up(tables, positions, (batch, self.width), editor)
+        look_up_keys(over_keys, positions, mask, (batch, self.width), editor)
+        model.meta[_KEYS_FOLLOW_POSITIONS] = bool(over_keys)
         if not roles.is_masked:
             for node in softmaxes:
                 self._mask(node, mask, batch, editor)
@@ -117,8 +125,13 @@ class StaticCache(Edit):
         roles = decoder_roles(copy_model(trial.before.model), self.sample, self.pairs)
         after = state_of(trial.after.model, {})
         assert after is not None
-        before = roles.state, trial.run_before
-        for expected, actual in stepwise_comparisons(self.script, before, (after, trial.run_after), roles.is_masked):
+        assert roles.state.decoder is not None
+        has_own_positions = any(len(port.dims) == 2 for port in roles.state.decoder.positions)
+        counts_padding = not has_own_positions or trial.after.model.meta[_KEYS_FOLLOW_POSITIONS]
+        original, fixed = (roles.state, trial.run_before), (after, trial.run_after)
+        for expected, actual in stepwise_comparisons(
+            self.script, original, fixed, takes_padding=roles.is_masked, counts_padding=counts_padding
+        ):
             yield Comparison(expected, actual)
 
     def _settle_outputs(self, model: ir.Model, state: State) -> None:

@@ -148,7 +148,10 @@ class State:
         return frozenset(each.input.name for each in self.carried if each.axis is not None or each.is_kept)
 
     def feed(self, past: Past, new: Values) -> Values:
-        """The inputs of the next call. Too few tokens for a static model are padded at the end."""
+        """Make the inputs of the next call. Too few tokens for a static model are filled up at the end.
+
+        The mask leaves those open: no earlier token sees them, and a model may take all padding to be on the left.
+        """
         feed = dict(new)
         if (decoder := self.decoder) is not None:
             is_open = self._with_new(past, new)
@@ -157,7 +160,7 @@ class State:
             if spare:
                 for name in (port.name for port in decoder.tokens):
                     feed[name] = np.concatenate([new[name], new[name][:, -1:].repeat(spare, 1)], 1)
-            feed |= decoder.bookkeeping(np.pad(is_open, [(0, 0), (0, spare)]), count + spare)
+            feed |= decoder.bookkeeping(np.pad(is_open, [(0, 0), (0, spare)], constant_values=True), count + spare)
         return feed | {each.input.name: each.fed(self._held(each, past, new)) for each in self.carried}
 
     def start(self, new: Values) -> Values:
