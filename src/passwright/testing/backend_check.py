@@ -26,13 +26,15 @@ from passwright.running.bisect_faults import FaultFinder
 from passwright.running.engine import handover_for, harness_for
 from passwright.running.faults import Record
 from passwright.testing.backend_report import BackendReport, FailedProbe, NodeKind
-from passwright.testing.probes.probe import Probe, ValueKind, chains_of, variants_of
+from passwright.testing.probes.probe import Probe, ValueKind, chains_of, settings_of, variants_of
 from passwright.verification.harness import Harness, Members
 from passwright.verification.tolerance import Tolerance
 
 _PROBES = {"onnx": "passwright.testing.probes.for_onnx", "fx": "passwright.testing.probes.for_torch"}
 _DRAWS_FOR_EACH_GRAPH = 20
 _LARGE_INTEGER = 2**40
+_CALLS = 2
+"""Only a second call, on other inputs, shows a backend that keeps something from the first."""
 
 
 def check_backend(
@@ -47,9 +49,10 @@ def check_backend(
 ) -> BackendReport:
     """Find the ops that a backend or an ExecuTorch partitioner claims, but refuses, crashes on or miscomputes.
 
-    Each of some 70 common ops, or each of `ops`, is tried at ranks 0 to 5 and in eight dtypes. Then come `graphs` short
-    chains of the ops that passed. The inputs are ordinary values, edge values and, with `non_finite`, NaNs and
-    infinities. Values that the backend rules out, by `loses_nans` or `exact_integers`, are not tried.
+    Each of some 70 common ops, or each of `ops`, is tried at ranks 0 to 5 and in eight dtypes, and with each of its
+    attributes changed. Then come `graphs` short chains of the ops that passed. The inputs are ordinary values, edge
+    values and, with `non_finite`, NaNs and infinities. Each compiled probe is called twice, on different inputs.
+    Values that the backend rules out, by `loses_nans` or `exact_integers`, are not tried.
     Reproducers go into the folder `reproducer`, or else without their inputs into the cache.
     By default, `ir` is "fx" for a backend that takes PyTorch's nodes, and "onnx" for any other.
     """
@@ -69,6 +72,7 @@ def check_backend(
     try:
         for op in as_names(ops) or sorted(probes.OPS):
             valid = list(filter(probes.is_valid, variants_of(op)))
+            valid += settings_of(op, probes.SETTINGS.get(op, ()), probes.is_valid)
             trial.run(valid, probes.side_by_side(valid))
         sound = [probe.ops[0] for probe in trial.passed if probe == Probe(probe.ops)]
         drawn = itertools.islice(chains_of(sound, random.Random(seed)), _DRAWS_FOR_EACH_GRAPH * graphs)
@@ -97,9 +101,12 @@ class _Trial:
         handover.view.will_be_tried = True
         plan = make_plan(handover.view, Target([self.device]))
         claimed = {node for segment in plan.placement.segments if segment.backend for node in segment.members}
-        feeds = {kind: handover.harness.arguments(whole.feed(self._feed(probes, kind))) for kind in self.kinds}
+        feeds = {
+            kind: [handover.harness.arguments(whole.feed(self._feed(probes, kind))) for _ in range(_CALLS)]
+            for kind in self.kinds
+        }
         for probe, members in zip(probes, _nodes_behind_outputs(handover.harness)):
-            if not members or not _reference_runs(members, handover, list(feeds.values())):
+            if not members or not _reference_runs(members, handover, list(itertools.chain(*feeds.values()))):
                 continue
             self.tried += 1
             if not claimed.issuperset(members):
@@ -114,11 +121,11 @@ class _Trial:
         return {f"{name}{at}": array for at, each in enumerate(operands) for name, array in each.items()}
 
     def _findings(
-        self, probe: Probe, members: Members, handover: Handover, feeds: dict[ValueKind, dict[str, Any]]
+        self, probe: Probe, members: Members, handover: Handover, feeds: dict[ValueKind, list[dict[str, Any]]]
     ) -> Iterator[FailedProbe]:
         tolerance = self.runtime.tolerance or Tolerance()
-        for kind, feed in feeds.items():
-            finder = FaultFinder(handover, [feed], threads=1)
+        for kind, calls in feeds.items():
+            finder = FaultFinder(handover, calls, threads=1)
             for failing in finder.find([[node] for node in members], self.runtime, tolerance):
                 record = Record(handover, self.runtime, tolerance, self.reproducer, fresh=True)
                 record.add_fault(failing, finder.feeds(failing.window))

@@ -17,7 +17,7 @@ class FailedProbe(NamedTuple):
     """A probe that the backend claims, and then refuses, crashes on or miscomputes."""
 
     probe: Probe
-    """Its `ops`, `dtype` and `rank`."""
+    """Its `ops`, `dtype`, `rank` and `setting`."""
     values: ValueKind
     """The first kind of input on which it failed: "ordinary", "edge" or "non-finite"."""
     fault: Fault
@@ -55,8 +55,14 @@ class BackendReport:
         return "\n  ".join([headline, *map(str, self.findings)])
 
     def write_table(self, path: StrPath) -> None:
-        """Write a TOML support table of the single ops that passed. Each dtype gets the ranks that float32 has."""
-        singles = [(probe, nodes[0]) for probe, nodes in self.passed.items() if len(probe.ops) == len(nodes) == 1]
+        """Write a TOML support table of the single ops that passed. Each dtype gets the ranks that float32 has.
+
+        An op that fails only once an attribute is changed is left out, as the table would allow every attribute.
+        """
+        failed = [each.probe for each in self.findings if each.probe.setting]
+        unsound = {probe.ops for probe in failed if probe._replace(setting="") in self.passed}
+        usual = {probe: nodes for probe, nodes in self.passed.items() if not probe.setting and probe.ops not in unsound}
+        singles = [(probe, nodes[0]) for probe, nodes in usual.items() if len(probe.ops) == len(nodes) == 1]
         if not singles:
             raise InputError(f"{self.backend} got no op right, so there is nothing to put in a table")
         ranks: dict[tuple[str, tuple[str, ...]], set[int]] = {}

@@ -15,7 +15,17 @@ _UNARY = "Abs Atan Ceil Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRe
 _MORE_UNARY = "Relu Round Sigmoid Sign Sin Softmax Softplus Sqrt Tanh Transpose GlobalAveragePool"
 _BINARY = "Add And Div Equal Greater Less Max Min Mul Or Sub"
 _WINDOW: dict[str, object] = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}
-_INTEGERS = {"last": [-1], "flat": [-1, 2], "one": [1], "three": [3], "margins": [1, 2], "picks": [3, -1, 0, 2]}
+_INTEGERS: dict[str, object] = {
+    "axis": -1,
+    "channel": 1,
+    "flat": [-1, 2],
+    "last": [-1],
+    "margins": [1, 2],
+    "minus_two": [-2],
+    "one": [1],
+    "picks": [3, -1, 0, 2],
+    "three": [3],
+}
 
 OPS: dict[str, tuple[str, dict[str, object]]] = {
     **{op: ("x", {}) for op in (*_UNARY.split(), *_MORE_UNARY.split())},
@@ -47,7 +57,57 @@ OPS: dict[str, tuple[str, dict[str, object]]] = {
 """The operands and the attributes of each op."""
 
 
+def _with(operands: str = "", **attributes: object) -> tuple[str, tuple[str, dict[str, object]]]:
+    """Name and describe a setting: other operands, if any, and the attributes that change. None removes one."""
+    words = [f"{name}={value}" for name, value in attributes.items() if value is not None]
+    return ", ".join(words) or f"the operands {operands}", (operands, attributes)
+
+
+_WINDOWS = [
+    _with(strides=[2, 1]),
+    _with(strides=[1, 2]),
+    _with(pads=[0, 1, 2, 0]),
+    _with(dilations=[1, 2]),
+    *(_with(auto_pad=side, pads=None, strides=[2, 2]) for side in ("SAME_UPPER", "SAME_LOWER")),
+]
+_POOLS = [*_WINDOWS, _with(kernel_shape=[2, 3]), _with(ceil_mode=1, strides=[2, 2])]
+_REDUCING = [_with(keepdims=0), _with("x one"), _with("x")]
+_SETTINGS = {
+    **{op: [_with(axis=1), _with(axis=2)] for op in ("Concat", "LogSoftmax", "Softmax")},
+    **{op: [_with(alpha=0.3)] for op in ("Elu", "LeakyRelu")},
+    **{f"Reduce{op}": [*_REDUCING, _with("x", noop_with_empty_axes=1)] for op in ("Max", "Mean", "Min", "Sum")},
+    "ArgMax": [_with(axis=1), _with(keepdims=0), _with(select_last_index=1)],
+    "AveragePool": [*_POOLS, _with(count_include_pad=1)],
+    "BatchNormalization": [_with(epsilon=0.5)],
+    "Cast": [_with(to=int(ir.DataType.BOOL))],
+    "Conv": [*_WINDOWS, _with("x halved vector", group=2), _with("x kernel")],
+    "ConvTranspose": [
+        *_WINDOWS,
+        _with("x halved vector", group=2),
+        _with(output_padding=[1, 0], strides=[2, 2]),
+        _with(output_shape=[6, 8], pads=None, strides=[2, 2]),
+    ],
+    "CumSum": [_with(exclusive=1), _with(reverse=1), _with("x channel")],
+    "Gather": [_with(axis=1)],
+    "Gelu": [_with(approximate="tanh")],
+    "Gemm": [_with(alpha=0.5), _with(beta=0.5), _with("x plane vector", transA=1), _with(transB=1)],
+    "HardSigmoid": [_with(alpha=0.3), _with(beta=0.3)],
+    "LayerNormalization": [_with("x plane plane", axis=-2), _with(epsilon=0.5)],
+    "MaxPool": _POOLS,
+    "Mod": [_with(fmod=0)],
+    "Pad": [*(_with(mode=mode) for mode in ("edge", "reflect", "wrap")), _with("x margins high one")],
+    "ReduceL2": _REDUCING,
+    "Slice": [_with("x one three one"), _with("x three one last minus_two")],
+    "Transpose": [_with(perm=[0, 2, 3, 1]), _with(perm=[0, 1, 3, 2])],
+    "Unsqueeze": [_with("x one")],
+}
+SETTINGS = {op: dict(settings) for op, settings in _SETTINGS.items()}
+"""For each op, by name, the settings that move each of its attributes off the default."""
+
+
 def is_valid(probe: Probe) -> bool:
+    if probe.setting == "fmod=0" and "float" in probe.dtype:  # the standard forbids it, but inference does not check
+        return False
     try:
         onnx.shape_inference.infer_shapes(ir.to_proto(side_by_side([probe])), check_type=True, strict_mode=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
@@ -64,7 +124,7 @@ def side_by_side(probes: Sequence[Probe]) -> ir.Model:
         values = {name: ir.val(f"{name}{number}", dtype, probe.shape) for name, dtype in dtypes.items()}
         graph.inputs.extend(values.values())
         for step, op in enumerate(probe.ops):
-            operands, attributes = OPS[op]
+            operands, attributes = _form(op, probe.setting)
             for name in set(operands.split()) - values.keys():
                 values[name] = ir.val(f"{name}{number}", const_value=weights.from_array(_constant(name, probe)))
                 graph.initializers.add(values[name])
@@ -78,9 +138,17 @@ def side_by_side(probes: Sequence[Probe]) -> ir.Model:
     return model
 
 
+def _form(op: str, setting: str) -> tuple[str, dict[str, object]]:
+    operands, attributes = OPS[op]
+    if not setting:
+        return operands, attributes
+    others, changes = SETTINGS[op][setting]
+    return others or operands, {name: value for name, value in (attributes | changes).items() if value is not None}
+
+
 def _constant(name: str, probe: Probe) -> np.ndarray:
     if name in WEIGHT_SHAPES:
         return probe.weight(name)
     if name in ("low", "high"):
         return np.array(2 if name == "high" else 0, probe.dtype)
-    return np.array(-1 if name == "axis" else _INTEGERS[name])
+    return np.array(_INTEGERS[name])

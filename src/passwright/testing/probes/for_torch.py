@@ -48,6 +48,62 @@ OPS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _with(function: Callable[..., Any], operands: str = "x", **usual: object) -> Callable[..., dict[str, Any]]:
+    """Return a maker of settings. It takes a dict of keywords for each, and gives the calls by their names."""
+
+    def call(keywords: dict[str, Any]) -> Callable[..., Any]:
+        def run(held: nn.Module, x: torch.Tensor, y: torch.Tensor, mask: torch.Tensor) -> Any:
+            known = {"x": x, "y": y, "both": [x, y], **dict(held.named_parameters())}
+            return function(*(known[name] for name in operands.split()), **(usual | keywords))
+
+        return run
+
+    return lambda *settings: {", ".join(f"{k}={v}" for k, v in each.items()): call(each) for each in settings}
+
+
+_STEPS = ({"stride": (2, 1)}, {"stride": (1, 2)}, {"padding": (0, 1)})
+_DILATED = {"dilation": (1, 2)}
+_POOLS = (*_STEPS, {"kernel_size": (2, 3)}, {"ceil_mode": True, "stride": 2})
+_POOL: dict[str, Any] = {"kernel_size": 3, "stride": 1, "padding": 1}
+
+SETTINGS: dict[str, dict[str, Callable[..., Any]]] = {
+    **{op: _with(getattr(torch, op), "x y")({"alpha": 2}) for op in ("add", "sub")},
+    **{
+        op: _with(getattr(torch, op))({"dim": 1}, {"dim": 2})
+        for op in ("cumsum", "log_softmax", "softmax", "unsqueeze")
+    },
+    **{
+        op: _with(getattr(torch, op), dim=-1, keepdim=True)({"dim": 1}, {"keepdim": False})
+        for op in ("amax", "amin", "argmax", "mean", "sum")
+    },
+    "avg_pool2d": _with(functional.avg_pool2d, **_POOL)(*_POOLS, {"count_include_pad": False}, {"divisor_override": 2}),
+    "batch_norm": _with(functional.batch_norm, "x vector vector vector vector")({"eps": 0.5}),
+    "cat": _with(torch.cat, "both")({"dim": 1}, {"dim": 2}),
+    "clamp": _with(torch.clamp)({"min": -1}, {"max": 1}),
+    "conv2d": _with(functional.conv2d, "x kernel vector", padding=1)(*_STEPS, _DILATED)
+    | _with(functional.conv2d, "x halved vector")({"groups": 2}),
+    "conv_transpose2d": _with(functional.conv_transpose2d, "x kernel vector", padding=1)(
+        *_STEPS, _DILATED, {"output_padding": (1, 0), "stride": 2}
+    )
+    | _with(functional.conv_transpose2d, "x halved vector")({"groups": 2}),
+    "div": _with(torch.div, "x y")({"rounding_mode": "floor"}, {"rounding_mode": "trunc"}),
+    "elu": _with(functional.elu)({"alpha": 0.3}),
+    "gelu": _with(functional.gelu)({"approximate": "tanh"}),
+    "hardtanh": _with(functional.hardtanh)({"min_val": -2.0}, {"max_val": 2.0}),
+    "layer_norm": _with(functional.layer_norm, normalized_shape=[4])({"normalized_shape": [3, 4]}, {"eps": 0.5}),
+    "leaky_relu": _with(functional.leaky_relu)({"negative_slope": 0.3}),
+    "max_pool2d": _with(functional.max_pool2d, **_POOL)(*_POOLS, _DILATED),
+    "pad": _with(functional.pad, pad=[1, 2, 2, 1])(
+        {"value": 2.0}, {"mode": "reflect"}, {"mode": "replicate"}, {"mode": "circular"}
+    ),
+    "pow": _with(torch.pow)({"exponent": 3}),
+    "slice": _with(torch.ops.aten.slice, dim=-1, start=1, end=4)({"dim": 1}, {"step": 2}),
+    "softplus": _with(functional.softplus)({"beta": 2.0}, {"threshold": 1.0}),
+    "transpose": _with(torch.transpose)({"dim0": 1, "dim1": 3}),
+}
+"""For each op, by name, the calls that move each of its arguments off the default."""
+
+
 def is_valid(probe: Probe) -> bool:
     try:
         _Probing(probe)(**_examples(probe))
@@ -65,13 +121,13 @@ def side_by_side(probes: Sequence[Probe]) -> ExportedProgram:
 class _Probing(nn.Module):
     def __init__(self, probe: Probe) -> None:
         super().__init__()
-        self.ops = probe.ops
+        self.calls = [SETTINGS[op][probe.setting] if probe.setting else OPS[op] for op in probe.ops]
         for name in WEIGHT_SHAPES:
             self.register_parameter(name, nn.Parameter(torch.from_numpy(probe.weight(name)), requires_grad=False))
 
     def forward(self, x: torch.Tensor, y: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        for op in self.ops:
-            x = OPS[op](self, x, y, mask)
+        for call in self.calls:
+            x = call(self, x, y, mask)
         return x
 
 
