@@ -88,7 +88,8 @@ class Baseline:
         del self._original
         if self._draws_shifted and harness.keeps_random_state():
             self._run_again()
-        self.untested += [each.description for each in self._unreached()]
+        unentered = harness.unentered_bodies(self.samples.feeds()) if self.samples else []
+        self.untested += dict.fromkeys([*unentered, *(each.description for each in self._unreached())])
 
     def drop_empty_inputs(self) -> bool:
         """Leave out the feeds that were emptied on purpose. Returns whether there were any."""

@@ -123,6 +123,10 @@ class Harness(ABC):
         """Those that computed values are held against."""
         return []
 
+    def unentered_bodies(self, feeds: Iterable[Values]) -> list[str]:
+        """Describe the branches and the bodies of loops, at any depth, that none of these feeds enters."""
+        return []
+
     def sizes_follow_values(self) -> bool:
         """Whether some size depends on the values of the inputs, so that large ones might exhaust memory."""
         return False

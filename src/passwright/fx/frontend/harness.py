@@ -21,6 +21,7 @@ from passwright.fx.analysis.inputs import Inputs
 from passwright.fx.analysis.thresholds import thresholds_in
 from passwright.fx.analysis.view import FxView
 from passwright.fx.frontend.branches import Choices, branches_of, taking, unforced_branches
+from passwright.fx.frontend.entered_bodies import unentered_bodies
 from passwright.fx.frontend.interpreter import (
     Interceptor,
     interpret,
@@ -99,6 +100,9 @@ class FxHarness(Harness):
         found = branches_of(self.original.program)
         effects = Effects(self.original.program) if found else None
         return {} if effects is None or effects.has_writes or effects.program.written_back() else found
+
+    def unentered_bodies(self, feeds: Iterable[Values]) -> list[str]:
+        return unentered_bodies(self.program, map(self.signature.arguments, feeds), self.branches.values())
 
     def sizes_follow_values(self) -> bool:
         sizes = (value_of(node) for node in self.program.graph.nodes)

@@ -21,6 +21,7 @@ from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.inputs import KEEP_VALUES, input_specs, thresholds_in
 from passwright.onnx.analysis.quantised import zero_point_of
 from passwright.onnx.analysis.view import PARTITION_DOMAIN, OnnxView
+from passwright.onnx.frontend.body_counts import counting_entries, has_control_flow
 from passwright.onnx.frontend.narrow_floats import (
     NARROW_FLOATS,
     mentioned_dtypes,
@@ -94,6 +95,20 @@ class OnnxHarness(Harness):
 
     def thresholds(self) -> list[Threshold]:
         return list(thresholds_in(self.view.facts))
+
+    def unentered_bodies(self, feeds: Iterable[Values]) -> list[str]:
+        if not has_control_flow(self.model):
+            return []
+        counting, left = counting_entries(self.model)
+        if not left:
+            return []
+        # If the counting fails, the bodies that are left are not known to be entered.
+        with contextlib.suppress(Exception), self.rewritten(counting).load() as run:
+            for counts in map(run, feeds):
+                left = {name: body for name, body in left.items() if not counts[name]}
+                if not left:
+                    break
+        return list(left.values())
 
     def sizes_follow_values(self) -> bool:
         return any(spec.sets_sizes and spec.dtype and is_float(spec.dtype) for spec in self.inputs)
