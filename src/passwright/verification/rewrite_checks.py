@@ -15,6 +15,7 @@ from passwright.passes.dialect import Dialect
 from passwright.passes.instrument import Instrument, Step, StopRun
 from passwright.passes.pipeline import Pipeline, run_pipeline
 from passwright.verification.blame import Finding
+from passwright.verification.large_values import on_large_values
 from passwright.verification.verdict import Culprit
 from passwright.verification.verifier import Verifier
 
@@ -70,7 +71,7 @@ class RewriteChecks:
                     alone.baseline.drop_empty_inputs()
                 verdict = alone.judge(after)
                 if verdict and not is_built_in(step.owner):
-                    alone, verdict = alone.at_edges_of(after) or (alone, verdict)
+                    alone, verdict = alone.at_edges_of(after) or on_large_values(alone, after) or (alone, verdict)
             if verdict.outcome == "inconclusive":
                 self.untested.append(_described(step))
             elif verdict.outcome == "different":

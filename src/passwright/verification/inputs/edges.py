@@ -1,6 +1,7 @@
 """Variations of a feed that aim at what random inputs miss: thresholds, closed masks, and dimensions of one name."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,10 +42,26 @@ def with_closed_masks(feed: Values, specs: Sequence[InputSpec]) -> Iterator[Valu
 
 def scaled(feed: Values, specs: Sequence[InputSpec], factor: float) -> Iterator[Values]:
     """A feed with all floats multiplied, which carries through most layers to the thresholds behind them."""
+    return _with_floats(feed, specs, lambda array: array * np.float32(factor))
+
+
+def beyond(feed: Values, specs: Sequence[InputSpec], least: float) -> Iterator[Values]:
+    """Yield feeds in which no float is smaller than `least`: with their own signs, all positive, and all negative."""
+
+    def magnitudes(array: np.ndarray) -> Any:
+        return (np.abs(array) + 1) * np.float32(least)
+
+    yield from _with_floats(feed, specs, lambda array: np.where(array < 0, -1, 1) * magnitudes(array))
+    yield from _with_floats(feed, specs, magnitudes)
+    yield from _with_floats(feed, specs, lambda array: -magnitudes(array))
+
+
+def _with_floats(feed: Values, specs: Sequence[InputSpec], change: Callable[[np.ndarray], Any]) -> Iterator[Values]:
+    """Yield the feed with all floats but masks changed, if it has any and they stay finite."""
     floats = (spec for spec in specs if spec.dtype and is_float(spec.dtype))
     names = [spec.name for spec in floats if spec.name in feed and not is_mask(spec)]
     with np.errstate(all="ignore"):
-        changed = {name: np.asarray(feed[name] * np.float32(factor)).astype(feed[name].dtype) for name in names}
+        changed = {name: np.asarray(change(feed[name])).astype(feed[name].dtype) for name in names}
     if changed and all(np.isfinite(array).all() for array in changed.values()):
         yield feed | changed
 
