@@ -75,6 +75,7 @@ def test_the_cache_holds_a_reproducer_without_the_users_inputs(cache_folder):
         ("int64", "y = ReduceSum(x)", [2**24 + 1, 2**28 + 3]),
         ("int32", "n = Neg(x) a = Abs(n) s = Sign(a) t = Add(s, s) y = Mod(a, t)", [2**24 + 1, 2**28 + 3]),
         ("int64", "f = Cast<to = 1>(x) p = Mul(f, f) y = Cast<to = 7>(p)", [3, 2**20]),
+        ("int64", "c = Constant<value_int = 33554434>() y = Mod(c, x)", [3, 5]),
         ("float", "y = Relu(x)", [np.nan, 1]),
         ("float", "l = Log(x) y = Relu(l)", [-1, 1]),
     ],
@@ -239,3 +240,34 @@ def test_inputs_that_openvino_must_copy_outlive_the_call():
     assert_right(
         pw.Runner(proto, "openvino", check=False), proto, {"a": np.asfortranarray(X), "b": np.asfortranarray(-X)}
     )
+
+
+LOG_OF_POSITIVES = "z = Greater(x, zero) l = Log(x) r = Relu(l)"
+NORM = "p = Mul(x, x) m = ReduceMean(p) e = Add(m, one) s = Sqrt(e) n = Div(x, s)"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "body", "ordinary", "wrong"),
+    [
+        ("float", f"{LOG_OF_POSITIVES} y = Where(z, r, x)", [-1, 0], [np.nan, 1]),
+        ("float", f"{LOG_OF_POSITIVES} i = Cast<to=7>(l) k = Cast<to=7>(z) y = Where(z, i, k)", [-1, 0], [np.nan, 1]),
+        ("float", f"{LOG_OF_POSITIVES} w = Where(z, r, x) y = Add(w, r)", [3, 1], [-1, 1]),
+        ("float", f"{LOG_OF_POSITIVES} y = Where(z, x, r)", [3, 1], [-1, 1]),
+        ("float", "n = IsNaN(x) c = Where(n, one, x) l = Log(c) y = Relu(l)", [np.nan, 2], [-1, 2]),
+        ("float", f"{NORM} y = Relu(n)", [0, 0], [np.inf, 2]),
+        ("int64", "s = Less(x, one) p = Mul(x, x) y = Where(s, p, x)", [2**20, -3], [-(2**20), 3]),
+        ("int64", "a = Add(x, one) y = Equal(a, x)", [-7, 7], [2**25, 3]),
+        ("int32", "m = ReduceMin(x) y = Greater(x, m)", [-7, 7], [2**25 + 1, 2**25]),
+        ("int32", "y = Max(x, one)", [-7, 7], [2**25 + 1, 3]),
+        ("uint8", "y = Add(x, x)", [0, 127], [200, 3]),
+        ("uint8", "y = Sub(x, one)", [1, 255], [0, 3]),
+    ],
+)
+def test_a_guard_trips_only_on_a_value_that_is_used(dtype, body, ordinary, wrong, caplog):
+    source = model(f"g({dtype}[2] x) => (y) <{dtype} zero = {{0}}, {dtype} one = {{1}}> {{ {body} }}")
+    runner, kind = pw.Runner(source, "openvino"), dtype.replace("float", "float32")
+    for values in ([1, 2], ordinary):
+        assert_right(runner, source, {"x": np.array(values, kind)})
+    assert not runner.faults and "stood in" not in caplog.text
+    assert_right(runner, source, {"x": np.array(wrong, kind)})
+    assert "stood in" in caplog.text

@@ -151,3 +151,21 @@ def test_the_command_runs_a_pt2_file(tmp_path, monkeypatch):
     np.savez("feed.npz", input=X.numpy())
     assert execute(["run", "model.pt2", "--inputs", "feed.npz", "-o", "out.npz"]) == 0
     np.testing.assert_allclose(np.load("out.npz")["output"], model(X).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (lambda x: (x.sum(), x.prod(), x**3), torch.int64),
+        (lambda x: (x.sum(dtype=torch.int32), x**3), torch.int32),
+        (lambda x: (x.div(-3, rounding_mode="floor"), x.div(x % 5 + 1, rounding_mode="trunc")), torch.int64),
+    ],
+)
+@torch.no_grad()
+def test_later_integers_are_exact(function, dtype, caplog):
+    fast, _ = compiled(function)
+    for each in ([1, 2, 3], [-700, 90, 5]):
+        torch.testing.assert_close(fast(x := torch.tensor(each, dtype=dtype)), function(x), rtol=0, atol=0)
+    assert "stood in" not in caplog.text
+    for each in ([2**30 + 1, 2**30 + 7, -(2**27) - 1], [torch.iinfo(dtype).max - 9, 3, -1]):
+        torch.testing.assert_close(fast(x := torch.tensor(each, dtype=dtype)), function(x), rtol=0, atol=0)

@@ -24,8 +24,8 @@ class Handover:
 
     most_trials = 1000
     """How many trials may go into finding the faults of one partition. If it still fails, it is given up whole."""
-    export_loses_nans = False
-    """Whether a maximum in the piece may lose a NaN that the model's own would keep."""
+    is_exported = False
+    """Whether a piece stands for nodes of another IR, which keep NaNs and large integers that its own may lose."""
 
     def __init__(self, harness: Harness) -> None:
         self.harness, self.view = harness, harness.view
@@ -51,10 +51,7 @@ class Handover:
         """
         model = self.piece(members, feed)
         guards = Guards(
-            model,
-            in_extremes=self.export_loses_nans,
-            anywhere=runtime.loses_nans,
-            exact_integers=runtime.exact_integers,
+            model, is_exported=self.is_exported, loses_nans=runtime.loses_nans, exact_integers=runtime.exact_integers
         )
         with on_disk(model, threads) as piece:
             compiled = guards.around(runtime.compile(piece))

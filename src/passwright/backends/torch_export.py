@@ -77,6 +77,8 @@ def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
             node.target = _attention
         elif node.op == "call_function" and f"aten.{_CPU_ATTENTION}" in names_of(node)[1]:
             node.target = _cpu_attention  # what torch.compile has made of it
+        elif node.op == "call_function" and _divides_integers(node):
+            node.target = _integer_quotient
     module.recompile()
     program = exported_like(module, inputs)
     with _quietly(), torch.no_grad():
@@ -109,6 +111,18 @@ def _zeroed(result: Any, attn_mask: Any) -> Any:
         return result
     visible = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
     return torch.where(visible.any(-1, keepdim=True), result, 0)
+
+
+def _divides_integers(node: Node) -> bool:
+    is_division = "aten.div" in names_of(node)[1] and node.kwargs.keys() == {"rounding_mode"}
+    return is_division and isinstance(value := value_of(node), torch.Tensor) and not value.is_floating_point()
+
+
+def _integer_quotient(dividend: Any, divisor: Any, *, rounding_mode: str) -> Any:
+    """Divide integers exactly, where the exporter would divide them in float32."""
+    if rounding_mode == "trunc":
+        dividend = dividend - torch.fmod(dividend, divisor)
+    return torch.floor_divide(dividend, divisor)
 
 
 def _example(value: Any) -> Any:

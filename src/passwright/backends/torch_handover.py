@@ -35,7 +35,7 @@ _EXPORTS: weakref.WeakKeyDictionary[GraphModule, dict[tuple[int, ...], ir.Model]
 class TorchHandover(Handover):
     harness: FxHarness
     most_trials = 48  # each takes an export or a compilation
-    export_loses_nans = True
+    is_exported = True
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
