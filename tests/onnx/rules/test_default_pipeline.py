@@ -272,3 +272,15 @@ def test_a_division_that_would_trap_is_not_folded():
     model = """(int64[1] x) => (y) <int64[1] low = {-9223372036854775808}, int64[1] k = {-1}> {
         d = Div(low, k) y = Add(x, d) }"""
     assert_unchanged("default", model)
+
+
+@pytest.mark.parametrize(
+    ("target", "later"),
+    [("k, rest", {"z": (0,)}), ("k, m", {"z": (0,)}), ("m, rest", {"x": (4, 0)})],
+)
+def test_a_computed_reshape_target_of_zero_still_copies_a_size(target, later):
+    model = parse_model(f"""(float[N,M] x, float[K] z) => (s) <int64[1] rest = {{-1}}> {{
+        k = Shape(z) m = Shape<start=1>(x) t = Concat<axis=0>({target}) y = Reshape(x, t) s = Shape(y) }}""")
+    seen = {"x": normal(4, 3), "z": normal(4)}
+    made = pw.optimize(model, inputs=seen).model
+    assert_same_results(model, made, seen, seen | {name: normal(*shape) for name, shape in later.items()})

@@ -22,7 +22,7 @@ from passwright.onnx.analysis.arguments import (
     slices,
     static_slice,
 )
-from passwright.onnx.analysis.facts import MAX_ELEMENTS, TRACKED, Fact, Facts, axes_in
+from passwright.onnx.analysis.facts import MAX_ELEMENTS, NON_EMPTY, TRACKED, Fact, Facts, axes_in
 from passwright.onnx.analysis.schema_inference import infer_by_onnx
 from passwright.onnx.analysis.shape_values import elements_of
 from passwright.onnx.analysis.sizes import Dim, Size
@@ -162,7 +162,7 @@ def _reshape(node: ir.Node, facts: Facts) -> Dims:
     for axis, entry in enumerate(facts.elements(shape)):
         if entry == 0 and not attribute(node, "allowzero", 0):
             dims.append(given[axis] if given else None)
-        elif isinstance(entry, int) or _is_plain_size(entry, facts):
+        elif isinstance(entry, int) or (_is_plain_size(entry, facts) and not _may_copy(node, axis, facts)):
             dims.append(entry)
         else:
             dims.append(entry if attribute(node, "allowzero", 0) and sizes.least(entry) >= 0 else None)
@@ -179,6 +179,32 @@ def _is_plain_size(entry: Size, facts: Facts) -> bool:
         factor > 0 and all(sizes.of_atom(atom) in facts.origins for atom in monomial)
         for monomial, factor in entry.terms.items()
     )
+
+
+def _may_copy(reshape: ir.Node, axis: int, facts: Facts) -> bool:
+    """Whether a computed entry of the target may be 0, and the Reshape then succeeds with another size there."""
+    x, shape = reshape.inputs
+    assert x is not None
+    given, entries = facts[x].dims, facts.elements(shape)
+    entry = entries[axis]
+    if attribute(reshape, "allowzero", 0) or sizes.least(entry) > 0 or facts.model.meta.get(NON_EMPTY):
+        return False
+    if given is None:
+        return True
+    if axis >= len(given) or _is_zero_with(given[axis], entry):
+        return False
+    # An empty tensor can't be given a shape of positive sizes, unless a -1 becomes the 0.
+    return -1 in entries or not _is_zero_with(sizes.product(given), entry)
+
+
+def _is_zero_with(dim: Dim, other: Dim) -> bool:
+    """Whether it is certain to be 0 whenever the other is."""
+    if isinstance(dim, int) or isinstance(other, int):
+        return dim == 0
+    if len(other.terms) > 1:
+        return sizes.divided(dim, other) is not None
+    (atoms,) = other.terms
+    return all(set(atoms) <= set(monomial) for monomial in dim.terms)
 
 
 def _open_dims(shape: ir.Value | None, facts: Facts) -> Dims:
