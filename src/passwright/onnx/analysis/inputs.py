@@ -15,7 +15,9 @@ from passwright.verification.harness import InputSpec, Threshold
 from passwright.verification.inputs.landmarks import LARGEST_BOUND, Line, landmarks, line_with_constant
 
 KEEP_VALUES = RESHAPES | {"Cast", "Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
-_LOOKUPS = ("Gather", "GatherElements", "ScatterElements", "GatherBlockQuantized")
+_LOOKUPS_BY_TUPLES = ("GatherND", "ScatterND")
+_LOOKUPS = ("Gather", "GatherBlockQuantized", "GatherElements", "Scatter", "ScatterElements", *_LOOKUPS_BY_TUPLES)
+"""All the standard's ops whose second input holds places in their first."""
 _KEEP_EXTREMES = frozenset(
     ("Abs", "Clip", "Gather", "LeakyRelu", "Max", "MaxPool", "Min", "Pad", "ReduceMax", "ReduceMin", "Relu")
 )
@@ -38,7 +40,7 @@ def input_specs(facts: Facts) -> list[InputSpec]:
         kind, dims, _ = facts[value]
         is_integer = kind and kind.is_integer() and default is None
         tables, is_mask = _roles(value, facts) if is_integer else ([], False)
-        bounds = [_UNKNOWN_TABLE if size is None else size for size in tables]
+        bounds = [_UNKNOWN_TABLE if size is None else size for axes in tables for size in axes]
         is_real = kind is not None and kind.is_floating_point()
         specs.append(
             InputSpec(
@@ -57,9 +59,9 @@ def input_specs(facts: Facts) -> list[InputSpec]:
     return specs
 
 
-def _roles(start: ir.Value, facts: Facts) -> tuple[list[int | None], bool]:
-    """The sizes of the tables that an input indexes, and whether it is used as truth values."""
-    bounds, is_mask, seen = list[int | None](), False, {start}
+def _roles(start: ir.Value, facts: Facts) -> tuple[list[list[int | None]], bool]:
+    """The sizes of the axes that an input indexes in each table, and whether it is used as truth values."""
+    lookups, is_mask, seen = list[ir.Node](), False, {start}
     pending = [start]
     while pending and len(seen) < _WIDEST_SEARCH:
         for node, position in pending.pop().uses():
@@ -68,21 +70,45 @@ def _roles(start: ir.Value, facts: Facts) -> tuple[list[int | None], bool]:
                 onward = function.inputs[position : position + 1]
             elif node.op_type in _LOOKUPS and position == 0:
                 onward = node.outputs
-            elif node.op_type in _LOOKUPS and position == 1 and (table := node.inputs[0]) is not None:
-                dims, axis = facts[table].dims or table.shape or (), attribute(node, "axis", 0)
-                size = dims[axis] if -len(dims) <= axis < len(dims) else None
-                bounds.append(size if isinstance(size, int) else None)
+            elif node.op_type in _LOOKUPS and position == 1:
+                lookups.append(node)
             elif node.op_type == "Cast" and (to := node.attributes.get("to")) and to.value == ir.DataType.BOOL:
                 is_mask, onward = True, ()
             pending += [value for value in onward if value not in seen]
             seen.update(onward)
-    return bounds, is_mask
+    return [_indexed_sizes(node, seen, facts) for node in lookups], is_mask
 
 
-def _indices(tables: list[int | None]) -> Interval | None:
-    """A negative index counts from the end."""
-    known = [size for size in tables if size is not None]
-    return Interval(-min(known), min(known) - 1) if known else None
+def _indexed_sizes(lookup: ir.Node, holders: set[ir.Value], facts: Facts) -> list[int | None]:
+    """Find the sizes of the axes that a lookup indexes by an input, whose elements are in the `holders`."""
+    table, indices = lookup.inputs[:2]
+    assert table is not None and indices is not None
+    dims, axes = facts[table].dims or table.shape or (), [attribute(lookup, "axis", 0)]
+    if lookup.op_type in _LOOKUPS_BY_TUPLES:
+        axes = [attribute(lookup, "batch_dims", 0) + column for column in _columns_from(indices, holders, facts)]
+    found = [dims[axis] if -len(dims) <= axis < len(dims) else None for axis in axes]
+    return [size if isinstance(size, int) else None for size in found] or [None]
+
+
+def _columns_from(tuples: ir.Value, holders: set[ir.Value], facts: Facts) -> list[int]:
+    """Find the places along the last axis that come from the holders. Empty if that axis has no fixed size."""
+    parts, maker = [tuples], tuples.producer()
+    last = len(facts[tuples].dims or ()) - 1
+    if maker and is_standard(maker, "Concat") and attribute(maker, "axis") in (-1, last):
+        parts = [part for part in maker.inputs if part is not None]
+    is_held: list[bool] = []
+    for part in parts:
+        dims = facts[part].dims
+        if not dims or not isinstance(dims[-1], int):
+            return []
+        is_held += [part in holders] * dims[-1]
+    return [column for column, held in enumerate(is_held) if held]
+
+
+def _indices(tables: list[list[int | None]]) -> Interval | None:
+    """A negative index counts from the end. Of a tuple of them, each may reach the end of its own axis."""
+    known = [[size for size in axes if size is not None] for axes in tables if None not in axes]
+    return Interval(-min(map(min, known)), min(map(max, known)) - 1) if known else None
 
 
 def _classes(start: ir.Value, facts: Facts) -> Interval | None:
