@@ -1,6 +1,7 @@
 """The commands' flags, made from the options that `api/options.py` declares."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -64,7 +65,12 @@ def _values(context: click.Context, parameter: click.Parameter, given: tuple[str
     def number(word: str) -> float:
         if word.lower() in ("false", "true"):
             return word.lower() == "true"
-        return int(word) if _NUMBER.fullmatch(word.lstrip("+-")) else float(word)
+        if _NUMBER.fullmatch(word.lstrip("+-")):
+            return int(word)
+        digits, value = word.lower().partition("e")[0], float(word)
+        if re.search("[1-9]", digits) and abs(value) in (0, math.inf):
+            raise click.BadParameter(f"no float can hold {word}")
+        return value
 
     try:
         pairs = _pairs(context, parameter, given).items()

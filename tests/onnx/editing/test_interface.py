@@ -94,3 +94,19 @@ def test_a_model_with_custom_ops_is_verified_with_their_library(tmp_path, capsys
     assert command(capsys, *words).json["verification"]["outcome"] == "inconclusive"
     assert command(capsys, *words, "--custom-ops", library).json["verification"]["outcome"] == "equal"
     assert command(capsys, "verify", model, out, "--custom-ops", library).status == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "constant"),
+    [("float16", 70_000), ("float16", [1, 1e-9]), ("float", -1e39), ("float", 1j), ("int64", 10**30), ("uint8", -1)],
+)
+def test_a_constant_that_its_dtype_cannot_hold_is_refused(dtype, constant):
+    model = parse_model(f"({dtype}[2] x, {dtype}[2] c) => (y) {{ y = Add(x, c) }}")
+    with pytest.raises(pw.PasswrightError, match="can't hold"):
+        pw.optimize(model, set_inputs={"c": constant})
+
+
+def test_a_constant_may_be_rounded_or_infinite():
+    model = parse_model("(float16[2] x, float16[2] c) => (y) { y = Add(x, c) }")
+    made = pw.optimize(model, set_inputs={"c": [0.1, -np.inf]}).model
+    np.testing.assert_array_equal(run(made, {"x": np.zeros(2, np.float16)})[0], np.float16([0.1, -np.inf]))

@@ -67,14 +67,25 @@ class SetInputs(Edit):
         given = np.asarray(self.values[str(value.name)])
         if not isinstance(value.type, ir.TensorType) or value.dtype not in ARRAY_DTYPES:
             raise InputError(f"'{value.name}' is of type {value.type}, which can't be set")
-        try:
-            with np.errstate(all="ignore"):
-                array = given.astype(value.dtype.numpy())
-        except (TypeError, ValueError):
-            array = None
-        if array is None or not (value.dtype.is_floating_point() or np.array_equal(array, given)):
+        if (array := _converted(given, value.dtype.numpy())) is None:
             raise InputError(f"'{value.name}' is {value.dtype.numpy()}, which can't hold {given.tolist()}")
         return array if value.shape is None else _in_shape(array, value.shape, str(value.name))
+
+
+def _converted(given: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
+    """Convert the numbers, or return None if one is lost. A float may be rounded, but not to 0 or to infinity."""
+    if given.dtype.kind == "c" or (given.dtype.kind == "O" and None in given.flat):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            array = given.astype(dtype)
+    except (OverflowError, TypeError, ValueError):
+        return None
+    if dtype.kind != "f":
+        return array if np.array_equal(array, given) else None
+    exact = given.astype(np.float64)
+    is_kept = np.array_equal(np.isfinite(array), np.isfinite(exact)) and np.array_equal(array == 0, exact == 0)
+    return array if is_kept else None
 
 
 def _in_shape(array: np.ndarray, shape: ir.Shape, name: str) -> np.ndarray:
