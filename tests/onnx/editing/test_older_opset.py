@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -92,3 +93,23 @@ def test_a_default_or_a_shape_that_changed_keeps_its_meaning(opset, text):
     made = pw.optimize(model := parse_model(text, opset=opset), opset=17).model
     onnx.checker.check_model(as_proto(made), full_check=True)
     assert_same_results(model, made, {"x": normal(*model.graph.inputs[0].shape)})
+
+
+@pytest.mark.parametrize(
+    ("text", "version", "cause"),
+    [
+        ("(float[1,1,3,3,3] x, float[1,1,1,2,3] at) => (y) { y = GridSample(x, at) }", 19, "rank 4 only"),
+        ("(uint8[2,3] x, float[3] scale) => (y) { y = DequantizeLinear(x, scale) }", 12, "one scale"),
+    ],
+)
+def test_what_only_a_newer_definition_allows_is_refused(text, version, cause):
+    with pytest.raises(pw.PasswrightError, match=cause):
+        pw.optimize(parse_model(text, opset=20), opset=version)
+
+
+@pytest.mark.parametrize("periodic", [0, 1])
+@pytest.mark.parametrize("window", ["Blackman", "Hamming", "Hann"])
+def test_a_window_of_any_length_goes_down(window, periodic):
+    model = parse_model(f"(int64 n) => (float[?] y) {{ y = {window}Window<periodic={periodic}>(n) }}", opset=17)
+    older = pw.optimize(model, opset=12, inputs={"n": np.array(2)}).model
+    assert_same_results(model, older, *({"n": np.array(length)} for length in (1, 2, 3, 401)))

@@ -41,6 +41,10 @@ _NEW_CHOICES = {
     **{(op_type, choice): 18 for op_type in ("ScatterElements", "ScatterND") for choice in ("max", "min")},
 }
 """Values of attributes that are newer than the attribute, and the opsets that brought them."""
+_READ_UP_TO = 23
+"""Each change of an op's definition up to this opset is allowed for here. A later one may change its meaning."""
+_SAME_MEANING = {("Cast", 24), ("QuantizeLinear", 24), ("QuantizeLinear", 25)}
+"""Later changes that are known to be of wording, or about new dtypes and attributes, which are checked anyway."""
 
 
 @dataclass(frozen=True)
@@ -115,8 +119,41 @@ def _older_form(version: int) -> Rule:
 
 
 def _is_available(node: ir.Node, facts: Facts, version: int) -> bool:
-    changes_meaning = node.op_type == "GroupNormalization" and version < 21 <= facts.opset
-    return not changes_meaning and is_in_opset(node, facts, version)
+    return is_in_opset(node, facts, version) and _novelty(node, facts, version) is None
+
+
+def _novelty(node: ir.Node, facts: Facts, version: int) -> str | None:
+    """Say what the node needs of a newer definition of its op, other than a dtype, an attribute or an input."""
+
+    def crosses(since: int) -> bool:
+        return version < since <= facts.opset
+
+    def dims(position: int) -> tuple[sizes.Dim, ...] | None:
+        value = optional_input(node, position)
+        return None if value is None else facts[value].dims
+
+    kind = node.op_type
+    if kind == "GroupNormalization" and crosses(21):
+        return "a scale for each group, not each channel"
+    if kind == "GridSample" and crosses(20) and 4 not in (len(dims(0) or ()), len(dims(1) or ())):
+        return "it for images of rank 4 only"
+    if kind in ("DequantizeLinear", "QuantizeLinear") and crosses(13) and dims(1) not in ((), (1,)):
+        return "one scale for a whole tensor"
+    if kind == "DFT" and crosses(20) and attribute(node, "inverse") and attribute(node, "onesided"):
+        return "no inverse of a one-sided transform"
+    if kind == "BatchNormalization" and crosses(14) and len(node.outputs) > 1:
+        return "other outputs for training"
+    for since in range(max(version, _READ_UP_TO) + 1, facts.opset + 1):
+        if (kind, since) not in _SAME_MEANING and _definition(kind, since) != _definition(kind, since - 1):
+            return f"another definition of it than opset {since}"
+    return None
+
+
+def _definition(op_type: str, opset: int) -> list[str]:
+    """The words in which the standard defines an op and its inputs."""
+    if (found := schema(op_type, "", opset)) is None:
+        return []
+    return " ".join([found.doc or "", *(each.description for each in found.inputs)]).split()
 
 
 def _whole_shape(node: ir.Node, op: Builder, version: int) -> Replacement:
@@ -204,7 +241,7 @@ def _respelled(node: ir.Node, op: Builder, version: int) -> tuple[list[ir.Value 
 
     now, then = schema(node.op_type, "", op.opset), schema(node.op_type, "", version)
     if now is None or then is None or not _is_available(node, op.facts, version):
-        lacking = "no such op" if then is None else "no such op for its dtype"
+        lacking = "no such op" if then is None else _novelty(node, op.facts, version) or "no such op for its dtype"
         raise refusal(f"that has {lacking}, and no lowering applies")
     operands, attributes = list(node.inputs), dict[str, Any](node.attributes)
     if now.since_version == then.since_version:

@@ -11,8 +11,11 @@ from passwright.onnx.lowering.conditions import NUMBERS, lowering_rule
 from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rules.control import expand
 
-_UNSTABLE = ("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization", "ReduceLogSumExp", "Softplus")
-"""Their bodies overflow, or take a variance as E[x²] - E[x]², where a runtime's own kernel does not."""
+_UNSTABLE = (
+    *("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization", "ReduceLogSumExp", "Softplus"),
+    *("BlackmanWindow", "HammingWindow", "HannWindow"),
+)
+"""Their bodies overflow, or subtract nearly equal numbers as in E[x²] - E[x]², where a runtime's kernel does not."""
 _SAFE_IN_FLOAT16 = ("CastLike", "Clip", "GreaterOrEqual", "LeakyRelu", "LessOrEqual", "PRelu", "Relu", "Softsign")
 """A kernel keeps its inner values in float32. Those of other bodies may leave float16's range."""
 

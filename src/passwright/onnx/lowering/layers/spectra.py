@@ -1,4 +1,4 @@
-"""Fourier transforms."""
+"""Fourier transforms, and their windows."""
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +12,8 @@ from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.passes.errors import Unknown
 
 _LONGEST = 4096
+_WINDOWS = {"BlackmanWindow": (0.5, 0.08), "HammingWindow": (21 / 46, 0), "HannWindow": (0.5, 0)}
+"""The b and c of a - b cos(2t) + c cos(4t), for t from 0 to pi. The three add up to 1."""
 
 
 def _waves(length: int, bins: int, sign: int = -1) -> np.ndarray:
@@ -61,3 +63,23 @@ def dft_as_matmul(node: ir.Node, op: Builder) -> Replacement:
     rows = reshape_to(op.Transpose(x, perm=order), [sizes.product(others), present * parts], node, op)
     spectra = reshape_to(op.MatMul(rows, matrix), [*others, bins, 2], node, op)
     return op.Transpose(spectra, perm=list(map(order.index, range(len(dims)))))
+
+
+@lowering_rule(*_WINDOWS, rounds=True)
+def window_as_sines(node: ir.Node, op: Builder) -> Replacement:
+    """a - b cos(2t) + c cos(4t) = (a - b + c) + 2b sin²(t) - 2c sin²(2t), whose terms don't cancel at the ends."""
+    dtype, wanted = ir.DataType.FLOAT, op.dtype(node.outputs[0])
+    if wanted not in (dtype, ir.DataType.FLOAT16) or op.dims(node.inputs[0]):
+        return None
+    b, c = np.array(_WINDOWS[node.op_type], np.float32).tolist()
+    a = float(np.float32(1 - b - c))  # rounded as in onnxruntime, since that is all there is at a Blackman's ends
+    size = op.Cast(node.inputs[0], to=dtype)
+    period = size if attribute(node, "periodic", 1) else op.Sub(size, 1.0)
+    places = op.Range(op.constant(0.0, dtype), size, op.constant(1.0, dtype))
+    angles = op.Div(op.Mul(op.Min(places, op.Sub(period, places)), np.pi), period)  # from the nearer end
+    sines = op.Sin(angles)
+    window = op.Add(op.Mul(op.Mul(sines, sines), 2 * b), a - b + c)
+    if c:
+        doubled = op.Sin(op.Add(angles, angles))
+        window = op.Sub(window, op.Mul(op.Mul(doubled, doubled), 2 * c))
+    return window if wanted == dtype else op.Cast(window, to=wanted)
