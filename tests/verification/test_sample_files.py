@@ -64,3 +64,31 @@ def test_a_misspelt_name_does_not_give_an_input_its_default():
     model = parse_model("(float[2,3] a, float gain) => (y) <float gain = {2}> { y = Mul(a, gain) }")
     with pytest.raises(pw.InputError, match="did you mean 'gain'"):
         pw.verify(model, model, inputs={"a": A, "gains": np.float32(3)})
+
+
+NEGATED = parse_model("(float[2,3] a) => (y) { y = Neg(a) }")
+
+
+@pytest.mark.parametrize(("model", "names"), [(NEGATED, "aa"), (NEGATED, ["a", ""]), (NEGATED, ["a", "other"])])
+def test_a_second_tensor_for_one_input_is_refused(model, names, tmp_path):
+    tensors(tmp_path / "set", names)
+    with pytest.raises(pw.InputError, match=r"input_1\.pb"):
+        pw.verify(model, model, inputs=tmp_path / "set")
+
+
+@pytest.mark.parametrize(
+    ("model", "names"), [(NEGATED, "a.npy a.NPY"), (NEGATED, "a.npy second.npy"), (SUM, "a.npy b.npy b_2.npy")]
+)
+def test_an_array_that_may_be_a_further_sample_is_refused(model, names, tmp_path):
+    for name in names.split():
+        with (tmp_path / name).open("wb") as file:
+            np.save(file, A)
+    with pytest.raises(pw.InputError, match=names.split()[-1]):
+        pw.verify(model, model, inputs=tmp_path)
+
+
+def test_samples_beside_the_files_of_one_are_read_and_other_arrays_are_named(tmp_path, caplog):
+    np.save(tmp_path / "a.npy", A), np.save(tmp_path / "label.npy", 3), np.savez(tmp_path / "more.npz", a=B)
+    tensors(tmp_path / "set", "a")
+    assert "on 3 sets" in pw.verify(NEGATED, NEGATED, inputs=tmp_path).reason
+    assert "label.npy is left out" in caplog.text

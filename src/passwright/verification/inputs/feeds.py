@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from passwright.base.errors import InputError
+from passwright.base.errors import LOG, InputError
 from passwright.base.spool import Spool
-from passwright.base.wording import suggestion
+from passwright.base.wording import listed, printable, suggestion
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness, InputSpec
 from passwright.verification.inputs.sample_files import SampleFile, read_sample, sample_paths
@@ -56,7 +56,11 @@ def conformed(given: Any, specs: Sequence[InputSpec]) -> Values:
     """The feed as arrays of the dtypes that the model takes. Others, such as a tokenizer adds, are left out."""
     where, required = "the inputs", [spec.name for spec in specs if spec.default is None]
     if isinstance(given, str | os.PathLike):
-        given = read_sample(given, required)
+        names = [spec.name for spec in specs]
+        sample = read_sample(given, names)
+        if others := sample_paths(given, names)[1:]:
+            LOG.warning(printable(f"one call takes one sample, which leaves out {listed(list(map(str, others)), 4)}"))
+        given = sample
     if isinstance(given, SampleFile):
         given, where = given.contents(required), str(given.path)
     if not isinstance(given, Mapping):

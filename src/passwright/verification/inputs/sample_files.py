@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from passwright.base.errors import InputError, first_line
+from passwright.base.errors import LOG, InputError, first_line
 from passwright.base.files import StrPath, open_binary
+from passwright.base.wording import printable
 from passwright.verification.executable import Values
 
 _TENSOR_FILE = re.compile(r"input_\d+\.pb", re.IGNORECASE)
+_ONE_FOLDER_EACH = "a folder with a file for each input is one sample, so give each sample a folder or an .npz file"
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,31 @@ class SampleFile:
     arrays: tuple[np.ndarray, ...]
     is_ordered: bool
     """Whether their order says which input each is, if their names don't."""
+    files: tuple[Path, ...] = ()
+    """For a folder, the file of each."""
 
     def contents(self, required: Collection[str]) -> Values | tuple[np.ndarray, ...]:
         """The arrays by name or, where they don't have the names of the model's inputs, by position."""
         is_named = not self.is_ordered or set(required) <= set(self.names)
-        return dict(zip(self.names, self.arrays)) if is_named else self.arrays
+        if not is_named:
+            return self.arrays
+        for at, name in enumerate(self.names):
+            if name in self.names[:at]:
+                both = f"{self.files[self.names.index(name)]} and {self.files[at]}"
+                raise InputError(f"{both} are both for '{name}'; {_ONE_FOLDER_EACH}")
+        return dict(zip(self.names, self.arrays))
+
+    def leave_out_all_but(self, inputs: Collection[str]) -> None:
+        """Name the files of a folder that are for no input. Refuse one that may be a further sample."""
+        used = {name: array for name, array in zip(self.names, self.arrays) if name in inputs}
+        for file, name, array in zip(self.files, self.names, self.arrays):
+            if name in inputs:
+                continue
+            alike = [each for each, other in used.items() if (other.dtype, other.ndim) == (array.dtype, array.ndim)]
+            for each in alike:
+                if len(used) == 1 or not name or name.startswith(each):
+                    raise InputError(f"{file} is for no input, and may be another '{each}'; {_ONE_FOLDER_EACH}")
+            LOG.warning(printable(f"{file} is left out, as the model has no input '{name}'"))
 
 
 def sample_paths(path: StrPath, inputs: Collection[str]) -> list[Path]:
@@ -48,7 +70,10 @@ def read_sample(path: StrPath, inputs: Collection[str]) -> SampleFile:
         raise InputError(f"the folder {path} is not one sample; name a file in it")
     parts, are_tensors = list(map(_read_file, files)), files[0].suffix.lower() == ".pb"
     names = tuple(part.names[0] if are_tensors else part.path.stem for part in parts)
-    return SampleFile(path, names, tuple(part.arrays[0] for part in parts), is_ordered=are_tensors)
+    sample = SampleFile(path, names, tuple(part.arrays[0] for part in parts), are_tensors, tuple(files))
+    if not are_tensors or len(files) > len(inputs) or set(inputs) <= set(names):  # or they may go by position
+        sample.leave_out_all_but(inputs)
+    return sample
 
 
 def write_npz(file: Any, arrays: Values) -> None:
@@ -62,21 +87,26 @@ def write_npz(file: Any, arrays: Values) -> None:
 
 
 def _samples_under(path: Path, inputs: Collection[str]) -> Iterator[Path]:
-    if not path.is_dir() or _parts_of_one_sample(path, inputs):
+    if not path.is_dir():
         yield path
         return
+    if parts := _parts_of_one_sample(path, inputs):
+        yield path
     for entry in _entries(path):
-        if entry.suffix.lower() in (".npy", ".npz") or _parts_of_one_sample(entry, inputs):
-            yield entry
+        if entry not in parts and (entry.suffix.lower() in (".npy", ".npz") or _parts_of_one_sample(entry, inputs)):
+            yield from _samples_under(entry, inputs)
 
 
 def _parts_of_one_sample(folder: Path, inputs: Collection[str]) -> list[Path]:
     """The folder's files, if it has one for each input: `input_0.pb` and so on, or `NAME.npy`."""
     entries = _entries(folder) if folder.is_dir() else []
     arrays = [entry for entry in entries if entry.suffix.lower() == ".npy"]
-    if any(entry.stem in inputs for entry in arrays):
-        return arrays
-    return [entry for entry in entries if _TENSOR_FILE.fullmatch(entry.name)]
+    tensors = [entry for entry in entries if _TENSOR_FILE.fullmatch(entry.name)]
+    if not any(entry.stem in inputs for entry in arrays):
+        return tensors
+    if tensors:
+        raise InputError(f"{arrays[0]} and {tensors[0]} belong to two samples; {_ONE_FOLDER_EACH}")
+    return arrays
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -104,6 +134,8 @@ def _read_file(path: Path) -> SampleFile:
             if isinstance(loaded, np.ndarray):
                 return SampleFile(path, ("",), (loaded,), is_ordered=True)
             arrays = dict(loaded)
+            if len(arrays) < len(loaded.files):
+                raise ValueError("two of them have one name")
         except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"cannot read the arrays in {path}: {first_line(error)}") from error
     positional = [f"arr_{number}" for number in range(len(arrays))]
