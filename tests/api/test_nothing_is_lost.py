@@ -99,3 +99,44 @@ def test_sigterm_leaves_no_scratch_file(tmp_path):
             time.sleep(0.002)
         process.send_signal(signal.SIGTERM)
     assert (process.returncode, list(out.iterdir())) == (130, [])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "optimize m.onnx -o out.onnx --reproducer out.onnx",
+        "optimize m.onnx -o out.onnx --reproducer empty --report empty/reproducer.json",
+        "optimize m.onnx -o out.onnx --static-cache 8 --prefill 2 --report out.prefill.onnx",
+        "optimize m.onnx -o out.onnx --static-cache 8 --prefill 2 --save-recipe out.prefill.onnx",
+        "compile m.onnx -b nnapi -o out.onnx --save-plan a.json --save-recipe empty/../a.json",
+        "diagnose m.onnx --report a --reproducer a",
+        "run m.onnx --inputs feed.npz -o out.npz --reproducer out.npz",
+        "bench m.onnx --inputs feed.npz --save-plan a --reproducer a",
+    ],
+)
+def test_no_two_outputs_share_a_path(words, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(weighty_model(), "m.onnx"), np.savez("feed.npz", **FEED), (tmp_path / "empty").mkdir()
+    printed = command(capsys, *words.split())
+    assert printed.status == 2 and ("two different files" in printed.err or "one within the other" in printed.err)
+    assert {path.name for path in tmp_path.rglob("*")} == {"m.onnx", "feed.npz", "empty"}
+
+
+@pytest.mark.parametrize(
+    "words", ["optimize --report", "optimize --save-recipe", "partition -b onnxruntime --save-plan"], ids=str
+)
+def test_the_weights_make_way_for_another_output(words, tmp_path, capsys):
+    model, out, other = with_data_file(tmp_path / "m.onnx"), tmp_path / "out.onnx", tmp_path / "out.onnx.data"
+    assert command(capsys, *words.split(), other, model, "-o", out).status == 0
+    assert other.read_text()[0] in "<{"
+    np.testing.assert_allclose(run(out, FEED), run(model, FEED), atol=1e-5)
+
+
+def test_two_results_do_not_share_a_name_in_an_npz_file(tmp_path, capsys):
+    model = as_proto(
+        parse_model("(float[2] x) => (seq(float[2]) y, float[2] z) { y = SequenceConstruct(x) z = Neg(x) }")
+    )
+    model.graph.output[1].name = model.graph.node[1].output[0] = "y.0"
+    onnx.save(model, tmp_path / "m.onnx"), np.save(tmp_path / "x.npy", normal(2))
+    printed = command(capsys, "run", tmp_path / "m.onnx", "--inputs", tmp_path / "x.npy", "-o", tmp_path / "y.npz")
+    assert printed.status == 2 and "'y.0'" in printed.err

@@ -14,7 +14,7 @@ from passwright.api.outcome import MISSES, Outcome
 from passwright.backends.device import Device
 from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
-from passwright.base.files import StrPath
+from passwright.base.files import StrPath, is_same_file
 from passwright.base.files_in_use import inputs_protected, note_output
 from passwright.base.progress import report_progress
 from passwright.base.wording import as_names
@@ -160,8 +160,9 @@ def run_job(
     """Run the `phases` on each of the job's graphs in turn, and then the `finishing` ones on all of them together."""
     builds: list[Build] = []
     with inputs_protected():
-        for path in options.files_written():
-            note_output(path)
+        for what, path in options.files_written().items():
+            # The model's own file may be replaced, once the result has passed.
+            note_output(path, what, may_be_read=what == "the model" and is_same_file(options.model, path))
         try:
             for graph in options.graphs():
                 build = _load(options, graph, builds[0] if builds else None)

@@ -167,9 +167,9 @@ class Options(_Subject):
         """Those that the job builds, in that order."""
         return [Graph()]
 
-    def files_written(self) -> list[StrPath]:
-        """Those that must not be among the job's inputs."""
-        return []
+    def files_written(self) -> dict[str, StrPath]:
+        """The paths that the job writes, by what each is for."""
+        return {"the reproducer": self.reproducer} if self.reproducer and self.verify else {}
 
     @property
     def default_precision(self) -> str:
@@ -231,10 +231,10 @@ class OptimizeOptions(Options):
         main = Graph(self.output, prefill_tokens=self.prefill, in_place=self.in_place)
         return [Graph(self.output and prefill_path(self.output), True, self.prefill), main] if self.prefill else [main]
 
-    def files_written(self) -> list[StrPath]:
-        """The model's own file may be replaced, once the result has passed."""
-        paths = [*(graph.output for graph in self.graphs()), self.save_recipe]
-        return [path for path in paths if path and not is_same_file(self.model, path)]
+    def files_written(self) -> dict[str, StrPath]:
+        paths = {"the prefill graph" if graph.is_prefill else "the model": graph.output for graph in self.graphs()}
+        paths["the recipe"] = self.save_recipe
+        return super().files_written() | {what: path for what, path in paths.items() if path}
 
     def _check_prefill(self, tokens: int) -> None:
         if self.static_cache is None:

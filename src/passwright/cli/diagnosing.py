@@ -22,7 +22,7 @@ _LISTED = 8
 @options.report_option
 def diagnose_command(model: str, as_json: bool, report: str | None, **given: Any) -> None:
     """Rank the nodes by the error that each adds on a backend, and list each overflow with its cause."""
-    options.check_outputs(model, None, report)
+    options.check_outputs(model, None, report=report)
     with showing_progress():
         found = passwright.diagnose(model, tolerance=options.tolerance(given), **keywords(DiagnoseOptions, given))
     if report is not None:

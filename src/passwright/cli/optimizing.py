@@ -51,8 +51,8 @@ def compile_command(**given: Any) -> int:
 
 
 def _run(given: dict[str, Any], job: Callable[..., Any], *, may_export: bool = False) -> int:
-    others = given["report"], given.get("save_plan"), given["save_recipe"]
-    options.check_outputs(given["model"], given["output"], *others, may_export=may_export)
+    others = {"report": given["report"], "plan": given.get("save_plan"), "recipe": given["save_recipe"]}
+    options.check_outputs(given["model"], given["output"], may_export=may_export, **others)
     with showing_progress():
         summary = _summary_of(job, given)
         if summary.output and summary.outcome.plan is not None and given["save_plan"]:

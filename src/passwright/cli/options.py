@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,18 +33,15 @@ def tolerance(given: dict[str, Any]) -> Tolerance | None:
     return Tolerance(given["rtol"], given["atol"])
 
 
-def check_outputs(model: str, output: str | None, *others: str | None, may_export: bool = False) -> None:
+def check_outputs(model: str, output: str | None, *, may_export: bool = False, **others: str | None) -> None:
     """Refuse, before any work, what can't be written. Only the `output` may replace a file that is read: the model."""
     is_program, gives_program = (Path(path).suffix.lower() == ".pt2" for path in (model, output or model))
     if is_program != gives_program and not (may_export and is_program):
         raise InputError(f"{output} must be in the format of {model}: only compile converts, and only to ONNX")
-    if output is not None and not is_same_file(model, output):
-        note_output(output)
-    for path in filter(None, others):
-        note_output(path)
-    taken = set[str]()
-    for path in filter(None, (output, *others)):
-        check_writable(path)
-        if os.path.realpath(path) in taken:
-            raise InputError(f"{path} is given for two different files")
-        taken.add(os.path.realpath(path))
+    if output:
+        check_writable(output)
+        note_output(output, "the model", may_be_read=is_same_file(model, output))
+    for what, path in others.items():
+        if path:
+            check_writable(path)
+            note_output(path, f"the {what}")

@@ -39,7 +39,7 @@ def partition_command(**given: Any) -> int:
         raise click.UsageError("Give either --backend or --plan.")
     if given["plan"] and any(keywords(Demands, given).values()):
         raise click.UsageError("A saved plan is applied as it is, so it takes no planning options.")
-    options.check_outputs(given["model"], given["output"], given["report"], given["save_plan"])
+    options.check_outputs(given["model"], given["output"], report=given["report"], plan=given["save_plan"])
     with showing_progress():
         report_progress(f"reading {given['model']}")
         frontend = frontend_of(given["model"])

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,6 +16,7 @@ from passwright.api.runner import Runner, engine_of
 from passwright.backends.device import Device
 from passwright.base.errors import LOG, InputError
 from passwright.base.files import atomic_write
+from passwright.base.files_in_use import note_output
 from passwright.base.progress import report_progress
 from passwright.base.stopwatch import race
 from passwright.base.wording import counted
@@ -58,7 +60,7 @@ def run_command(**given: Any) -> None:
 
     IN is a model, or the manifest that `split` wrote. The default backend is onnxruntime.
     """
-    options.check_outputs(given["model"], None, given["output"], given["save_plan"])
+    options.check_outputs(given["model"], None, results=given["output"], plan=given["save_plan"])
     is_split = manifest_path(given["model"]) is not None
     if is_split and given["save_plan"]:
         raise InputError("a split model has no one plan to save")
@@ -66,7 +68,7 @@ def run_command(**given: Any) -> None:
         report_progress(f"reading {given['model']}")
         runner = click.get_current_context().with_resource(_runner(given))
         report_progress("checking and running")
-        arrays = dict(pair for name, value in runner(given["inputs"]).items() for pair in _arrays(name, value))
+        arrays = _by_name(runner(given["inputs"]))
         with atomic_write(given["output"]) as file:
             write_npz(file, arrays)
         if given["save_plan"]:
@@ -88,7 +90,7 @@ def run_command(**given: Any) -> None:
 @click.option("--runs", type=click.IntRange(1), metavar="N", help="How often to time each. By default, a few seconds.")
 def bench_command(**given: Any) -> None:
     """Time the plan beside each runtime alone, and each partition beside the fallback."""
-    options.check_outputs(given["model"], None, given["save_plan"])
+    options.check_outputs(given["model"], None, plan=given["save_plan"])
     with _notes() as notes, showing_progress():
         report_progress("checking")
         runner = _runner(given)
@@ -126,6 +128,8 @@ def _say_headline(plan: Plan) -> None:
 
 
 def _runner(given: dict[str, Any]) -> Runner:
+    if given["reproducer"]:  # each fault gets a folder of its own in there, so other files may lie beside those
+        note_output(Path(given["reproducer"], "FAULT"), "the reproducers")
     return Runner(
         given["model"],
         given["backend"] or "onnxruntime",
@@ -157,6 +161,17 @@ def _title(name: str, compiled: CompiledPlan) -> str:
 
 def _ms(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1000:,.3f}"
+
+
+def _by_name(results: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Name each array of the results for an `.npz` file, and refuse two of one name."""
+    arrays: dict[str, np.ndarray] = {}
+    for output, value in results.items():
+        for name, array in _arrays(output, value):
+            if name in arrays:
+                raise InputError(f"two results would be stored as '{name}'; rename one with `optimize --rename`")
+            arrays[name] = array
+    return arrays
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from passwright.base.errors import InputError
 from passwright.base.files import atomic_write, locked, scratch_name, writing_to
+from passwright.base.files_in_use import note_output
 from passwright.onnx.graph import weights
 from passwright.onnx.io import writer
 
@@ -42,6 +43,8 @@ def drafted_together(models: Mapping[Path, ir.Model]) -> Iterator[SharingDrafts]
     targets = list(models)
     first, leader = targets[0], models[targets[0]]
     compiled: dict[str, bytes] = leader.meta.get(writer.SHARED_FILES, {})
+    for name in compiled:
+        note_output(first.with_name(name), "the compiled code")
     for path in (*targets, *map(first.with_name, compiled)):
         if (owner := writer.other_reader(leader, path, targets)) is not None:
             raise InputError(f"cannot write {path}: {owner} keeps its weights there")

@@ -15,6 +15,7 @@ import onnx_ir as ir
 import onnx
 from passwright.base.errors import InputError
 from passwright.base.files import DraftFile, StrPath, atomic_write, is_scratch, locked, writing_to
+from passwright.base.files_in_use import is_output
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.copying import Copier
 from passwright.onnx.graph.names import names_of
@@ -236,10 +237,11 @@ def sources(model: ir.Model) -> list[Path]:
 
 
 def data_path(model: ir.Model, targets: Sequence[Path]) -> Path:
-    """`<first name>.data`, unless another model than the targets keeps its weights there."""
+    """`<first name>.data`, unless another model than the targets keeps its weights there, or the run another output."""
     target = targets[0]
     names = (f"{target.name}.{number}.data" if number else f"{target.name}.data" for number in itertools.count())
-    return next(path for path in map(target.with_name, names) if other_reader(model, path, targets) is None)
+    free = (path for path in map(target.with_name, names) if not is_output(path))
+    return next(path for path in free if other_reader(model, path, targets) is None)
 
 
 def other_reader(model: ir.Model, data: Path, targets: Sequence[Path]) -> Path | None:
