@@ -1,5 +1,7 @@
 """The budget can't be met on paper only."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
@@ -91,3 +93,22 @@ def test_no_budget_allows_a_wrong_choice(budget):
     device = pw.backends.Accelerator(Wrong(), pw.backends.Chip(name="wrong"))
     with pytest.raises(pw.BudgetError):
         pw.compile(model, device, inputs={"x": scores}, ranges={"x": (1, 10)}, **budget)
+
+
+class Swapping(Wrong):
+    """It gives the first two boxes in each other's place."""
+
+    def load(self, artifact):
+        return lambda feed: [each[[1, 0, 2]] if each.shape == (3, 3) else each for each in artifact.handle(feed)]
+
+
+@pytest.mark.parametrize(("second", "is_tie"), [(0.8999, True), (0.7, False)])
+def test_boxes_may_change_places_only_if_their_scores_tie(second, is_tie):
+    model = with_weights(
+        """(float[1,1,3] s, float[1,3,4] boxes) => (int64[3,3] y) <int64[1] most = {3}, float[1] overlap = {0.5}> {
+        t = Relu(s) y = NonMaxSuppression(boxes, t, most, overlap) }""",
+        boxes=np.float32([[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5]]]),
+    )
+    device = pw.backends.Accelerator(Swapping(), pw.backends.Chip(name="swapping"))
+    with contextlib.nullcontext() if is_tie else pytest.raises(pw.BudgetError):
+        pw.compile(model, device, inputs={"s": np.float32([[[0.9, second, 0.2]]])}, ranges={"s": (0.1, 1)})

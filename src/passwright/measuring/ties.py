@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.measuring import policy
+from passwright.measuring.boxes import suppresses_alike
 from passwright.onnx.analysis.flows import following_contents
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
@@ -22,6 +23,7 @@ from passwright.verification.fills import BEYOND_SCORES
 
 _RANKING = ("ArgMax", "ArgMin", "TopK")
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign")
+_SUPPRESSING = "NonMaxSuppression"
 _STEPPING = ("Cast", "Ceil", "Floor", "Round")
 
 
@@ -40,7 +42,7 @@ class Ties(contextlib.ExitStack):
         self._decisions = {
             str(node.outputs[-1].name): node
             for node in original.model.graph
-            if op_name(node) in (*_RANKING, *_COMPARING, *_STEPPING) and any(map(is_real, node.inputs))
+            if op_name(node) in (*_RANKING, *_COMPARING, *_STEPPING, _SUPPRESSING) and any(map(is_real, node.inputs))
             if node.op_type != "Cast" or ir.DataType(attribute(node, "to")).is_integer()
         }
         gives_only_floats = all(map(is_real, original.model.graph.outputs))
@@ -69,16 +71,23 @@ class Ties(contextlib.ExitStack):
         values = self._deciding_as_told(decided.keys())(feed | {_told(name): each for name, each in decided.items()})
         for name, made in decided.items():
             node, own = self._decisions[name], values[_own(name)]
-            operands = [values[_operand(name, at)].astype(np.float64) for at in range(_operand_count(node))]
-            if made.shape != own.shape or not self._is_tie(node, operands, own, made):
+            operands = {at: values[_operand(name, at)].astype(np.float64) for at in _deciding_inputs(node)}
+            if not self._is_tie(node, operands, own, made):
                 return None
         return {str(value.name): values[str(value.name)] for value in self._original.model.graph.outputs}
 
-    def _is_tie(self, node: ir.Node, operands: list[np.ndarray], own: np.ndarray, made: np.ndarray) -> bool:
+    def _is_tie(self, node: ir.Node, operands: dict[int, np.ndarray], own: np.ndarray, made: np.ndarray) -> bool:
         """Whether the decision that was `made` differs from the original's `own` only at ties."""
-        differs = own != made
-        if not differs.any():
+        if np.array_equal(own, made):
             return True
+        if node.op_type == _SUPPRESSING:
+            near, by_centres = self._closeness * _spread(operands[1]), bool(attribute(node, "center_point_box", 0))
+            return suppresses_alike(
+                operands, made, by_centres=by_centres, near_score=near, near_overlap=self._closeness
+            )
+        if made.shape != own.shape:
+            return False
+        differs = own != made
         if node.op_type in _RANKING:
             return self._ranks_alike(node, operands[0], own, made)
         if node.op_type in _COMPARING:
@@ -119,7 +128,7 @@ class Ties(contextlib.ExitStack):
                     editor.set_input(user, position, told)
                 if decision.is_graph_output():
                     editor.set_output(decision, editor.insert(None, "Identity", told))
-                shown = {_operand(name, at): node.inputs[at] for at in range(_operand_count(node))}
+                shown = {_operand(name, at): node.inputs[at] for at in _deciding_inputs(node)}
                 for output_name, value in {_own(name): decision, **shown}.items():
                     model.graph.outputs.append(copy := editor.insert(None, "Identity", value))
                     copy.name = output_name
@@ -134,8 +143,10 @@ def _spread(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(ordinary)))) if ordinary.size else 0.0
 
 
-def _operand_count(node: ir.Node) -> int:
-    return len(node.inputs) if node.op_type in _COMPARING else 1
+def _deciding_inputs(node: ir.Node) -> list[int]:
+    if node.op_type not in (*_COMPARING, _SUPPRESSING):
+        return [0]
+    return [position for position, value in enumerate(node.inputs) if value is not None]
 
 
 def _told(name: str) -> str:
