@@ -16,9 +16,8 @@ from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import label, op_name
-from passwright.onnx.lowering.search import lowering_topics
+from passwright.onnx.lowering.forms import forms_offered
 from passwright.onnx.precision.choices import Form
-from passwright.passes.catalog import rules_in
 
 _GAIN = 0.85
 """Another form is worth its further nodes only if it leaves less than this share of the error."""
@@ -35,7 +34,7 @@ class OtherForms(Moves):
 
     def __init__(self, fitter: Fitter, goal: Goal) -> None:
         super().__init__(fitter, goal)
-        self._lowerings = [*fitter.runner.lowerings, *rules_in(lowering_topics(approximate=True))]
+        self._lowerings = forms_offered(fitter.runner.lowerings)
         self._tried: set[Form] = set()
         self._left = _MOST_FORMS
 

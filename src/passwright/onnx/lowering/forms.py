@@ -10,8 +10,10 @@ from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.walk import is_standard, op_name
+from passwright.onnx.lowering.conditions import lowering_rule, operands
 from passwright.onnx.lowering.ranks import reshape_past_high_rank
 from passwright.onnx.lowering.search import lowering_topics, simplify_again
+from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.driver import Driver, apply_rules
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
@@ -21,6 +23,19 @@ from passwright.passes.rules import Rule
 from passwright.planning.scheduling.schedule import FALLBACK
 
 _LAY_OUT_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_SATURATED = -200.0
+"""Below this, a Sigmoid and a Tanh no longer change in float32."""
+
+
+@lowering_rule("Sigmoid", "Tanh")
+def curve_after_floor(node: ir.Node, op: Builder) -> Replacement:
+    """f(x) = f(Max(x, -200)). That parts it from the layer before, into which a compiler may fuse a coarser kernel."""
+    return op.copy(node, op.Max(*operands(node, op), _SATURATED))
+
+
+def forms_offered(plugged_in: Sequence[Rule]) -> list[Rule]:
+    """The rules that write a node in another way: all lowerings, and those that keep its op."""
+    return [*plugged_in, curve_after_floor, *rules_in(lowering_topics(approximate=True))]
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,7 @@ class Reform(Pass):
     """The op types that tidying up must not bring back."""
 
     def run_with(self, model: ir.Model, context: Context) -> bool:
-        offered = [*context.lowerings, *rules_in(lowering_topics(approximate=True))]
+        offered = forms_offered(context.lowerings)
         if (rule := next((each for each in offered if each.name == self.lowering), None)) is None:
             raise InputError(f"there is no lowering '{self.lowering}'")
         if changed := _apply_once(rule, [node for node in model.graph if node.name in self.nodes], model, context):
