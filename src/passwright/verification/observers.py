@@ -19,6 +19,8 @@ from passwright.base.interval import EMPTY, Interval
 class Observer(ABC):
     """A statistic of a tensor. Subclass it as a frozen dataclass, so that equal observers share their work."""
 
+    sees_variations = True
+    """Whether it also sees the ordinary inputs that are derived from the samples, such as quieter ones."""
     sees_edge_cases = True
     """False for a statistic of what inputs are typically like, which only the samples show."""
 

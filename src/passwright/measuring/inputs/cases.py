@@ -33,6 +33,8 @@ HELD_OUT = "held out"
 """The name of the group of the samples that calibration does not see."""
 _AMPLE = 32
 """Batches are split until there are so many samples, so that some can be held out."""
+_LESSONS = 64
+"""With a few dozen rows from each, a wide layer then sees about as many rows as it has inputs."""
 _RANKED_ON = 3
 """Each case takes a run of the model for each layer and format, and ranking those needs no more."""
 
@@ -67,7 +69,7 @@ class Case(NamedTuple):
         """The name that it shares with the cases that are drawn alike. An edge case has none."""
         if self.is_sample:
             return HELD_OUT if self.is_held_out else "sample"
-        return "" if self.kind == "edge" else self.variation or self.kind
+        return self.variation if self.kind in ("edge", "variation") else self.variation or self.kind
 
 
 class Sequences(NamedTuple):
@@ -103,11 +105,13 @@ class Cases:
         edge_slack: float,
         *,
         has_corners: bool = False,
+        is_calibrated: bool = False,
         sequences: Sequences | None = None,
     ) -> None:
         """The user's samples are clipped to the `ranges`, and generated ones are mapped onto them.
 
-        With `has_corners`, the corners of the ranges are among the edge cases.
+        With `has_corners`, the corners of the ranges are among the edge cases. With `is_calibrated`, more
+        inputs are derived for calibration to see.
         """
         self.ranges, self.origin, self._are_typical = dict(ranges), samples.origin, samples.are_typical
         self.state = None if sequences is None else sequences.state
@@ -128,7 +132,11 @@ class Cases:
             if sequences is not None:
                 self._add_later_steps(sequences, run)
             self.sample_count = len(self._cases)
+            self._varying = Variations(self._free_inputs(), self.ranges)
             self._add_variations(run)
+            self._lessons = Spool[Values]()
+            if is_calibrated and self.held_out:
+                self._add_lessons(run)
             for edge, feed in self._edge_feeds(has_corners):
                 report_progress(f"running the original on {edge.description}")
                 if (expected := self._outputs(run, feed)) is not None:
@@ -159,6 +167,9 @@ class Cases:
                     if not case.is_held_out:
                         seeing = {each: watch[each] for each in watch if each.sees_edge_cases or case.is_sample}
                         statistics = merged(statistics, executable.observe(case.feed, seeing)[1])
+                seeing = {each: watch[each] for each in watch if each.sees_variations}
+                for feed in with_progress("observing each value", self._lessons, len(self._lessons)):
+                    statistics = merged(statistics, executable.observe(feed, seeing)[1])
         return merged(statistics, {Ranges(): dict(self.ranges)})
 
     def for_ranking(self) -> list[Case]:
@@ -193,35 +204,49 @@ class Cases:
             self.notes.append(f"left out {listed(refused, 3)}, which the original refuses within the stated ranges")
         return count
 
+    def _free_inputs(self) -> list[InputSpec]:
+        """Those that a user chooses, and that no earlier step settles."""
+        settled = {each.input.name for each in self.state.carried} if self.state else set()
+        if self.state is not None and self.state.decoder is not None:
+            settled |= {port.name for port in self.state.decoder.own_ports}
+        return [spec for spec in self._original.inputs if spec.name not in settled]
+
     def _add_variations(self, run: Executable) -> None:
-        """Vary the first sample, for calibration to see, and some that it does not see. With none, make some up."""
-        carried = {each.input.name for each in self.state.carried} if self.state else set()
-        if self.state is not None and (decoder := self.state.decoder) is not None:
-            carried |= {port.name for port in decoder.own_ports}
-        varying = Variations([spec for spec in self._original.inputs if spec.name not in carried], self.ranges)
+        """Vary the first sample, to rank choices on, and some that are held out. With none of those, make some up."""
         order = dict.fromkeys([0, *self.held_out, *range(self.sample_count)])
-        bases = [self[number] for number in itertools.islice(order, policy.VARIED_SAMPLES)]
+        bases = [self[number] for number in itertools.islice(order, 1 + policy.VARIED_SAMPLES)]
         for number in range(0 if self.held_out else policy.MADE_UP):
-            feed = varying.made_up(self[number % self.sample_count].feed)
+            feed = self._varying.made_up(self[number % self.sample_count].feed)
             if (expected := self._outputs(run, feed)) is not None:
-                bases.append(
-                    Case(feed, expected, "a made-up input", "made up", is_held_out=number < policy.MADE_UP / 2)
-                )
+                is_held_out = number < policy.MADE_UP / 2
+                bases.append(Case(feed, expected, "a made-up input", "made up", is_held_out=is_held_out))
                 self._cases.append(bases[-1])
-        for place, base in enumerate(bases[: policy.VARIED_SAMPLES]):
-            for name, attempts in varying.of(base.feed):
+        for place, base in enumerate(bases[: 1 + policy.VARIED_SAMPLES]):
+            for name, attempts in self._varying.of(base.feed):
                 report_progress(f"running the original on {base.description}, {name}")
-                taken = ((feed, self._outputs(run, feed)) for feed in attempts)
-                feed, expected = next((pair for pair in taken if pair[1] is not None), ({}, None))
-                if expected is None:
+                if (taken := self._first_taken(attempts, run)) is None:
                     continue
                 self.variations[name] = None
                 if not place:
                     self._for_ranking.append(len(self._cases))
-                case = Case(feed, expected, f"{base.description}, {name}", "variation", variation=name)
-                self._cases.append(
-                    case._replace(is_held_out=place > 0, kind="made up" if base.kind == "made up" else "variation")
-                )
+                # Calibration has seen the first sample, whose errors would then lower the bound.
+                group = name if place or not self.held_out else ""
+                case = Case(*taken, f"{base.description}, {name}", "variation", is_held_out=place > 0, variation=group)
+                self._cases.append(case._replace(kind="made up") if base.kind == "made up" else case)
+
+    def _add_lessons(self, run: Executable) -> None:
+        """Derive inputs for calibration alone. Weights that are rounded to suit a few samples suit others far less."""
+        seen = [number for number in range(1, self.sample_count) if number not in self.held_out]
+        for count, number in zip(range(_LESSONS), itertools.cycle(seen)):
+            report_progress("deriving more inputs to calibrate on", count, _LESSONS)
+            feed = self._varying.made_up(self[number].feed) if count % 2 else self[number].feed
+            ways = [attempts for _, attempts in self._varying.of(feed)] or [[feed]]
+            if (taken := self._first_taken(ways[count // 2 % len(ways)], run)) is not None:
+                self._lessons.append(taken.feed)
+
+    def _first_taken(self, feeds: Sequence[Values], run: Executable) -> Sample | None:
+        results = ((feed, self._outputs(run, feed)) for feed in feeds)
+        return next((Sample(feed, expected) for feed, expected in results if expected is not None), None)
 
     def _add_sample(self, case: Case) -> None:
         if case.is_held_out:
@@ -321,7 +346,10 @@ def cases_for(
         ranges = {spec.name: ranges[spec.name] for spec in specs if spec.name in ranges and spec.dtype.kind in "iu"}  # type: ignore[union-attr]
     slack = policy.BROKEN_AT if is_lenient and samples.are_typical and not given else 1
     has_corners = is_fixed_point and bool(given)
-    return Cases(original, samples, ranges, slack, has_corners=has_corners, sequences=sequences if rounds else None)
+    steps = sequences if rounds else None
+    return Cases(
+        original, samples, ranges, slack, has_corners=has_corners, is_calibrated=is_fixed_point, sequences=steps
+    )
 
 
 def _require_finite(samples: Samples, specs: Sequence[InputSpec]) -> None:

@@ -62,7 +62,7 @@ class Spread(Observer):
 class SamplePeaks(Observer):
     """The greatest finite magnitude in a value on each sample, as a list."""
 
-    sees_edge_cases = False
+    sees_edge_cases = sees_variations = False
 
     def measure(self, array: np.ndarray) -> list[float]:
         return [finite_peak(array)]
