@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from passwright.api.conditions import conditions_of
 from passwright.api.options import Graph, Options
@@ -108,6 +108,9 @@ class Build:
     """The kinds of the backend's own fusions that were made, if it was asked for those."""
     must_measure: bool = False
     """Whether the result must be measured on the device even if no node is converted."""
+    minimizes: Literal["time", "size"] = "size"
+    alternative: Format | None = None
+    """The integers that an accelerator gets in place of its floats, if they do better."""
     fit: Fit | None = None
     plan: Plan | None = None
     remedies: Sequence[str] = ()
@@ -119,7 +122,11 @@ class Build:
     @property
     def formats_offered(self) -> list[Format]:
         """The one that the user wants, and those that the devices have."""
-        offered = (self.everywhere, *(each for device in self.target.backends for each in device.formats))
+        offered = (
+            self.everywhere,
+            self.alternative,
+            *(each for device in self.target.backends for each in device.formats),
+        )
         return [each for each in offered if each is not None] if self.narrows else []
 
     def after(self, result: Result, **changes: Any) -> Build:

@@ -48,6 +48,7 @@ COMPILE = (
     decoders.make_cache_static,
     editing.fix_sample_shapes,
     recipes.open_recipe,
+    inexact.choose_aim,
     inexact.make_way_for_formats,
     inexact.offer_kernels,
     editing.settle_opset,

@@ -69,7 +69,11 @@ class Demands:
     )
 
     def target(self, devices: Sequence[Device]) -> Target[Device]:
-        return Target(devices, self.pin or {}, as_names(self.exclude), self.together, self.min_size, self.minimize)
+        return Target(devices, self.pin or {}, as_names(self.exclude), self.together, self.min_size, self.plan_aim)
+
+    @property
+    def plan_aim(self) -> str | None:
+        return self.minimize
 
 
 @dataclass(frozen=True)
@@ -258,6 +262,12 @@ class OptimizeOptions(Options):
 class CompileOptions(Demands, OptimizeOptions):
     backend: object = option(MISSING, "--backend -b B", _BACKEND)
     _: KW_ONLY
+    minimize: Literal["partitions", "latency", "size"] | None = option(  # type: ignore[assignment]
+        None,
+        "--minimize partitions|latency|size",
+        "Place nodes among the backends by partitions or latency, and not by priority. With 'size', an accelerator "
+        "gets the smallest model within the budget, and not the fastest.",
+    )
     precompiled: bool = option(False, "--precompiled", "Write the backend's compiled code, as an EPContext model.")
 
     def __post_init__(self) -> None:
@@ -266,6 +276,10 @@ class CompileOptions(Demands, OptimizeOptions):
             raise InputError("a fused model holds functions, which need IR version 8")
         if self.precompiled and self.prefill and self.output is None:
             raise InputError("two precompiled graphs share a file of compiled code, so they need an output")
+
+    @property
+    def plan_aim(self) -> str | None:
+        return None if self.minimize == "size" else self.minimize
 
     @property
     def default_precision(self) -> str:

@@ -199,7 +199,8 @@ class Outcome(Displayable):
         if accuracy is not None and accuracy.cases_run:
             yield "cases", ", ".join(f"{count:,} on the {source}" for source, count in accuracy.cases_run.items())
         if accuracy is not None and accuracy.cost is not None:
-            yield "cost", str(accuracy.cost)
+            before = accuracy.cost_as_given and accuracy.cost_as_given.seconds
+            yield "cost", str(accuracy.cost) + (f"; as given, {before * 1e6:,.0f} microseconds" if before else "")
         if self.causes:
             yield "worst node", str(self.causes[0])
         if verification is not None and verification:

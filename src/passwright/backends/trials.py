@@ -9,7 +9,7 @@ from typing import Any
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
-from passwright.backends.toolchains.interface import Artifact
+from passwright.backends.toolchains.interface import Artifact, Cost
 from passwright.base.child_process import release_memory
 from passwright.base.stopwatch import race, timed_rounds
 from passwright.verification.executable import Values
@@ -47,6 +47,17 @@ def load_whole(backend: Backend, piece: Piece) -> Artifact:
     if backend.toolchain.runs_on is not None:
         _loaded[piece] = backend.toolchain.load(artifact)
     return Artifact(dict(artifact.refusals), artifact.cost)
+
+
+def estimate(backend: Backend, piece: Piece, feed: Values, seconds: float) -> Artifact:
+    """What a call of a whole model costs: as measured for so many seconds on a device, or else as estimated."""
+    assert backend.toolchain is not None
+    if backend.toolchain.runs_on != "device":
+        artifact = backend.toolchain.estimate(piece, backend.chip)
+        return Artifact(dict(artifact.refusals), artifact.cost)
+    artifact = backend.toolchain.compile(piece, backend.chip)
+    (taken,) = race([functools.partial(backend.toolchain.load(artifact), feed)], seconds=seconds)
+    return Artifact(dict(artifact.refusals), Cost("a measurement on the device", taken))
 
 
 def run(backend: Backend, piece: Piece, feed: Values) -> Values:

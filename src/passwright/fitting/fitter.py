@@ -4,11 +4,12 @@ import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import onnx_ir as ir
 
 from passwright.backends.device import Device
+from passwright.backends.toolchains.interface import Cost, Toolchain
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
 from passwright.base.gc import full_collections_deferred
@@ -16,6 +17,7 @@ from passwright.fitting.footprint import Footprint, footprint_of
 from passwright.measuring.attribution import Attribution
 from passwright.measuring.measurement import Measurement
 from passwright.measuring.testbed import Testbed
+from passwright.measuring.timer import timed
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.quantisation import has_grids
@@ -48,6 +50,12 @@ class Candidate:
     """Those of them that the search picked for their own error."""
     measured: Measurement = field(default_factory=Measurement)
     footprint: Footprint = field(default_factory=Footprint)
+    cost: Cost | None = None
+
+    @property
+    def seconds(self) -> float:
+        """The time of a call on its accelerator, or infinity if that is not known."""
+        return math.inf if self.cost is None or self.cost.seconds is None else self.cost.seconds
 
     @property
     def error(self) -> float:
@@ -68,7 +76,9 @@ def formats_needed(model: ir.Model, target: Target[Device], everywhere: Format |
     return list(dict.fromkeys([*wanted, *own]))
 
 
-def _wanted(view: OnnxView, target: Target[Device], everywhere: Format | None) -> dict[Format, list[ir.Node]]:
+def _wanted(
+    view: OnnxView, target: Target[Device], everywhere: Format | None, *, also_off_devices: bool = True
+) -> dict[Format, list[ir.Node]]:
     allowed = ~(names(*target.exclude) | modules(*target.exclude))
     # A model gets one set of grids: its own, or those that the user asks for, or else a device's.
     is_settled = has_grids(view.model) or (everywhere is not None and everywhere.is_fixed_point)
@@ -76,7 +86,7 @@ def _wanted(view: OnnxView, target: Target[Device], everywhere: Format | None) -
     for device in target.backends:
         formats = [each for each in device.formats if not (each.is_fixed_point and is_settled)]
         offers.append((allowed & device if target.exclude else device, formats))
-    return wanted_formats(view, offers, everywhere)
+    return wanted_formats(view, offers, everywhere, also_off_devices=also_off_devices)
 
 
 @dataclass(frozen=True)
@@ -96,12 +106,16 @@ class Fitter:
     wrong_rules: frozenset[str] = frozenset()
     """The names of the exact passes that verification found wrong for this model."""
     approximate: bool = False
+    minimizes: Literal["time", "size"] = "size"
+    """Time takes an accelerator whose calls have a known cost."""
+    is_sketch: bool = False
+    """Whether its models are only to be timed, so that one sample will do to scale and to calibrate them."""
     lead: Recipe | None = None
     """That of another graph of the same model. Its statistics count here too, so that the two get the same weights."""
 
     def recipe(self, choices: Choices) -> Recipe:
         """The recipe for these choices, with the formats and the traits of the devices."""
-        toolchain, traits = self.testbed.toolchain, Traits(is_placed_by_toolchain=self.testbed.toolchain is not None)
+        toolchain, traits = self.toolchain, Traits(is_placed_by_toolchain=self.toolchain is not None)
         if self._greedy is not None and self._greedy.toolchain is not None:
             traits = traits._replace(keeping_off=self._greedy.toolchain.keeping_off)
         if choices.start != "optimised":
@@ -110,12 +124,17 @@ class Fitter:
         lowers = bool(self.target.backends) and (plain.rounds or self.approximate or toolchain is not None)
         traits = traits._replace(lowers=lowers, approximate=self.approximate)
         if toolchain is not None:
-            rounding = self.testbed.devices[0].rounds_to
+            rounding = self.target.backends[0].rounds_to
             stored_in = rounding if rounding in self.formats and not plain.is_fixed_point else None
             traits = traits._replace(
                 corrections=toolchain.corrections(quantised=plain.is_fixed_point), stored_in=stored_in
             )
         return Recipe(self.formats, traits, choices)
+
+    @property
+    def toolchain(self) -> Toolchain | None:
+        """The compiler of its one device, if that is given whole models."""
+        return self.target.backends[0].toolchain if len(self.target.backends) == 1 else None
 
     @property
     def _greedy(self) -> Device | None:
@@ -146,25 +165,41 @@ class Fitter:
         runner = self.runner.for_trials(_Without(left_out | self.wrong_rules))
         return runner.run(self.exact_passes, copy_model(self.testbed.original.model))
 
-    @full_collections_deferred()
     def scaled(self, candidate: Candidate) -> Candidate:
-        """The second step: observe the model on the samples, and scale its values in place."""
+        """The second step: scale the model's values, and calibrate its formats."""
+        return self.calibrated(self.rescaled(candidate))
+
+    @full_collections_deferred()
+    def rescaled(self, candidate: Candidate) -> Candidate:
+        """Observe the model on the samples, and scale its values in place."""
         model = candidate.prepared.model
-        formats, lead = list(dict.fromkeys([*candidate.recipe.formats, *self.wanted(candidate)])), self.lead or Recipe()
-        statistics = overlaid(self.observed(model, formats), lead.statistics)
+        statistics = overlaid(self.observed(model, self._formats_of(candidate)), (self.lead or Recipe()).statistics)
         recipe = dataclasses.replace(candidate.recipe, statistics=statistics)
         result = candidate.prepared.followed_by(self._run(recipe.scaling(), model, recipe))
-        seen = self._statistics(model, joined(each.watch_scaled(model) for each in formats))
-        seen, fits_samples = overlaid(seen, lead.scaled_statistics), bool(self.testbed.cases.held_out)
-        calibrated = [each.calibrated(model, seen, fits_samples=fits_samples) for each in formats]
+        return Candidate(recipe, result, result)
+
+    @full_collections_deferred()
+    def calibrated(self, candidate: Candidate) -> Candidate:
+        """Write a copy of the scaled model in its quicker forms, and let each format learn of that."""
+        recipe, formats = candidate.recipe, self._formats_of(candidate)
+        result = candidate.prepared.followed_by(
+            self._run(recipe.quickening(), copy_model(candidate.prepared.model), recipe)
+        )
+        seen = self._statistics(result.model, joined(each.watch_scaled(result.model) for each in formats))
+        seen = overlaid(seen, (self.lead or Recipe()).scaled_statistics)
+        fits_samples = bool(self.testbed.cases.held_out) and not self.is_sketch
+        calibrated = [each.calibrated(result.model, seen, fits_samples=fits_samples) for each in formats]
         return Candidate(dataclasses.replace(recipe, scaled_statistics=seen, calibrated=calibrated), result, result)
+
+    def _formats_of(self, candidate: Candidate) -> list[Format]:
+        return list(dict.fromkeys([*candidate.recipe.formats, *self.wanted(OnnxView(candidate.prepared.model))]))
 
     @full_collections_deferred()
     def converted(self, candidate: Candidate, *, within_limits: bool = True, **choices: Any) -> Candidate:
         """The third step: give each node its format, with some other `choices`. Those past its limits keep float32."""
         recipe = candidate.recipe.choosing(**choices)
         view = OnnxView(copy_model(candidate.prepared.model))
-        wanted, unfit, notes = _wanted(view, self.target, self.everywhere), dict[Format, set[str]](), list[str]()
+        wanted, unfit, notes = self.wanted(view), dict[Format, set[str]](), list[str]()
         for each, nodes in wanted.items():
             limits = each.limits(view.model, nodes, recipe.statistics)
             is_held = within_limits or each.is_exact
@@ -173,7 +208,7 @@ class Fitter:
         kept = recipe.choices.in_float32.union(*(names for each, names in unfit.items() if not each.is_exact))
         recipe = dataclasses.replace(recipe, kept=kept)
         if (adjusted := self._run(recipe.adjusting(), view.model, recipe)).changed:
-            wanted = _wanted(view := OnnxView(adjusted.model), self.target, self.everywhere)
+            wanted = self.wanted(view := OnnxView(adjusted.model))
         groups = {
             each: frozenset(str(node.name) for node in nodes) - (unfit.get(each, set()) if each.is_exact else kept)
             for each, nodes in wanted.items()
@@ -185,12 +220,28 @@ class Fitter:
         result.notes.extend(notes)
         return Candidate(recipe, candidate.prepared, result, in_order)
 
-    def wanted(self, candidate: Candidate) -> dict[Format, list[ir.Node]]:
-        """The nodes of the prepared model that are wanted in each format."""
-        return _wanted(OnnxView(candidate.prepared.model), self.target, self.everywhere)
+    def wanted(self, view: OnnxView) -> dict[Format, list[ir.Node]]:
+        """The nodes that are wanted in each format.
+
+        A compiler that is given grids gets them on every node that it then takes, as floats between them cost time.
+        """
+        grids = next((each for each in self.formats if each.is_fixed_point), None)
+        if self.everywhere is None and self.toolchain is not None and grids is not None:
+            return _wanted(view, self.target, grids, also_off_devices=False)
+        return _wanted(view, self.target, self.everywhere)
+
+    def timed(self, candidate: Candidate) -> Candidate:
+        """The candidate with its cost and its footprint, if it has an accelerator to ask. Its error is not measured."""
+        devices = self.target.backends
+        if candidate.cost is not None or self.toolchain is None or not devices[0].chip.name:
+            return candidate
+        artifact = timed(devices[0].runtime, model := candidate.result.model, self.testbed.cases[0].feed)
+        return dataclasses.replace(candidate, cost=artifact.cost, footprint=footprint_of(model, artifact.refusals))
 
     @full_collections_deferred()
     def measured(self, candidate: Candidate) -> Candidate:
+        if self.minimizes == "time":
+            candidate = self.timed(candidate)
         measured = self.testbed.measure(model := candidate.result.model)
         for node in (node for node in model.graph if node.name in candidate.recipe.off_device):
             if measured.refusals is not None and node.outputs[0].name not in measured.refusals:
@@ -211,7 +262,8 @@ class Fitter:
 
     def _statistics(self, model: ir.Model, watch: Watch) -> Statistics:
         try:
-            return self.testbed.cases.statistics(self.testbed.original.rewritten(with_peaks_inside(model)), watch)
+            harness = self.testbed.original.rewritten(with_peaks_inside(model))
+            return self.testbed.cases.statistics(harness, watch, is_rough=self.is_sketch)
         except Failure as failure:
             raise InputError(f"the model's values can't be observed: {failure.detail}") from failure
 

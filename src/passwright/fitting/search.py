@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 from passwright.base.errors import Terminated
@@ -13,6 +14,7 @@ from passwright.fitting.moves.bits import OtherBits
 from passwright.fitting.moves.climb import Climb, WiderOnStandIn
 from passwright.fitting.moves.forms import OtherForms
 from passwright.fitting.moves.harm import WithoutHarm
+from passwright.fitting.moves.savings import Savings, WithoutQuickerForms
 from passwright.fitting.moves.widening import Wider, WithoutRepairs
 from passwright.measuring.accuracy import Accuracy
 from passwright.onnx.precision.choices import Choices
@@ -21,26 +23,51 @@ from passwright.onnx.precision.choices import Choices
 class Search:
     """Climbs from the plain recipe. One candidate is measured whatever the time limit, and so is the model as given."""
 
-    def __init__(self, fitter: Fitter, seconds: float) -> None:
-        self._fitter, self._testbed, self._deadline = fitter, fitter.testbed, Deadline(seconds)
-        self._goal = Goal(self._testbed.budget.limit, bool(fitter.target.backends))
+    def __init__(self, fitter: Fitter, seconds: float, start: Choices | None = None) -> None:
+        self._fitter, self.testbed, self._deadline = fitter, fitter.testbed, Deadline(seconds)
+        self._start = start or Choices()
+        self._goal = Goal(self.testbed.budget.limit, bool(fitter.target.backends))
         self._bits = OtherBits(fitter, self._goal)
-        others = (WithoutRepairs, OtherForms, WithoutHarm, WiderOnStandIn, Wider)
+        others = (WithoutQuickerForms, WithoutRepairs, OtherForms, WithoutHarm, WiderOnStandIn, Wider)
         self._kinds: list[Moves] = [self._bits, *(kind(fitter, self._goal) for kind in others)]
+        if not any(each.is_fixed_point for each in fitter.formats):  # those are tried on the stand-in
+            self._kinds.append(Savings(fitter, self._goal))
         self._climb: Climb | None = None
         self._cut_short: str | None = None
         self._notes: list[str] = []
 
-    def opening(self) -> Candidate:
-        """Measure the candidate that the climb begins with."""
-        fitter = self._fitter
-        start = fitter.scaled(fitter.rewritten(fitter.recipe(Choices())))
+    @functools.cached_property
+    def _opened(self) -> Candidate:
+        """The candidate to begin with. The moves that chose it may have measured it, if only on a stand-in."""
+        start = self._fitter.scaled(self._fitter.rewritten(self._fitter.recipe(self._start)))
         with self._until_ctrl_c(lambda: self._goal.is_met_by(start)), self._in_time():
             for kind in self._kinds:
                 for better in kind.openings(start):
                     start = better
-        is_measured = self._testbed.source in start.measured.cases_run
-        return start if is_measured else fitter.measured(fitter.converted(start))
+        return start
+
+    def opening(self) -> Candidate:
+        """Measure the candidate that the climb begins with."""
+        start = self._opened
+        if self.testbed.source in start.measured.cases_run:
+            return start
+        return self._fitter.measured(start if start.measured.errors else self._fitter.converted(start))
+
+    def flawless_within(self, seconds: float) -> Candidate | None:
+        """Find a candidate that is proven, is one partition, and takes at most so long. It gives up early."""
+        if not (self._goal.is_proven_by(self._opened) and self._opened.seconds <= seconds):
+            return None
+        climb = Climb(self._fitter, self._goal, [self._bits], self.opening())
+        with self._in_time():
+            climb.run()
+        return climb.best if self.is_flawless(climb.best) and climb.best.seconds <= seconds else None
+
+    def is_flawless(self, candidate: Candidate) -> bool:
+        return (
+            self._goal.is_proven_by(candidate)
+            and not (candidate.footprint.on_cpu - candidate.recipe.off_device)
+            and not candidate.recipe.choices.in_float32
+        )
 
     def best(self) -> Candidate:
         """Find the best candidate that there is time for, or until Ctrl-C. It may still be over the budget."""
@@ -67,27 +94,30 @@ class Search:
     def accepted(self, best: Candidate) -> Accuracy:
         """Its accuracy, if it is within the budget. Else raise an error with the causes, and what would help."""
         causes = self._climb.causes if self._climb else []
-        accuracy = self._testbed.accepted(best.measured, best.kept, causes, list(self._remedies()))
+        accuracy = self.testbed.accepted(best.measured, best.kept, causes, list(self._remedies()))
+        accuracy = dataclasses.replace(accuracy, cost=self._fitter.timed(best).cost)
         if not best.recipe.is_fixed_point:
             return accuracy
-        scores = self._testbed.scores(best.result.model)
-        return dataclasses.replace(self.with_layers(accuracy, best), scores=scores, scored_on=self._testbed.scored_on)
+        scores = self.testbed.scores(best.result.model)
+        return dataclasses.replace(self.with_layers(accuracy, best), scores=scores, scored_on=self.testbed.scored_on)
 
     def with_layers(self, accuracy: Accuracy, candidate: Candidate) -> Accuracy:
         return dataclasses.replace(accuracy, layers=self._bits.layers_of(candidate), attempts=self._bits.attempts)
 
     def notes_on(self, best: Candidate) -> Iterator[str]:
         """What the user should know about how it was found."""
-        name, choices = self._testbed.name, best.recipe.choices
+        name, choices = self.testbed.name, best.recipe.choices
         for form in choices.forms:
             yield f"{form.op} is written in another form, by '{form.lowering}', which does better on {name}"
+        if choices.quicker:
+            yield f"these forms are quicker on {name}: {', '.join(choices.quicker)}"
         if choices.left_out:
             yield f"left out {listed(sorted(choices.left_out), 5)}, after which {name} does worse"
         if choices.start == "as given":
-            yield f"the model was left as it is, since {name} does worse on its optimised form"
+            yield f"the model was left as it is, since {name} does no better on its optimised form"
         if self._cut_short:
             yield f"the search ended {self._cut_short}, with the best model so far"
-        yield from (*self._testbed.cases.notes, *self._notes, *(note for kind in self._kinds for note in kind.notes))
+        yield from (*self.testbed.cases.notes, *self._notes, *(note for kind in self._kinds for note in kind.notes))
 
     def _remedies(self) -> Iterator[str]:
         if self._cut_short:
@@ -95,7 +125,7 @@ class Search:
         elif self._climb and self._climb.obstacle and not self._climb.causes:
             yield f"no node can be blamed, as the model fails with its values shown ({self._climb.obstacle})"
         for each in self._fitter.formats:
-            yield from each.remedies(fits_samples=bool(self._testbed.cases.held_out))
+            yield from each.remedies(fits_samples=bool(self.testbed.cases.held_out))
         yield "a larger --max-error accepts the error, and --metric sets a budget on what you care about"
 
     @contextlib.contextmanager

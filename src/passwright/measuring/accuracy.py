@@ -64,6 +64,8 @@ class Accuracy:
     """Whether values across the whole `ranges` were held to the budget too."""
     scored_on: str = ""
     """The cases and the source of the `scores`."""
+    cost_as_given: Cost | None = None
+    """The `cost` of the model as it was given, if the chip takes all of that."""
 
     @property
     def is_within_budget(self) -> bool:
@@ -90,6 +92,7 @@ class Accuracy:
             "next_error": finite(self.next_error),
             "ranges": ranges,
             "cost": self.cost and vars(self.cost),
+            "cost_as_given": self.cost_as_given and vars(self.cost_as_given),
             "scores": {name: each._asdict() | {"snr": finite(each.snr)} for name, each in self.scores.items()},
             "layers": [each._asdict() | {"error": finite(each.error)} for each in self.layers],
             "attempts": [each._asdict() | {"error": finite(each.error)} for each in self.attempts],

@@ -41,7 +41,7 @@ class _OnEmulator(Testbed):
         view = OnnxView(model)
         within_reach = int(policy.EMULATED_WORK / (sum(map(view.work, range(len(view.ops)))) + 1))
         try:
-            with Trial(self.original, self.judge, model, self.load, "emulator") as trial:
+            with self.trial(model) as trial:
                 return self._measure(model, trial, within_reach)
         except Failure as failure:
             return Measurement(failure=failure.detail)

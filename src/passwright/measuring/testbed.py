@@ -112,6 +112,9 @@ class Testbed:
         worst = max(measurements, key=lambda each: each.error)
         return worst._replace(bound=max((each.bound for each in measurements), key=lambda bound: bound.error))
 
+    def trial(self, model: Any) -> Trial:
+        return Trial(self.original, self.judge, model, self.load, self.source)
+
     def evidence(self) -> Evidence:
         return Evidence(self.budget, self.cases, is_fixed_point=self.judge.is_fixed_point)
 

@@ -11,6 +11,7 @@ from passwright.onnx.graph.names import name_nodes
 from passwright.onnx.lowering import approximations
 from passwright.onnx.lowering.forms import Correct, Reform, UntieWeights
 from passwright.onnx.lowering.quantised import copy_dequantize, for_refused_integer_ops
+from passwright.onnx.lowering.quicker import QuickerForm
 from passwright.onnx.lowering.search import Lower
 from passwright.onnx.precision.choices import Choices
 from passwright.onnx.precision.formats import Format
@@ -42,7 +43,7 @@ class Traits(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """Applying it means running `rewriting`, `scaling`, `adjusting` and `converting`, which measure nothing.
+    """Applying it means running `rewriting`, `scaling`, `quickening`, `adjusting` and `converting`.
 
     Each reads more of the fields, in the order in which they stand. So a recipe can be filled in while it is applied.
     """
@@ -106,6 +107,9 @@ class Recipe:
 
     def scaling(self) -> list[Pass]:
         return [scaling for each in self.formats for scaling in each.scalings(self.statistics)]
+
+    def quickening(self) -> list[Pass]:
+        return [each for form in self.choices.quicker for each in (QuickerForm(form), NameNodes())]
 
     def adjusting(self) -> list[Pass]:
         return [adjustment for each in self.formats for adjustment in each.adjustments(self.kept)]

@@ -66,6 +66,8 @@ class Chip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """Op types whose kernels err more than rounding does. Their other forms are the first to be tried."""
     skips_roundings: bool = False
     """Whether what runs here computes narrow floats in float32. The stand-in, which rounds, then judges those."""
+    timed_as: str = ""
+    """The nearest chip for which the compiler estimates a time, if it does not for this one."""
     options: dict[str, Any] = {}
     """What the vendor's compiler must be told of it."""
 

@@ -48,6 +48,8 @@ class Attempt(NamedTuple):
     bytes: int
     """Of the layers' weights."""
     error: float
+    seconds: float | None = None
+    """The time of a call, if the search went by that."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from passwright.passes.base import Pass
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.planning.assign import Target
 from passwright.verification.edits import Edit, EditTrial, check_edit
-from passwright.verification.verdict import InconclusiveError, Verification
+from passwright.verification.verdict import InconclusiveError, MismatchError, Verification
 
 
 def take_over_model(build: Build, options: OptimizeOptions) -> Build:
@@ -80,13 +80,15 @@ def settle_opset(build: Build, options: Options) -> Build:
     device = next((each for each in build.target.backends if each.toolchain and each.chip.opsets), None)
     first, last = device.chip.opsets if device and device.chip.opsets else (1, max(better, present))
     wanted = options.opset or min(max(present, better, first), last)
-    if wanted < needed:
-        raise InputError(f"quantising needs opset {needed} or later, not {wanted}")
-    if wanted == present:
-        return build
-    return edited(
-        build, _edit_named(build, "downgrade_opset" if wanted < present else "upgrade_opset", wanted), options
-    )
+    try:
+        if wanted < needed:
+            raise InputError(f"quantising needs opset {needed} or later, not {wanted}")
+        edit = _edit_named(build, "downgrade_opset" if wanted < present else "upgrade_opset", wanted)
+        return build if wanted == present else edited(build, edit, options)
+    except (InputError, InconclusiveError, MismatchError):
+        if build.alternative is None:
+            raise
+        return settle_opset(dataclasses.replace(build, alternative=None), options)
 
 
 @in_phase("fixing shapes")

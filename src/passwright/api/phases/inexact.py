@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from passwright.api.build import Build, Fit, Precedent
-from passwright.api.options import DiagnoseOptions, OptimizeOptions, Options
+from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions, Options
 from passwright.api.phases.exact import verifier_of
 from passwright.backends.device import Device
 from passwright.base.errors import InputError
@@ -25,6 +26,24 @@ if TYPE_CHECKING:
     from passwright.fitting.fitter import Fitter
     from passwright.measuring.testbed import Testbed
     from passwright.onnx.precision.formats import Format
+
+
+def choose_aim(build: Build, options: CompileOptions) -> Build:
+    """Aim at time on an accelerator, unless the user wants size. A chip's integers then compete with its floats."""
+    devices = build.target.backends
+    if build.frontend.name != "onnx" or len(devices) != 1 or devices[0].toolchain is None or not devices[0].chip.name:
+        return build
+    from passwright.onnx.precision.choosing import format_from
+
+    chip, is_for_size = devices[0].chip, options.minimize == "size"
+    build = dataclasses.replace(build, minimizes="size" if is_for_size else "time")
+    stored = build.precedent and build.precedent.choices
+    has_choice = build.narrows and build.everywhere is None and chip.integers is not None
+    if not has_choice or (stored is not None and not stored.route) or not (chip.floats or is_for_size):
+        return build
+    name = "int4" if (stored.route == "int4" if stored else is_for_size) else "int8"
+    integers = format_from(name).for_chip(chip)
+    return dataclasses.replace(build, alternative=integers) if integers.suits(build.model) else build
 
 
 def make_way_for_formats(build: Build, options: Options) -> Build:
@@ -52,6 +71,7 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
     if not ((formats := _formats(build)) or build.must_measure):
         return build
     from passwright.fitting.recipe_files import rebuilt
+    from passwright.fitting.routes import as_given, best_route
     from passwright.fitting.search import Search
 
     build = dataclasses.replace(build, verifier=(verifier := verifier_of(build, options)))
@@ -59,18 +79,32 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
     if not verifier.samples and not rounds:
         return build.noting(f"no dtype was narrowed, as the result can't be checked: {verifier.baseline.doubt}")
     started, (_, stored, lead, _) = time.monotonic(), build.precedent or Precedent(None)
-    testbed = _testbed(build, verifier, options, build.target.backends, formats, rounds=rounds, needs_ranges=rounds)
-    fitter = dataclasses.replace(_fitter(build, testbed, formats), approximate=options.approximate)
+    settled = lead.candidate.recipe.choices if lead and lead.candidate else stored
+
+    def fitter_for(formats: list[Format]) -> Fitter:
+        testbed = _testbed(build, verifier, options, build.target.backends, formats, rounds=rounds, needs_ranges=rounds)
+        return dataclasses.replace(_fitter(build, testbed, formats), approximate=options.approximate)
+
+    in_integers = [*(each for each in formats if each.is_exact), *filter(None, [build.alternative])]
+    is_in_integers = build.alternative is not None and settled is not None and settled.route == build.alternative.name
+    fitter, given = fitter_for(in_integers if is_in_integers else formats), None
     if lead is not None and lead.candidate is not None:
         fitter = dataclasses.replace(fitter, lead=lead.candidate.recipe)
         best = (search := Search(fitter, max(options.time_limit - lead.seconds, 1))).following(lead.candidate)
+    elif stored is not None:
+        search, best = Search(fitter, options.time_limit), fitter.measured(rebuilt(stored, fitter))
     else:
-        search = Search(fitter, options.time_limit)
-        best = search.best() if stored is None else fitter.measured(rebuilt(stored, fitter))
-    accuracy = search.accepted(best)
+        rival = None
+        # Grids suit the samples that they were made on, so only others can vouch for them.
+        if build.alternative is not None and fitter.testbed.cases.held_out and verifier.samples.origin == "given":
+            with contextlib.suppress(InputError):
+                rival = fitter_for(in_integers)
+        given, route = as_given(fitter), "auto" if build.alternative else ""
+        search, best = best_route(fitter, rival, given if build.everywhere is None else None, options.time_limit, route)
+    accuracy = dataclasses.replace(search.accepted(best), cost_as_given=given.cost if given else None)
     if lead is not None and not accuracy.layers:
         accuracy = dataclasses.replace(accuracy, layers=lead.accuracy.layers, attempts=lead.accuracy.attempts)
-    fitted = Fit(accuracy, testbed, best.measured, best, time.monotonic() - started)
+    fitted = Fit(accuracy, search.testbed, best.measured, best, time.monotonic() - started)
     return build.after(best.result, fit=fitted).noting(*search.notes_on(best))
 
 
@@ -153,4 +187,5 @@ def _fitter(build: Build, testbed: Testbed, formats: list[Format]) -> Fitter:
     from passwright.fitting.fitter import Fitter
 
     wrong = frozenset(culprit.step for culprit in build.left_out)
-    return Fitter(build.model, build.target, testbed, formats, build.runner, build.pipeline, build.everywhere, wrong)
+    settings = build.runner, build.pipeline, build.everywhere, wrong
+    return Fitter(build.model, build.target, testbed, formats, *settings, minimizes=build.minimizes)

@@ -67,6 +67,10 @@ class Toolchain:
         """Compile a model, or raise. If the piece has an `output`, write the compiled file there."""
         raise NotImplementedError
 
+    def estimate(self, piece: Piece, chip: Chip) -> Artifact:
+        """Compile a model for its `cost` alone. Write this if that takes other settings, or another chip."""
+        return self.compile(piece, chip)
+
     def compile_together(self, pieces: Sequence[Piece], chip: Chip) -> None:
         """Write the compiled files of models with the same weights. A file that they share goes beside them."""
         for piece in pieces:

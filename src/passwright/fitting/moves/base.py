@@ -42,8 +42,9 @@ class Goal:
         (partitions, work_on_cpu, _), recipe = candidate.footprint, candidate.recipe
         placement = self.needs_wider(candidate), partitions, work_on_cpu, len(candidate.kept)
         if not self.is_proven_by(candidate):
-            return *placement, math.inf, candidate.measured.next_error
-        return *placement, recipe.layer_cost, recipe.choices.activation_bits or math.inf, candidate.error
+            return *placement, math.inf, math.inf, candidate.measured.next_error
+        costs = candidate.seconds, recipe.layer_cost, recipe.choices.activation_bits or math.inf
+        return *placement, *costs, candidate.error
 
 
 class Move(NamedTuple):

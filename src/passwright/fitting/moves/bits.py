@@ -9,6 +9,7 @@ from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.fitting.moves.climb import Climb
+from passwright.fitting.moves.savings import Savings
 from passwright.fitting.quantising.allocation import WORST_ERROR, Allocation
 from passwright.onnx.precision.choices import Choices
 from passwright.onnx.precision.integers.formats import Integers, integers_among
@@ -48,6 +49,7 @@ class OtherBits(Moves):
         yield climb.best
         yield from climb.steps()
         self.causes = path.causes
+        yield from Climb(quick, self.goal, [Savings(quick, self.goal)], climb.best).steps()
         if self.testbed.source == "emulator":
             self._on_device = _AlongPath(self.fitter, self.goal, self._allocation, self.attempts, stand_in=path)
 
@@ -99,7 +101,7 @@ class _AlongPath(Moves):
         self._allocation, self._attempts, self._stand_in = allocation, attempts, stand_in
         self.errors: dict[int, float] = {}
         """For each step that was measured."""
-        self._tries_left, self._tried_8_bits = _MOST_TRIES, stand_in is not None
+        self._tries_left = _MOST_TRIES
 
     def first_guess(self, prepared: Candidate) -> Candidate:
         squares, wanted = self._allocation.squares, (_LAYERS_SHARE * self.testbed.budget.l2_limit) ** 2
@@ -110,10 +112,12 @@ class _AlongPath(Moves):
         if current.picked or current.measured.failure is not None:
             return
         step, layers = self._allocation.step_at(current.recipe.layer_cost), self._allocation.described(choices)
-        self._attempts.append(Attempt(sum(each.bytes for each in layers), current.error))
+        self._attempts.append(
+            Attempt(sum(each.bytes for each in layers), current.error, current.cost.seconds if current.cost else None)
+        )
         worst = sorted(layers, key=lambda each: -each.error)[:_NAMED]
         self.causes = [ErrorSource(e.op, (e.node,), e.error) for e in worst if e.error > current.error / 10]
-        if choices.activation_bits is not None:
+        if choices.activation_bits or choices.factor_bits:
             if self._stand_in is not None and error > aim:
                 yield Move(self._at(step, current), lambda _: True)
             return
@@ -123,19 +127,14 @@ class _AlongPath(Moves):
         if self._tries_left and (following := self._next_step()) is not None:
             self._tries_left -= 1
             yield Move(self._at(following, current), lambda _: True)
-        general = self._allocation.general
-        # Grids of 8 bits fit their samples so closely that only other samples can vouch for them.
-        if general.can_narrow_activations and self.testbed.cases.held_out and not self._tried_8_bits:
-            self._tried_8_bits = True
-            if self.errors.get(0, aim) < aim:
-                report_progress("trying 8-bit activations")
-                yield Move(self._at(0, current, activation_bits=8), self.goal.is_proven_by)
 
-    def _at(self, step: int, like: Candidate, activation_bits: int | None = None) -> Candidate:
+    def _at(self, step: int, like: Candidate) -> Candidate:
         like = dataclasses.replace(
             like, recipe=dataclasses.replace(like.recipe, layer_cost=self._allocation.costs[step])
         )
-        return self.fitter.converted(like, layers=self._allocation.layers_at(step), activation_bits=activation_bits)
+        return self.fitter.converted(
+            like, layers=self._allocation.layers_at(step), activation_bits=None, factor_bits=None
+        )
 
     def _next_step(self) -> int | None:
         """Choose a step between the last that errs too much and the first after it that does not."""

@@ -18,10 +18,14 @@ from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.quantising.costs import LayerCosts, costs_of_layers
 from passwright.fitting.quantising.switchboard import CHOICE, switchboard
+from passwright.measuring.inputs.cases import Case
+from passwright.measuring.testbed import Testbed
 from passwright.onnx.precision.choices import IN_FLOATS, Choices
 from passwright.onnx.precision.integers.formats import Integers
 from passwright.verification.diagnosis import LayerFormat
 
+_RANKED_ON = 3
+"""Each case takes a run of the model for each layer and format, and ranking those needs no more."""
 _MOST_GROUPS = 128
 """Beyond so many layers, neighbours are measured together and share their error, which keeps the time linear."""
 WORST_ERROR = 1e3
@@ -93,6 +97,13 @@ def _hull(choices: list[Choice]) -> Iterator[Choice]:
         yield current
 
 
+def _hardest(testbed: Testbed, plain: Candidate) -> list[Case]:
+    """The few cases on which the model errs the most while no layer has more bits. Those decide how many it needs."""
+    with testbed.trial(plain.result.model) as trial:
+        errors = sorted(map(trial.error, testbed.cases.for_ranking()), key=lambda each: -each.error)
+    return [each.case for each in errors[:_RANKED_ON]]
+
+
 @full_collections_deferred()
 def _squared_errors(
     fitter: Fitter, prepared: Candidate, general: Integers, costs: Mapping[str, LayerCosts]
@@ -102,7 +113,8 @@ def _squared_errors(
     for place, (name, formats) in enumerate(costs.items()):
         for each in (each for each in formats if each and each.weight_bits < 16):
             together.setdefault((place * _MOST_GROUPS // len(costs), each), []).append((name, each))
-    testbed, cases, groups = fitter.testbed.quick, fitter.testbed.cases.for_ranking(), list(together.values())
+    testbed, groups = fitter.testbed.quick, list(together.values())
+    cases = _hardest(testbed, fitter.converted(prepared))
     assert general.calibration is not None
     squares: dict[tuple[str, Integers | None], float] = defaultdict(float)
     model = switchboard(prepared.prepared.model, groups, general.calibration)

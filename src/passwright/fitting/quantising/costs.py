@@ -11,6 +11,7 @@ from passwright.backends.piece import on_disk
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
+from passwright.measuring.timer import timed
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
 from passwright.onnx.graph.fingerprint import attribute_key
@@ -24,39 +25,69 @@ LayerCosts = dict[Integers | None, float]
 
 _SECONDS = 0.15
 """For each kernel on each shape of layer, of which a model has dozens."""
+_SECONDS_A_BYTE = 1e-15
+"""Too little to outweigh any difference in time, so that of two formats that are as quick the smaller comes first."""
 _WORTH_IT = 0.9
 """A kernel must take less than this share of the time of floats, as timing one layer alone flatters it."""
 
 
 def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> dict[str, LayerCosts]:
     """Find the formats and the costs of each layer that is to be quantised, by its name."""
-    calibration, wanted = general.calibration, set(fitter.wanted(prepared).get(general, ()))
+    view = OnnxView(prepared.prepared.model)
+    calibration, wanted = general.calibration, set(fitter.wanted(view).get(general, ()))
     assert calibration is not None
     layers = [layer for layer in calibration.layers.values() if wanted.issuperset(layer.nodes)]
     if not general.kernels:
-        view = OnnxView(prepared.prepared.model)
         devices = [each.for_model(view) for each in fitter.target.backends]
 
         def is_taken(layer: Layer, rung: Integers) -> bool:
             twin = rung.twin(OnnxOp(layer.nodes[0], view.facts)) if rung.fits(layer) else None
             return twin is not None and (not devices or not general.adapts or any(each.check(twin) for each in devices))
 
-        ladder = general.ladder()
+        ladder, asked = general.ladder(), dict[Hashable, float]()
+
+        def cost(layer: Layer, rung: Integers) -> float:
+            if fitter.minimizes == "size":
+                return rung.size_of(layer)
+            if (key := (*_signature(layer), rung)) not in asked:
+                asked[key] = _seconds_on_accelerator(layer, rung, calibration, fitter.target.backends[0].runtime)
+            return asked[key] * len(layer.nodes) + _SECONDS_A_BYTE * rung.size_of(layer)
+
         return {
-            layer.name: {rung: rung.size_of(layer) for rung in ladder if is_taken(layer, rung)} or {None: 0}
+            layer.name: {rung: cost(layer, rung) for rung in ladder if is_taken(layer, rung)} or {None: 0}
             for layer in layers
         }
-    runtime, timed = fitter.target.backends[0].runtime, dict[Hashable, LayerCosts]()
+    runtime, by_key = fitter.target.backends[0].runtime, dict[Hashable, LayerCosts]()
     costs: dict[str, LayerCosts] = {}
     for layer in layers:
         if layer.rows is None or layer.facts.tensor(layer.nodes[0].inputs[0]) is not None:
             costs[layer.name] = {None: 0}
             continue
         key = layer.op_type, layer.shape, calibration.shape_read_by(layer), attribute_key(layer.nodes[0])
-        if key not in timed:
-            timed[key] = _times(layer, [each for each in general.ladder() if each.fits(layer)], calibration, runtime)
-        costs[layer.name] = {each: seconds * len(layer.nodes) for each, seconds in timed[key].items()}
+        if key not in by_key:
+            by_key[key] = _times(layer, [each for each in general.ladder() if each.fits(layer)], calibration, runtime)
+        costs[layer.name] = {each: seconds * len(layer.nodes) for each, seconds in by_key[key].items()}
     return costs
+
+
+def _signature(layer: Layer) -> tuple[Hashable, ...]:
+    node = layer.nodes[0]
+    return layer.op_type, tuple(value and layer.facts[value][:2] for value in node.inputs), attribute_key(node)
+
+
+def _seconds_on_accelerator(layer: Layer, rung: Integers, calibration: Calibration, runtime: Backend) -> float:
+    """Time a layer that is cut out by itself. That adds a constant, which the differences between formats lack."""
+    report_progress(f"timing '{layer.name}' in {rung.name}")
+    Quantise({layer.name: rung}, calibration).run(
+        model := Cutter(layer.facts).cut(layer.nodes[:1], layer.nodes[0].outputs)
+    )
+    feed = {
+        str(v.name): np.zeros(v.shape.numpy(), v.dtype.numpy())
+        for v in model.graph.inputs
+        if v.shape and v.dtype and v.shape.is_static()
+    }
+    cost = timed(runtime, model, feed).cost
+    return 0 if cost is None else cost.seconds or 0
 
 
 def _times(layer: Layer, kernels: Sequence[Integers], calibration: Calibration, runtime: Backend) -> LayerCosts:

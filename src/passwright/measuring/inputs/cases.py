@@ -35,8 +35,8 @@ _AMPLE = 32
 """Batches are split until there are so many samples, so that some can be held out."""
 _LESSONS = 64
 """With a few dozen rows from each, a wide layer then sees about as many rows as it has inputs."""
-_RANKED_ON = 3
-"""Each case takes a run of the model for each layer and format, and ranking those needs no more."""
+_MANY_NUMBERS = 2**15
+"""An input of this size, such as a picture, gives most layers enough rows by itself."""
 
 
 class Case(NamedTuple):
@@ -135,7 +135,7 @@ class Cases:
             self._varying = Variations(self._free_inputs(), self.ranges)
             self._add_variations(run)
             self._lessons = Spool[Values]()
-            if is_calibrated and self.held_out:
+            if is_calibrated and self.held_out and sum(map(np.size, self[0].feed.values())) < _MANY_NUMBERS:
                 self._add_lessons(run)
             for edge, feed in self._edge_feeds(has_corners):
                 report_progress(f"running the original on {edge.description}")
@@ -155,27 +155,32 @@ class Cases:
     def __iter__(self) -> Iterator[Case]:
         return iter(self._cases)
 
-    def statistics(self, model: Harness, watch: Watch) -> Statistics:
-        """The watched statistics, from one run of the model on each case that is not held out.
+    def statistics(self, model: Harness, watch: Watch, *, is_rough: bool = False) -> Statistics:
+        """Gather the watched statistics on each case that is not held out or, with `is_rough`, on the first alone.
 
         The `Ranges` of the inputs are the stated ones.
         """
         statistics = Statistics()
         if watch:
+            total = 1 if is_rough else len(self) - sum(case.is_held_out for case in self) + len(self._lessons)
             with model.load(watched_names(watch)) as executable:
-                for case in with_progress("observing each value", self, len(self)):
-                    if not case.is_held_out:
-                        seeing = {each: watch[each] for each in watch if each.sees_edge_cases or case.is_sample}
-                        statistics = merged(statistics, executable.observe(case.feed, seeing)[1])
-                seeing = {each: watch[each] for each in watch if each.sees_variations}
-                for feed in with_progress("observing each value", self._lessons, len(self._lessons)):
+                for feed, seeing in with_progress(
+                    "observing each value", itertools.islice(self._seen(watch), total), total
+                ):
                     statistics = merged(statistics, executable.observe(feed, seeing)[1])
         return merged(statistics, {Ranges(): dict(self.ranges)})
 
+    def _seen(self, watch: Watch) -> Iterator[tuple[Values, Watch]]:
+        """Yield each feed that calibration sees, with the observers that are meant for its kind."""
+        for case in self:
+            if not case.is_held_out:
+                yield case.feed, {each: watch[each] for each in watch if each.sees_edge_cases or case.is_sample}
+        for feed in self._lessons:
+            yield feed, {each: watch[each] for each in watch if each.sees_variations}
+
     def for_ranking(self) -> list[Case]:
-        """A few cases to compare choices on. None is held out, so those that are stay fit to vouch for the result."""
-        chosen = np.linspace(0, len(self._for_ranking) - 1, _RANKED_ON).round()
-        return [self[self._for_ranking[int(at)]] for at in dict.fromkeys(chosen)]
+        """The cases to compare choices on. None is held out, so those that are stay fit to vouch for the result."""
+        return [self[number] for number in self._for_ranking]
 
     def _add_samples(self, samples: Samples, run: Executable) -> int:
         """Add the samples, within the ranges. Returns their number, in which each row of a batch counts."""

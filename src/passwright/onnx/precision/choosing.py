@@ -48,11 +48,16 @@ def format_from(given: Format | str) -> Format:
 
 
 def wanted_formats(
-    view: OnnxView, offers: Sequence[tuple[Support, Sequence[Format]]], everywhere: Format | None = None
+    view: OnnxView,
+    offers: Sequence[tuple[Support, Sequence[Format]]],
+    everywhere: Format | None = None,
+    *,
+    also_off_devices: bool = True,
 ) -> dict[Format, list[ir.Node]]:
     """The nodes to convert to each format, so that one of the backends takes them. Each backend comes with its formats.
 
-    Every node gets the format that is wanted `everywhere`, whether or not a backend needs that.
+    Every node gets the format that is wanted `everywhere`, whether or not a backend needs that. Without
+    `also_off_devices`, only those do that a backend then takes.
     """
     bound = [(backend.for_model(view), formats) for backend, formats in offers]
     forced = [everywhere] if everywhere else []
@@ -63,7 +68,11 @@ def wanted_formats(
         if forced or not is_taken:
             found = (_formats_for(op, backend, formats, *forced) for backend, formats in bound)
             # A node that a backend takes in floats alone is not worth the grids that would cut it off.
-            otherwise = [each for each in forced if each.changes(op) and not (is_taken and each.is_fixed_point)]
+            otherwise = [
+                each
+                for each in forced
+                if also_off_devices and each.changes(op) and not (is_taken and each.is_fixed_point)
+            ]
             for each in next(filter(None, found), otherwise):
                 wanted.setdefault(each, []).append(op.node)
     return wanted

@@ -1,7 +1,10 @@
 """Qualcomm's compiler, and the backend that is made of it and a chip."""
 
+import copy
+import csv
 import functools
 import platform
+import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,9 @@ import msgspec
 from passwright.backends.accelerator import Accelerator
 from passwright.backends.piece import Piece, on_disk
 from passwright.backends.runtimes.onnxruntime import OnnxRuntime, Provider
+from passwright.backends.toolchains.interface import Artifact, Cost
 from passwright.base.errors import InputError, missing_extra
+from passwright.base.files import read_text
 from passwright.base.wording import nearest
 from passwright.passes.base import Pass
 from passwright.passes.rules import Rule
@@ -37,6 +42,7 @@ _IN_FLOATS = f"{_HEADER} {{ y = MatMul(x, x) }}"
 _WITH_16_BIT_WEIGHTS = f"""{_HEADER} <float s = {{1}}, uint16 z = {{0}}, int16[1,1] q = {{1}}, int16 o = {{0}}> {{
     a = QuantizeLinear(x, s, z) b = DequantizeLinear(a, s, z) w = DequantizeLinear(q, s, o) product = MatMul(b, w)
     c = QuantizeLinear(product, s, z) y = DequantizeLinear(c, s, z) }}"""
+_SIMULATED = "Simulated (Accelerator exec time us)"
 _idle_sessions: dict[str, Any] = {}
 
 
@@ -45,6 +51,17 @@ class _Compiler(Provider):
         super().__init__(runtime)
         self.version = f"{runtime.version} {version}"
         self.runs_on = "emulator" if _is_emulated() else "device"
+
+    def estimate(self, piece: Piece, chip: Chip) -> Artifact:
+        """With profiling on, the compiler writes the simulated time of each partition, for the chips that it can."""
+        timed, runtime = chip_named(chip.timed_as or chip.name, _chips(), "qnn"), copy.copy(self._runtime)
+        with tempfile.TemporaryDirectory(prefix="passwright-") as folder:
+            profiling = {"profiling_level": "basic", "profiling_file_path": (profile := Path(folder, "profile.csv"))}
+            runtime.options = runtime.options | timed.options | profiling
+            refusals = self.compile_with(piece, runtime, {}).refusals
+            rows = list(csv.DictReader(read_text(profile).splitlines())) if profile.exists() else []
+        times = [int(row["Time"]) / 1e6 for row in rows if row["Event Identifier"] == _SIMULATED]
+        return Artifact(refusals, Cost(f"the compiler's estimate for the {timed.name}", sum(times)) if times else None)
 
     def compile_together(self, pieces: Sequence[Piece], chip: Chip) -> None:
         """The provider gathers the graphs in one context while their sessions last, and writes that with the last."""

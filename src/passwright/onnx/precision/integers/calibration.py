@@ -112,7 +112,8 @@ class Calibration:
             return possible
         others = [each for each in inputs(reader) if each is not value] if is_standard(reader, "Add", "Max") else []
         floor = -math.inf
-        if is_standard(reader, "Relu") or (is_standard(reader, "Max") and all(map(self._facts.tensor, others))):
+        is_clipped = is_standard(reader, "Clip", "Relu") and reader.inputs[0] is value
+        if is_clipped or (is_standard(reader, "Max") and all(map(self._facts.tensor, others))):
             floor = min(self._bounds[reader.outputs[0]].low, 0)
         elif is_standard(reader, "Add") and (last := only_reader(reader.outputs[0])) and is_standard(last, "Relu"):
             floor = -max([self._highest(each) for each in others], default=0)

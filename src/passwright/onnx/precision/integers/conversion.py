@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from passwright.base.interval import Interval
 from passwright.onnx.graph.walk import is_standard, use_count
 from passwright.onnx.precision.integers.calibration import LARGEST_BIAS, Calibration
 from passwright.onnx.precision.integers.folding import MADE_UP_FOR
@@ -42,6 +44,7 @@ class _Quantiser:
         self._held: dict[ir.Value, dict[ir.DataType, tuple[_Operands, Grid]]] = {}
         """For each float, the integers that stand for it. The first are the ones that its maker gives."""
         self._weights: dict[tuple[str, Widths], _Operands] = {}
+        self._tables: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
         self._constants = functools.cache(lambda grid: tuple(map(self._op.constant, grid.operands)))
 
     def run(self) -> None:
@@ -53,6 +56,8 @@ class _Quantiser:
         for node, integers in self._formats.items():
             if integers.activation_bits is None:
                 editor.replace(node.outputs[0], builders(self._layers[node], integers)(node, inputs(node)[0]))
+            elif integers.in_two_bytes and integers.activation_bits == 16:
+                self._look_up_in_two_bytes(node, integers)
             elif node.outputs[0].uses() or node.outputs[0].is_graph_output() or len(node.outputs) > 1:
                 self._quantise(node, integers, *plans[node])
         editor.finish()
@@ -96,6 +101,31 @@ class _Quantiser:
                 self._round_in_place_of(relu, self._calibration.grid(relu.outputs[0].name, integers.activation_bits))
             else:
                 self._round(value, self._calibration.grid(value.name, integers.activation_bits))
+
+    def _look_up_in_two_bytes(self, node: ir.Node, integers: Widths) -> None:
+        """Look up the rows in a table of bytes, and in one of what that leaves, and add the two."""
+        op, (table, indices), byte, wide = (
+            self._op,
+            inputs(node),
+            integers.activation_type(8),
+            integers.activation_type(16),
+        )
+        coarse = byte.holding(self._facts.array(table))
+        fine = byte.covering(Interval(-coarse.scale / 2, coarse.scale / 2))
+
+        def on(grid: Grid, value: ir.Value) -> Any:
+            return op.DequantizeLinear(op.QuantizeLinear(value, *self._constants(grid)), *self._constants(grid))
+
+        if table not in self._tables:
+            rest = self._editor.derived(table, lambda array: fine.levels(coarse.remainder(array)), fine.dtype)
+            self._tables[table] = self._editor.derived(table, coarse.levels, coarse.dtype), rest
+        parts = []
+        for grid, levels in zip((coarse, fine), self._tables[table]):
+            rows = op.Gather(op.DequantizeLinear(levels, *self._constants(grid)), indices)
+            parts.append(on(wide.covering(grid.interval), on(grid, rows)))
+        self._editor.replace(node.outputs[0], total := op.Add(*parts))
+        self._facts.assume(total, self._facts[node.outputs[0]])
+        self._round(total, wide.covering(coarse.interval))
 
     def _read(self, node: ir.Node, position: int, operands: _Operands, attributes: Mapping[str, int]) -> None:
         """Each reader has a DequantizeLinear of its own, to be compiled with. The last keeps the name."""

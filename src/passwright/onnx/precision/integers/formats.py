@@ -114,7 +114,10 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
         rungs = [(bits, 0) for bits in widths if bits >= min(self.weight_bits, widths[-1])]
         if rungs[0] == (4, 0) and self.scheme.block:
             rungs.insert(1, (4, self.scheme.block))
-        return [self.with_bits(bits, self.activation_bits, block) for bits, block in rungs]
+        ladder = [self.with_bits(bits, self.activation_bits, block) for bits, block in rungs]
+        if self.can_narrow_activations:
+            ladder.append(dataclasses.replace(self.with_bits(16, 16), in_two_bytes=True))
+        return ladder
 
     def named_rungs(self) -> dict[str, Integers | None]:
         """The formats that a recipe may name for a layer. None stands for floats."""
@@ -206,6 +209,8 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
         chosen = {name: each for name in nodes if (each := formats[name]) is not None}
         if (bits := self.choices.activation_bits) is not None:
             chosen = {name: dataclasses.replace(each, activation_bits=bits) for name, each in chosen.items()}
+        if (bits := self.choices.factor_bits) is not None:
+            chosen = {name: dataclasses.replace(each, factor_bits=bits) for name, each in chosen.items()}
         return Quantise(chosen, self.calibration)
 
 

@@ -43,6 +43,10 @@ class Grid(NamedTuple):
         nearest = np.rint(np.nan_to_num(array / np.float32(self.scale))) + self.zero
         return np.asarray(np.clip(nearest, self.dtype.min, self.dtype.max), self.dtype.numpy())
 
+    def remainder(self, array: np.ndarray) -> np.ndarray:
+        """What rounding to the grid leaves of each number."""
+        return np.asarray(array - (self.levels(array).astype(np.float32) - self.zero) * np.float32(self.scale))
+
     @property
     def operands(self) -> tuple[np.ndarray, np.ndarray]:
         """The scale and the zero point, for a QuantizeLinear or a DequantizeLinear."""

@@ -39,12 +39,18 @@ class Widths:
     """Whether the search may give layers more bits, or activations fewer."""
     scheme: IntScheme = field(default=ON_ANY_CPU, hash=False)
     """The integers of the chip that it is for."""
+    factor_bits: int | None = None
+    """Those of the second of two activations that are multiplied, if they are fewer."""
+    in_two_bytes: bool = False
+    """Whether a table of 16 bits is stored as two of 8, which a chip may look up far more quickly."""
 
     @property
     def name(self) -> str:
         if self.adapts:
             return f"int{self.weight_bits}"
-        return f"w{self.weight_bits}a{self.activation_bits or 32}" + (f"b{self.block}" if self.block else "")
+        return f"w{'8+8' if self.in_two_bytes else self.weight_bits}a{self.activation_bits or 32}" + (
+            f"b{self.block}" if self.block else ""
+        )
 
     @property
     def largest_weight(self) -> int:
@@ -66,6 +72,8 @@ class Widths:
 
     def fits(self, layer: Layer) -> bool:
         """Whether the layer can have the format."""
+        if self.in_two_bytes:
+            return layer.is_table
         return not self.block or (layer.is_matrix and layer.width % self.block == 0)
 
     def size_of(self, layer: Layer) -> float:
@@ -81,7 +89,7 @@ class Widths:
 
     def type_for(self, role: Role) -> IntType:
         """The integers that stand for an input."""
-        bits = self.activation_bits or 8
+        bits = (self.factor_bits if role is Role.FACTOR else None) or self.activation_bits or 8
         if role is Role.WEIGHT:
             return IntType(ir.DataType[f"INT{self.weight_bits}"], self.largest_weight)
         if role is Role.BIAS:

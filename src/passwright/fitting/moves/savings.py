@@ -1,0 +1,74 @@
+"""Spending what is left of the budget on time."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from passwright.base.progress import report_progress
+from passwright.fitting.fitter import Candidate, Fitter
+from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.onnx.precision.integers.formats import integers_among
+
+QUICKER_BELOW = 0.98
+"""A smaller gain is not worth a measurement, and may be noise on a device."""
+_ROOM_FOR_8_BITS = 0.5
+"""Activations of 8 bits multiply the error, so they are tried only where less than this share of the budget is used."""
+
+
+class Savings(Moves):
+    """Once the budget is proven, tries narrower activations, and floats without their repairs."""
+
+    def __init__(self, fitter: Fitter, goal: Goal) -> None:
+        super().__init__(fitter, goal)
+        self._tried: set[str] = set()
+
+    def after(self, current: Candidate) -> Iterator[Move]:
+        if not self.goal.is_proven_by(current) or current.picked:
+            return
+        for words, choices in self._savings(current):
+            if words in self._tried:
+                continue
+            self._tried.add(words)
+            report_progress(f"trying {words}")
+            if "repairs" in choices:
+                other = self.fitter.applied(current.recipe.choices.but(**choices))
+            else:
+                other = self.fitter.converted(current, **choices)
+            if (
+                self.fitter.minimizes == "size"
+                or (other := self.fitter.timed(other)).seconds < QUICKER_BELOW * current.seconds
+            ):
+                yield Move(
+                    other, lambda new: self.goal.is_proven_by(new) and new.footprint.is_no_worse_than(current.footprint)
+                )
+
+    def _savings(self, current: Candidate) -> Iterator[tuple[str, dict[str, Any]]]:
+        integers, is_timed = integers_among(current.recipe.calibrated), self.fitter.minimizes == "time"
+        if integers is None and is_timed:
+            yield "it with no repairs", {"repairs": False}
+        # Grids of 8 bits fit their samples so closely that only other samples can vouch for them.
+        if integers is None or not (integers.can_narrow_activations and self.testbed.cases.held_out):
+            return
+        if current.measured.next_error < _ROOM_FOR_8_BITS * self.goal.max_error:
+            yield "8-bit activations", {"activation_bits": 8}
+        if is_timed and current.recipe.choices.activation_bits is None:
+            yield "8-bit factors", {"factor_bits": 8}
+
+
+class WithoutQuickerForms(Moves):
+    """The quicker forms were chosen by their time alone, so they are dropped if the model does better without."""
+
+    _is_tried = False
+
+    def after(self, current: Candidate) -> Iterator[Move]:
+        is_flawless = self.goal.is_met_by(current) and not current.footprint.on_cpu
+        if is_flawless or current.picked or not current.recipe.choices.quicker or self._is_tried:
+            return
+        self._is_tried = True
+        plain = self.fitter.applied(current.recipe.choices.but(quicker=()))
+        plain = dataclasses.replace(
+            plain, recipe=dataclasses.replace(plain.recipe, layer_cost=current.recipe.layer_cost)
+        )
+        yield Move(
+            plain, lambda other: other.error < current.error or not current.footprint.is_no_worse_than(other.footprint)
+        )

@@ -1,0 +1,93 @@
+"""Choosing among the routes to an accelerator: its floats, its integers, or the model as it was given.
+
+Timing a model takes one compilation, and measuring its error takes many runs. So each route is first sketched and
+timed, and its error is measured only if it might win.
+"""
+
+import contextlib
+import dataclasses
+import math
+import time
+
+from passwright.base.errors import InputError
+from passwright.base.progress import Deadline, OutOfTime, report_progress
+from passwright.fitting.fitter import Candidate, Fitter
+from passwright.fitting.moves.savings import QUICKER_BELOW
+from passwright.fitting.search import Search
+from passwright.onnx.lowering.quicker import FORMS
+from passwright.onnx.precision.choices import Choices
+
+_FOR_FORMS, _FOR_INTEGERS = 0.2, 0.75
+"""The shares of the time left that a route's sketches, and the search in integers, may take. Floats need little."""
+
+
+def as_given(fitter: Fitter) -> Candidate | None:
+    """The user's own model with its cost, if the chip has floats and takes all of it."""
+    if fitter.testbed.toolchain is None or not fitter.target.backends[0].chip.floats:
+        return None
+    candidate = fitter.timed(fitter.applied(Choices(start="as given")))
+    return None if candidate.footprint.on_cpu or candidate.cost is None else candidate
+
+
+def best_route(
+    own: Fitter, integers: Fitter | None, given: Candidate | None, seconds: float, route: str
+) -> tuple[Search, Candidate]:
+    """Search the route that the device or the user settles, unless `integers` or the `given` model do better."""
+    end = time.monotonic() + seconds
+
+    def left(share: float = 1) -> float:
+        return max(end - time.monotonic(), 1) * share
+
+    start, own_seconds = _quickest_forms(own, Choices(route=route), left(_FOR_FORMS))
+    rival = None
+    if integers is not None:
+        with contextlib.suppress(InputError):  # floats may hold what no grid does
+            first, least = _quickest_forms(integers, Choices(route=_route_of(integers)), left(_FOR_FORMS))
+            rival = Search(integers, left(_FOR_INTEGERS), first)
+            bar = QUICKER_BELOW * min(own_seconds, given.seconds if given else math.inf)
+            if least <= bar and (found := rival.flawless_within(bar)) is not None:
+                return rival, found
+    search = Search(own, left(), start)
+    best = search.best()
+    if given is not None and own.minimizes == "time" and given.seconds < best.seconds:
+        report_progress("trying the model as it was given")
+        if search.is_flawless(given := own.measured(given)):
+            return search, given
+    if rival is not None and not search.is_flawless(best):
+        with contextlib.suppress(InputError):
+            if (found := rival.flawless_within(math.inf)) is not None:
+                return rival, found
+    return search, best
+
+
+def _route_of(fitter: Fitter) -> str:
+    return next(each.name for each in fitter.formats if each.is_fixed_point)
+
+
+def _quickest_forms(fitter: Fitter, start: Choices, seconds: float) -> tuple[Choices, float]:
+    """Keep each form that makes a sketch of the model quicker. Also gives its time, if it is one partition."""
+    if fitter.minimizes != "time":
+        return start, math.inf
+    sketcher = dataclasses.replace(fitter, is_sketch=True, runner=fitter.runner.for_trials())
+    scaled = sketcher.rescaled(sketcher.rewritten(sketcher.recipe(start)))
+
+    def calibrated(forms: tuple[str, ...]) -> Candidate:
+        return sketcher.calibrated(dataclasses.replace(scaled, recipe=scaled.recipe.choosing(quicker=forms)))
+
+    def changes(candidate: Candidate) -> int:
+        return sum(step.changed for step in candidate.prepared.trace if step.name == "quicker_form")
+
+    best = sketcher.timed(sketcher.converted(calibrated(())))
+    if best.cost is None:
+        return start, math.inf
+    with contextlib.suppress(OutOfTime), Deadline(seconds).enforced():
+        for form in FORMS:
+            report_progress(f"timing the form '{form}'")
+            if changes(other := calibrated((*best.recipe.choices.quicker, form))) == changes(best):
+                continue
+            other = sketcher.timed(sketcher.converted(other))
+            if other.seconds < QUICKER_BELOW * best.seconds and other.footprint.is_no_worse_than(best.footprint):
+                best = other
+    return start.but(
+        quicker=best.recipe.choices.quicker
+    ), math.inf if best.footprint.further_partitions else best.seconds
