@@ -17,8 +17,7 @@ import numpy as np
 import passwright as pw  # first, as it turns onnxruntime's telemetry off
 
 
-def on_npu(path, feed, soc_model=87):
-    """The outputs, the partitions, the nodes on the CPU and the seconds to compile."""
+def qnn_session(path, soc_model, **settings):
     import onnxruntime
     import onnxruntime_qnn as qnn
 
@@ -27,9 +26,17 @@ def on_npu(path, feed, soc_model=87):
     options.log_severity_level = 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == qnn.EP_NAME]
-    options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": str(soc_model)})
+    settings |= {"backend_path": qnn.get_qnn_htp_path(), "soc_model": str(soc_model)}
+    options.add_provider_for_devices(devices, settings)
+    return onnxruntime.InferenceSession(path, options, enable_fallback=False)
+
+
+def on_npu(path, feed, soc_model=87):
+    """The outputs, the partitions, the nodes on the CPU and the seconds to compile."""
+    import onnxruntime_qnn as qnn
+
     start = time.perf_counter()
-    session = onnxruntime.InferenceSession(path, options, enable_fallback=False)
+    session = qnn_session(path, soc_model)
     seconds, parts = time.perf_counter() - start, session.get_provider_graph_assignment_info()
     on_cpu = sum(len(part.get_nodes()) for part in parts if part.ep_name != qnn.EP_NAME)
     return session.run(None, feed), sum(part.ep_name == qnn.EP_NAME for part in parts), on_cpu, seconds

@@ -63,11 +63,11 @@ def test_each_row_of_a_batch_is_a_sample(batch):
 
 def test_too_few_samples_give_a_warning_that_says_how_many_would_do():
     def outcome(count):
-        return pw.optimize(classifier(), precision="w8a16", inputs=features(count), max_error=0.035).outcome
+        return pw.optimize(classifier(classes=64), precision="w8a16", inputs=features(count), max_error=0.025).outcome
 
     few = outcome(1)
     assert (few.kind, few.level, few.exit_status) == ("unproven", "warning", 0)
-    assert few.accuracy.error < 0.035 < few.accuracy.next_error
+    assert few.accuracy.error < 0.025 < few.accuracy.next_error
     assert "--max-error" in few.next_step
     assert outcome(64).level == "pass"
 

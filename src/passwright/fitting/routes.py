@@ -36,20 +36,22 @@ def best_route(
     end = time.monotonic() + seconds
 
     def left(share: float = 1) -> float:
-        return max(end - time.monotonic(), 1) * share
+        return max(end - time.monotonic(), 0) * share
 
     start, own_seconds = _quickest_forms(own, Choices(route=route), left(_FOR_FORMS))
-    rival = None
+    rival, given_seconds = None, given.seconds if given is not None and own.minimizes == "time" else math.inf
     if integers is not None:
         with contextlib.suppress(InputError):  # floats may hold what no grid does
             first, least = _quickest_forms(integers, Choices(route=_route_of(integers)), left(_FOR_FORMS))
             rival = Search(integers, left(_FOR_INTEGERS), first)
-            bar = QUICKER_BELOW * min(own_seconds, given.seconds if given else math.inf)
+            bar = QUICKER_BELOW * min(own_seconds, given_seconds)
             if least <= bar and (found := rival.flawless_within(bar)) is not None:
                 return rival, found
     search = Search(own, left(), start)
     best = search.best()
-    if given is not None and own.minimizes == "time" and given.seconds < best.seconds:
+    # What a correction mends, such as the order of equal scores, may not show on the cases.
+    needs_corrections = any(step.changed for step in best.prepared.trace if step.name == "correct")
+    if given is not None and given_seconds < best.seconds and not needs_corrections:
         report_progress("trying the model as it was given")
         if search.is_flawless(given := own.measured(given)):
             return search, given

@@ -85,7 +85,7 @@ class Evidence:
     def bound(self) -> Bound:
         if not all(math.isfinite(error) for errors in self._groups.values() for error in errors):
             return Bound(math.inf)
-        counts = range(self._samples + 1, _MOST_SAMPLES)
+        counts = range(max(self._samples + 1, 2 * policy.HELD_OUT_ONE_IN), _MOST_SAMPLES)  # a spread takes two held out
         error_from = self._share_from if self._budget.is_pooled else self._error_from
         error, needed = error_from(self._samples), None
         if error > self._budget.limit:
