@@ -108,6 +108,8 @@ def roomy_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, kind
     Rounding costs little there, so it has headroom. The kernels that read it err `noise` times as much as rounding.
     """
     low, high = min(seen.extent.low, 0), max(seen.extent.high, 0)
+    is_filled = low < possible.low < 0  # with a mask's fill, which says nothing of how high a score may get
+    low = possible.low if is_filled else low
     steps = _typical_size(seen) * 2**16 / (high - low or 1) / noise
     affordable, free = steps / _FEWEST_STEPS, min(steps / _AMPLE_STEPS, _MOST_HEADROOM)
     room, edge_room = headroom(peaks, affordable), min(max(affordable, _LEAST_EDGE_HEADROOM), _EDGE_HEADROOM)
@@ -118,7 +120,7 @@ def roomy_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, kind
         for_edges = min(size * edge_room, on_samples + 3 * (size - on_samples))
         return max(on_samples * room, for_edges, size * free, other_side * min(max(room, free) - 1, 1))
 
-    return _within(possible, -with_room(-low, high), with_room(high, -low), kind)
+    return _within(possible, -with_room(-low, high), with_room(high, 0 if is_filled else -low), kind)
 
 
 def tight_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, kind: IntType) -> Grid:
