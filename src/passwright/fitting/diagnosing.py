@@ -56,7 +56,7 @@ def diagnosis(fitter: Fitter, ranked: int) -> tuple[ErrorRanking, Accuracy]:
 
 def diagnosis_of_layers(fitter: Fitter, ranked: int) -> tuple[ErrorRanking, Accuracy]:
     """Quantise the model as a search first would, and rank its layers by their error."""
-    candidate = (search := Search(fitter, math.inf)).opening()
+    candidate = (search := Search(fitter, math.inf)).opening
     accuracy = search.with_layers(fitter.testbed.accuracy(candidate.measured), candidate)
     layers = sorted(accuracy.layers, key=lambda each: -each.error)
     nodes = [ErrorSource(each.op, (each.node,), each.error) for each in layers[:ranked]]

@@ -32,7 +32,10 @@ def as_given(fitter: Fitter) -> Candidate | None:
 def best_route(
     own: Fitter, integers: Fitter | None, given: Candidate | None, seconds: float, route: str
 ) -> tuple[Search, Candidate]:
-    """Search the route that the device or the user settles, unless `integers` or the `given` model do better."""
+    """Search the route that the device or the user settles, unless `integers` or the `given` model do better.
+
+    `route` is the name that a recipe gets for it.
+    """
     end = time.monotonic() + seconds
 
     def left(share: float = 1) -> float:
@@ -45,7 +48,8 @@ def best_route(
             first, least = _quickest_forms(integers, Choices(route=_route_of(integers)), left(_FOR_FORMS))
             rival = Search(integers, left(_FOR_INTEGERS), first)
             bar = QUICKER_BELOW * min(own_seconds, given_seconds)
-            if least <= bar and (found := rival.flawless_within(bar)) is not None:
+            may_win = own.minimizes == "size" or least < bar
+            if may_win and (found := rival.flawless_within(bar)) is not None:
                 return rival, found
     search = Search(own, left(), start)
     best = search.best()
@@ -90,6 +94,5 @@ def _quickest_forms(fitter: Fitter, start: Choices, seconds: float) -> tuple[Cho
             other = sketcher.timed(sketcher.converted(other))
             if other.seconds < QUICKER_BELOW * best.seconds and other.footprint.is_no_worse_than(best.footprint):
                 best = other
-    return start.but(
-        quicker=best.recipe.choices.quicker
-    ), math.inf if best.footprint.further_partitions else best.seconds
+    chosen = start.but(quicker=best.recipe.choices.quicker)
+    return chosen, math.inf if best.footprint.further_partitions else best.seconds

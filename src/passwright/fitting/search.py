@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from passwright.base.errors import Terminated
 from passwright.base.progress import Deadline, OutOfTime
@@ -30,7 +30,7 @@ class Search:
         self._bits = OtherBits(fitter, self._goal)
         others = (WithoutQuickerForms, WithoutRepairs, OtherForms, WithoutHarm, WiderOnStandIn, Wider)
         self._kinds: list[Moves] = [self._bits, *(kind(fitter, self._goal) for kind in others)]
-        if not any(each.is_fixed_point for each in fitter.formats):  # those are tried on the stand-in
+        if not any(each.is_fixed_point for each in fitter.formats):  # those of grids are tried on the stand-in
             self._kinds.append(Savings(fitter, self._goal))
         self._climb: Climb | None = None
         self._cut_short: str | None = None
@@ -46,36 +46,36 @@ class Search:
                     start = better
         return start
 
+    @functools.cached_property
     def opening(self) -> Candidate:
-        """Measure the candidate that the climb begins with."""
+        """The candidate that the climb begins with, as measured on the testbed itself."""
         start = self._opened
         if self.testbed.source in start.measured.cases_run:
             return start
         return self._fitter.measured(start if start.measured.errors else self._fitter.converted(start))
 
     def flawless_within(self, seconds: float) -> Candidate | None:
-        """Find a candidate that is proven, is one partition, and takes at most so long. It gives up early."""
+        """Find a flawless candidate that takes at most so long. It tries only other bits, and gives up early."""
         if not (self._goal.is_proven_by(self._opened) and self._opened.seconds <= seconds):
             return None
-        climb = Climb(self._fitter, self._goal, [self._bits], self.opening())
-        with self._in_time():
-            climb.run()
-        return climb.best if self.is_flawless(climb.best) and climb.best.seconds <= seconds else None
+        best = self._climbed([self._bits])
+        return best if self.is_flawless(best) and best.seconds <= seconds else None
 
     def is_flawless(self, candidate: Candidate) -> bool:
-        return (
-            self._goal.is_proven_by(candidate)
-            and not (candidate.footprint.on_cpu - candidate.recipe.off_device)
-            and not candidate.recipe.choices.in_float32
-        )
+        """Whether it is proven, and leaves nothing to the CPU but what the user put there."""
+        left = candidate.footprint.on_cpu - candidate.recipe.off_device
+        return self._goal.is_proven_by(candidate) and not (left or candidate.recipe.choices.in_float32)
 
-    def best(self) -> Candidate:
-        """Find the best candidate that there is time for, or until Ctrl-C. It may still be over the budget."""
-        climb = self._climb = Climb(self._fitter, self._goal, self._kinds, self.opening())
+    def _climbed(self, kinds: Sequence[Moves]) -> Candidate:
+        climb = self._climb = Climb(self._fitter, self._goal, kinds, self.opening)
         if self._cut_short is None:
             with self._until_ctrl_c(lambda: self._goal.is_met_by(climb.best)), self._in_time():
                 climb.run()
-        best = climb.best
+        return climb.best
+
+    def best(self) -> Candidate:
+        """Find the best candidate that there is time for, or until Ctrl-C. It may still be over the budget."""
+        best = self._climbed(self._kinds)
         with self._until_ctrl_c(lambda: self._goal.is_met_by(best)):
             for kind in self._kinds:
                 best = kind.closing(best)

@@ -6,10 +6,10 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from passwright.api.build import Build, Fit, Precedent
+from passwright.api.build import Build, Fit
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions, Options
 from passwright.api.phases.exact import verifier_of
 from passwright.backends.device import Device
@@ -23,7 +23,8 @@ from passwright.verification.diagnosis import ErrorRanking, ErrorSource
 from passwright.verification.verifier import Verifier
 
 if TYPE_CHECKING:
-    from passwright.fitting.fitter import Fitter
+    from passwright.fitting.fitter import Candidate, Fitter
+    from passwright.fitting.search import Search
     from passwright.measuring.testbed import Testbed
     from passwright.onnx.precision.formats import Format
 
@@ -70,42 +71,58 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
     """Search for a recipe that gives the devices the number formats that they need, within the budget."""
     if not ((formats := _formats(build)) or build.must_measure):
         return build
-    from passwright.fitting.recipe_files import rebuilt
-    from passwright.fitting.routes import as_given, best_route
-    from passwright.fitting.search import Search
-
     build = dataclasses.replace(build, verifier=(verifier := verifier_of(build, options)))
     rounds = build.must_measure or options.approximate or not all(each.is_exact for each in formats)
     if not verifier.samples and not rounds:
         return build.noting(f"no dtype was narrowed, as the result can't be checked: {verifier.baseline.doubt}")
-    started, (_, stored, lead, _) = time.monotonic(), build.precedent or Precedent(None)
-    settled = lead.candidate.recipe.choices if lead and lead.candidate else stored
 
-    def fitter_for(formats: list[Format]) -> Fitter:
-        testbed = _testbed(build, verifier, options, build.target.backends, formats, rounds=rounds, needs_ranges=rounds)
-        return dataclasses.replace(_fitter(build, testbed, formats), approximate=options.approximate)
+    def fitter_for(route: str) -> Fitter:
+        chosen = formats
+        if build.alternative is not None and route == build.alternative.name:
+            chosen = [*(each for each in formats if each.is_exact), build.alternative]
+        testbed = _testbed(build, verifier, options, build.target.backends, chosen, rounds=rounds, needs_ranges=rounds)
+        return dataclasses.replace(_fitter(build, testbed, chosen), approximate=options.approximate)
 
-    in_integers = [*(each for each in formats if each.is_exact), *filter(None, [build.alternative])]
-    is_in_integers = build.alternative is not None and settled is not None and settled.route == build.alternative.name
-    fitter, given = fitter_for(in_integers if is_in_integers else formats), None
-    if lead is not None and lead.candidate is not None:
-        fitter = dataclasses.replace(fitter, lead=lead.candidate.recipe)
-        best = (search := Search(fitter, max(options.time_limit - lead.seconds, 1))).following(lead.candidate)
-    elif stored is not None:
-        search, best = Search(fitter, options.time_limit), fitter.measured(rebuilt(stored, fitter))
-    else:
-        rival = None
-        # Grids suit the samples that they were made on, so only others can vouch for them.
-        if build.alternative is not None and fitter.testbed.cases.held_out and verifier.samples.origin == "given":
-            with contextlib.suppress(InputError):
-                rival = fitter_for(in_integers)
-        given, route = as_given(fitter), "auto" if build.alternative else ""
-        search, best = best_route(fitter, rival, given if build.everywhere is None else None, options.time_limit, route)
-    accuracy = dataclasses.replace(search.accepted(best), cost_as_given=given.cost if given else None)
-    if lead is not None and not accuracy.layers:
-        accuracy = dataclasses.replace(accuracy, layers=lead.accuracy.layers, attempts=lead.accuracy.attempts)
+    started = time.monotonic()
+    search, best, accuracy = (_as_settled if build.precedent else _searched)(build, fitter_for, options.time_limit)
     fitted = Fit(accuracy, search.testbed, best.measured, best, time.monotonic() - started)
     return build.after(best.result, fit=fitted).noting(*search.notes_on(best))
+
+
+def _searched(build: Build, fitter_for: Callable[[str], Fitter], seconds: float) -> tuple[Search, Candidate, Accuracy]:
+    from passwright.fitting.routes import as_given, best_route
+
+    own, rival = fitter_for(route := "auto" if build.alternative else ""), None
+    # Grids suit the samples that they were made on, so only others can vouch for them.
+    if build.alternative is not None and own.testbed.cases.held_out and build.feeds.origin == "given":
+        with contextlib.suppress(InputError):  # floats may hold what no grid does
+            rival = fitter_for(build.alternative.name)
+    given = as_given(own)
+    search, best = best_route(own, rival, given if build.everywhere is None else None, seconds, route)
+    return search, best, dataclasses.replace(search.accepted(best), cost_as_given=given.cost if given else None)
+
+
+def _as_settled(
+    build: Build, fitter_for: Callable[[str], Fitter], seconds: float
+) -> tuple[Search, Candidate, Accuracy]:
+    """Take the choices of a stored recipe, or follow those of the job's first graph."""
+    from passwright.fitting.recipe_files import rebuilt
+    from passwright.fitting.search import Search
+    from passwright.onnx.precision.choices import Choices
+
+    assert build.precedent is not None
+    if (stored := build.precedent.choices) is not None:
+        search = Search(fitter := fitter_for(stored.route), seconds)
+        return search, (best := fitter.measured(rebuilt(stored, fitter))), search.accepted(best)
+    if (lead := build.precedent.fit) is None or lead.candidate is None:
+        return _searched(build, fitter_for, seconds)
+    recipe = lead.candidate.recipe
+    fitter = dataclasses.replace(fitter_for(recipe.choices.route), lead=recipe)
+    search = Search(fitter, max(seconds - lead.seconds, 1), Choices(route=recipe.choices.route))
+    accuracy = search.accepted(best := search.following(lead.candidate))
+    if not accuracy.layers:
+        accuracy = dataclasses.replace(accuracy, layers=lead.accuracy.layers, attempts=lead.accuracy.attempts)
+    return search, best, accuracy
 
 
 @in_phase("fitting")

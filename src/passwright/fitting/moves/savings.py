@@ -1,6 +1,5 @@
 """Spending what is left of the budget on time."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +22,9 @@ class Savings(Moves):
         self._tried: set[str] = set()
 
     def after(self, current: Candidate) -> Iterator[Move]:
+        def is_progress(other: Candidate) -> bool:
+            return self.goal.is_proven_by(other) and other.footprint.is_no_worse_than(current.footprint)
+
         if not self.goal.is_proven_by(current) or current.picked:
             return
         for words, choices in self._savings(current):
@@ -34,13 +36,11 @@ class Savings(Moves):
                 other = self.fitter.applied(current.recipe.choices.but(**choices))
             else:
                 other = self.fitter.converted(current, **choices)
-            if (
-                self.fitter.minimizes == "size"
-                or (other := self.fitter.timed(other)).seconds < QUICKER_BELOW * current.seconds
-            ):
-                yield Move(
-                    other, lambda new: self.goal.is_proven_by(new) and new.footprint.is_no_worse_than(current.footprint)
-                )
+            if self.fitter.minimizes == "time":
+                other = self.fitter.timed(other)
+                if not other.seconds < QUICKER_BELOW * current.seconds:
+                    continue
+            yield Move(other, is_progress)
 
     def _savings(self, current: Candidate) -> Iterator[tuple[str, dict[str, Any]]]:
         integers, is_timed = integers_among(current.recipe.calibrated), self.fitter.minimizes == "time"
@@ -56,7 +56,7 @@ class Savings(Moves):
 
 
 class WithoutQuickerForms(Moves):
-    """The quicker forms were chosen by their time alone, so they are dropped if the model does better without."""
+    """Drops the quicker forms if the model does better without, as they were chosen by their time alone."""
 
     _is_tried = False
 
@@ -65,10 +65,8 @@ class WithoutQuickerForms(Moves):
         if is_flawless or current.picked or not current.recipe.choices.quicker or self._is_tried:
             return
         self._is_tried = True
-        plain = self.fitter.applied(current.recipe.choices.but(quicker=()))
-        plain = dataclasses.replace(
-            plain, recipe=dataclasses.replace(plain.recipe, layer_cost=current.recipe.layer_cost)
-        )
+        plain = self.fitter.rewritten(current.recipe.choosing(quicker=()))
         yield Move(
-            plain, lambda other: other.error < current.error or not current.footprint.is_no_worse_than(other.footprint)
+            self.fitter.converted(self.fitter.scaled(plain)),
+            lambda other: other.error < current.error or not current.footprint.is_no_worse_than(other.footprint),
         )

@@ -78,14 +78,10 @@ def _signature(layer: Layer) -> tuple[Hashable, ...]:
 def _seconds_on_accelerator(layer: Layer, rung: Integers, calibration: Calibration, runtime: Backend) -> float:
     """Time a layer that is cut out by itself. That adds a constant, which the differences between formats lack."""
     report_progress(f"timing '{layer.name}' in {rung.name}")
-    Quantise({layer.name: rung}, calibration).run(
-        model := Cutter(layer.facts).cut(layer.nodes[:1], layer.nodes[0].outputs)
-    )
-    feed = {
-        str(v.name): np.zeros(v.shape.numpy(), v.dtype.numpy())
-        for v in model.graph.inputs
-        if v.shape and v.dtype and v.shape.is_static()
-    }
+    model = Cutter(layer.facts).cut(layer.nodes[:1], layer.nodes[0].outputs)
+    Quantise({layer.name: rung}, calibration).run(model)
+    fixed = (value for value in model.graph.inputs if value.shape is not None and value.shape.is_static())
+    feed = {str(value.name): np.zeros(value.shape.numpy(), value.dtype.numpy()) for value in fixed}  # type: ignore[union-attr]
     cost = timed(runtime, model, feed).cost
     return 0 if cost is None else cost.seconds or 0
 
