@@ -28,7 +28,7 @@ class Search:
         self._start = start or Choices()
         self._goal = Goal(self.testbed.budget.limit, bool(fitter.target.backends))
         self._bits = OtherBits(fitter, self._goal)
-        others = (WithoutQuickerForms, WithoutRepairs, OtherForms, WithoutHarm, WiderOnStandIn, Wider)
+        others = (WithoutRepairs, OtherForms, WithoutQuickerForms, WithoutHarm, WiderOnStandIn, Wider)
         self._kinds: list[Moves] = [self._bits, *(kind(fitter, self._goal) for kind in others)]
         if not any(each.is_fixed_point for each in fitter.formats):  # those of grids are tried on the stand-in
             self._kinds.append(Savings(fitter, self._goal))

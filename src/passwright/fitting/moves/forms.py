@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -87,7 +87,10 @@ class OtherForms(Moves):
                 yield from self._erring_op_types(current)
 
         for op_type in suspects():
-            for other in self._reformed(current, _of_type(op_type, current)):
+            others: Iterable[Candidate] = self._reformed(current, _of_type(op_type, current))
+            if self.fitter.minimizes == "time":  # the quickest that helps will do
+                others = sorted(map(self.fitter.timed, others), key=lambda other: other.seconds)
+            for other in others:
                 yield Move(other, is_progress)
 
     def _reformed(self, current: Candidate, nodes: Sequence[ir.Node]) -> Iterator[Candidate]:

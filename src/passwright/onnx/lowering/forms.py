@@ -24,10 +24,10 @@ from passwright.planning.scheduling.schedule import FALLBACK
 
 _LAY_OUT_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SATURATED = -200.0
-"""Below this, a Sigmoid and a Tanh no longer change in float32."""
+"""Below this, none of these curves changes in float32."""
 
 
-@lowering_rule("Sigmoid", "Tanh")
+@lowering_rule("Gelu", "Sigmoid", "Tanh")
 def curve_after_floor(node: ir.Node, op: Builder) -> Replacement:
     """f(x) = f(Max(x, -200)). That parts it from the layer before, into which a compiler may fuse a coarser kernel."""
     return op.copy(node, op.Max(*operands(node, op), _SATURATED))
