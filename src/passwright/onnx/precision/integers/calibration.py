@@ -68,7 +68,7 @@ class Calibration:
 
     def rounded(self, name: str, integers: Widths) -> Rounded:
         """The weight of the layer of this name."""
-        key = name, integers.largest_weight, integers.block, integers.activation_bits
+        key = name, integers.largest_weight, integers.block, integers.activation_bits, integers.own_rounding
         if key not in self._rounded:
             report_progress("rounding the weights", list(self.layers).index(name), len(self.layers))
             self._rounded[key] = self._round(self.layers[name], integers)
@@ -78,6 +78,8 @@ class Calibration:
         matrices = layer.as_matrices(layer.weight.numpy())
         if not np.isfinite(matrices).all():
             raise InputError(f"the weights of '{layer.name}' are not all finite, so they can't be quantised")
+        if integers.own_rounding is not None:
+            return integers.own_rounding(matrices, self._rows(layer) if self._fits_samples else None, bool(layer.bias))
         scales = scales_for(matrices, integers.largest_weight, integers.block)
         if integers.activation_bits is not None and not integers.block:
             scales = np.maximum(scales, self._least_scales(layer, integers.activation_bits, scales))

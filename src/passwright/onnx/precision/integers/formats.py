@@ -119,6 +119,10 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
             ladder.append(dataclasses.replace(self.with_bits(16, 16), in_two_bytes=True))
         return ladder
 
+    def is_finer_than(self, other: Integers) -> bool:
+        """Whether it is a kernel that is known to err less than the other, so that no measurement need show it."""
+        return False
+
     def named_rungs(self) -> dict[str, Integers | None]:
         """The formats that a recipe may name for a layer. None stands for floats."""
         is_one_kernel = self.activation_bits is None and not self.kernels

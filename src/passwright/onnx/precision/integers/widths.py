@@ -12,7 +12,7 @@ from passwright.onnx.graph.operators import optional_input
 from passwright.onnx.precision.integers.grids import IntType
 from passwright.onnx.precision.integers.layers import Layer
 from passwright.onnx.precision.integers.operands import Role
-from passwright.onnx.precision.integers.rounding import Rounded
+from passwright.onnx.precision.integers.rounding import Rounded, Rounding
 from passwright.onnx.rewriting.builder import Builder
 from passwright.planning.chips import IntScheme
 
@@ -57,6 +57,11 @@ class Widths:
         """The greatest magnitude of a weight's integers."""
         is_at_risk = self.scheme.saturates and (self.weight_bits, self.activation_bits) == (8, 8)
         return self._peak(7 if is_at_risk else self.weight_bits)
+
+    @property
+    def own_rounding(self) -> Rounding | None:
+        """How a kernel rounds its weights, if not in the usual way. Formats with equal ones share the result."""
+        return None
 
     @property
     def dropped(self) -> int:
