@@ -3,9 +3,11 @@
 import functools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
@@ -69,17 +71,36 @@ def unload(backend: Backend, piece: Piece) -> None:
     release_memory()
 
 
+def run_once(backend: Backend, piece: Piece, feed: Values) -> None:
+    """Compile a piece and call it, to see that neither fails."""
+    backend.compile(piece)(feed)
+
+
 def time_ratio(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float) -> float:
     """The second piece's time over the first's: the median, as they take turns."""
-    by_cpu = backend.on_host and time.get_clock_info("process_time").resolution < 1e-6
     calls = [functools.partial(backend.compile(piece), feed) for piece in pieces]
-    rounds = timed_rounds(calls, seconds, time.process_time if by_cpu else time.perf_counter)
+    rounds = timed_rounds(calls, seconds, _clock_for(backend))
     return statistics.median(second / first if first else 1 for first, second in rounds)
 
 
-def times(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float) -> list[float]:
-    """The median seconds of each piece, as they take turns."""
-    return race([functools.partial(backend.compile(piece), feed) for piece in pieces], seconds=seconds)
+def least_times(
+    backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float, bytes_between: int
+) -> list[float]:
+    """The least seconds of each piece, as they take turns. Other programs only ever add to a time.
+
+    So many `bytes_between` are read before each call, to push the piece's weights out of the CPU's caches as the rest
+    of its model would.
+    """
+    others = np.ones(bytes_between + 1, np.uint8)
+    calls = [functools.partial(backend.compile(piece), feed) for piece in pieces]
+    rounds = timed_rounds(calls, seconds, _clock_for(backend), before_each=others.max)
+    return [min(each) for each in zip(*rounds)]
+
+
+def _clock_for(backend: Backend) -> Callable[[], float]:
+    """CPU time, which stands still while other programs have the core, if it is fine enough and covers the work."""
+    by_cpu = backend.on_host and time.get_clock_info("process_time").resolution < 1e-6
+    return time.process_time if by_cpu else time.perf_counter
 
 
 def precompile(backend: Backend, pieces: Sequence[Piece]) -> None:

@@ -20,7 +20,10 @@ def race(contenders: Contenders, rounds: int | None = None, seconds: float = SEC
 
 
 def timed_rounds(
-    contenders: Contenders, seconds: float, clock: Callable[[], float] = time.perf_counter
+    contenders: Contenders,
+    seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+    before_each: Callable[[], object] = lambda: None,
 ) -> Iterator[list[float]]:
     """For each round, the time of each contender. They take turns, so that a busy machine slows all alike."""
     for contender in contenders:  # the first call compiles and allocates
@@ -31,6 +34,7 @@ def timed_rounds(
             return
         times = [0.0] * len(contenders)
         for at in range(len(contenders))[:: -1 if done % 2 else 1]:
+            before_each()
             start = clock()
             contenders[at]()
             times[at] = clock() - start

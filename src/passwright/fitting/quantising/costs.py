@@ -7,7 +7,7 @@ import numpy as np
 
 from passwright.backends import trials
 from passwright.backends.base import Backend
-from passwright.backends.piece import on_disk
+from passwright.backends.piece import Piece, on_disk
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
@@ -19,6 +19,7 @@ from passwright.onnx.precision.integers.calibration import Calibration
 from passwright.onnx.precision.integers.conversion import Quantise
 from passwright.onnx.precision.integers.formats import Integers
 from passwright.onnx.precision.integers.layers import Layer
+from passwright.onnx.rewriting.conditions import inputs
 
 LayerCosts = dict[Integers | None, float]
 """None stands for floats."""
@@ -27,8 +28,10 @@ _SECONDS = 0.15
 """For each kernel on each shape of layer, of which a model has dozens."""
 _SECONDS_A_BYTE = 1e-15
 """Too little to outweigh any difference in time, so that of two formats that are as quick the smaller comes first."""
-_WORTH_IT = 0.9
-"""A kernel must take less than this share of the time of floats, as timing one layer alone flatters it."""
+_BEYOND_CACHES = 2**26
+"""More bytes than one core keeps in its caches. Reading more between two calls would only take longer."""
+_WORTH_IT = 0.95
+"""A kernel must take less than this share of the time of a more exact way. A smaller gain may be noise."""
 
 
 def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> dict[str, LayerCosts]:
@@ -89,21 +92,32 @@ def _seconds_on_accelerator(layer: Layer, rung: Integers, calibration: Calibrati
 def _times(layer: Layer, kernels: Sequence[Integers], calibration: Calibration, runtime: Backend) -> LayerCosts:
     """Time a layer on one thread, in floats and in each kernel. Those that are no faster are left out."""
     report_progress(f"timing the kernels for '{layer.name}'")
-    node, costs = layer.nodes[0], LayerCosts({None: 0})
-    rng, shape = np.random.default_rng(0), calibration.shape_read_by(layer)
+    node, shape = layer.nodes[0], calibration.shape_read_by(layer)
+    feed = {str(inputs(node)[0].name): np.random.default_rng(0).standard_normal(shape, np.float32)}
+    others = sum(each.weight.nbytes for each in calibration.layers.values() if each is not layer and not each.is_table)
     with contextlib.ExitStack() as files:
-
-        def piece(kernel: Integers | None) -> object:
+        pieces: dict[Integers | None, Piece] = {}
+        for kernel in (None, *kernels):
             model = Cutter(layer.facts).cut([node], node.outputs)
             if kernel is not None:
                 Quantise({layer.name: kernel}, calibration).run(model)
-            return files.enter_context(on_disk(model, threads=1))
-
-        in_floats, feed = piece(None), {str(node.inputs[0].name): rng.standard_normal(shape, np.float32)}  # type: ignore[union-attr]
-        for kernel in kernels:
+            piece = files.enter_context(on_disk(model, threads=1))
             with contextlib.suppress(Failure):  # an older version lacks some kernels
-                plain, own = runtime.call_in_child(trials.times, [in_floats, piece(kernel)], feed, _SECONDS)
-                costs[None] = costs[None] or plain
-                if own < _WORTH_IT * plain:
-                    costs[kernel] = costs[None] * own / plain
-    return costs
+                runtime.call_in_child(trials.run_once, piece, feed)
+                pieces[kernel] = piece
+        if None not in pieces or len(pieces) == 1:
+            return {None: 0}
+        seconds, between = _SECONDS * len(pieces), min(others, _BEYOND_CACHES)
+        times = dict(zip(pieces, runtime.call_in_child(trials.least_times, [*pieces.values()], feed, seconds, between)))
+    return _worth_measuring(times)
+
+
+def _worth_measuring(times: LayerCosts) -> LayerCosts:
+    """Leave out the kernels that are hardly faster than floats, or than a kernel that is known to err less."""
+    kernels = {each: seconds for each, seconds in times.items() if each is not None}
+    kept = LayerCosts({None: times[None]})
+    for kernel, seconds in kernels.items():
+        finer = [time for other, time in kernels.items() if other.is_finer_than(kernel)]
+        if seconds < _WORTH_IT * min([times[None], *finer]):
+            kept[kernel] = seconds
+    return kept
