@@ -21,6 +21,8 @@ class Piece:
     """How many threads one call may use. None leaves that to the runtime."""
     output: Path | None = None
     """Where a toolchain writes the compiled file. With None, the piece is only tried."""
+    untuned: bool = False
+    """Whether the runtime keeps all its default optimisations, as it does in a program that just loads the file."""
 
 
 @contextlib.contextmanager

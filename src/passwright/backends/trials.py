@@ -1,5 +1,6 @@
 """The jobs that try a piece on a backend. The child process imports this module to run them, so it imports little."""
 
+import dataclasses
 import functools
 import statistics
 import time
@@ -77,8 +78,8 @@ def run_once(backend: Backend, piece: Piece, feed: Values) -> None:
 
 
 def time_ratio(backend: Backend, pieces: Sequence[Piece], feed: Values, seconds: float) -> float:
-    """The second piece's time over the first's: the median, as they take turns."""
-    calls = [functools.partial(backend.compile(piece), feed) for piece in pieces]
+    """The second piece's time over the first's: the median, as they take turns in a user's own program."""
+    calls = [functools.partial(backend.compile(dataclasses.replace(piece, untuned=True)), feed) for piece in pieces]
     rounds = timed_rounds(calls, seconds, _clock_for(backend))
     return statistics.median(second / first if first else 1 for first, second in rounds)
 

@@ -128,7 +128,7 @@ def _running_settings(runtime: OnnxRuntime, piece: Piece) -> Any:
     settings.intra_op_num_threads = piece.threads or 0
     # Each piece has its own threads, which would otherwise spin on while the next piece needs the cores.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    if runtime.provider == _CPU:
+    if runtime.provider == _CPU and not piece.untuned:
         # Its fused CPU kernel takes several times as long as the Add and LayerNormalization that it replaces.
         settings.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
     return settings

@@ -143,6 +143,19 @@ def merge_projections(node: ir.Node, op: Builder) -> Replacement:
     return {user.outputs[0]: part for user, part in zip(siblings, parts)}
 
 
+@rule("Add")
+def sum_before_norm(node: ir.Node, op: Builder) -> Replacement:
+    """a + b, of one shape and read by a LayerNormalization, is Sum(a, b).
+
+    onnxruntime would make the Add and the norm a SkipLayerNormalization, which on the CPU is several times slower.
+    """
+    a, b = inputs(node)
+    is_normalised = any(is_standard(user, "LayerNormalization") for user in node.outputs[0].consumers())
+    if not is_normalised or op.dtype(a) != ir.DataType.FLOAT or op.dims(a) != op.dims(b):
+        return None
+    return op.Sum(a, b)
+
+
 native_attention.is_fusion = native_rotary_embedding.is_fusion = True
 native_attention.needs_elements = native_rotary_embedding.needs_elements = True
 
@@ -150,4 +163,5 @@ KINDS: Mapping[str, Sequence[Rule]] = {
     "attention": [native_rotary_embedding, native_attention],
     "norms": [native_rms_norm],
     "merged projections": [merge_projections],
+    "sums before norms": [sum_before_norm],
 }
