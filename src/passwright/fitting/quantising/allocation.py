@@ -39,6 +39,10 @@ class Choice(NamedTuple):
     """The squared error of the outputs, if only this layer erred."""
 
 
+_Upgrade = tuple[str, Choice, Choice]
+"""A layer's name, with its choices before and after a step."""
+
+
 class Allocation:
     def __init__(self, fitter: Fitter, prepared: Candidate, general: Integers) -> None:
         """`general` is the calibrated format of the `prepared` candidate."""
@@ -51,14 +55,9 @@ class Allocation:
         }
         hulls = {name: list(_hull(choices)) for name, choices in self._choices.items()}
         self._first = {name: hull[0] for name, hull in hulls.items()}
-        upgrades = (
-            [
-                ((low.square - high.square) / (high.cost - low.cost), name, low, high)
-                for low, high in itertools.pairwise(hull)
-            ]
-            for name, hull in hulls.items()
-        )
-        self._path = [each[1:] for each in heapq.merge(*upgrades, key=lambda each: -each[0])]
+        self._path = _merged(hulls)
+        if general.kernels and general.weight_bits == 4:
+            self._first, self._path = _by_way_of_int8(self._choices)
         changes = (high.square - low.square for _, low, high in self._path)
         totals = itertools.accumulate(changes, initial=sum(each.square for each in self._first.values()))
         self.squares = [max(total, 0.0) for total in totals]
@@ -85,6 +84,33 @@ class Allocation:
             size = layer.weight.nbytes if chosen is None else chosen.size_of(layer)
             rows.append(LayerFormat(name, layer.op_type, chosen.name if chosen else IN_FLOATS, int(size), square**0.5))
         return rows
+
+
+def _merged(hulls: Mapping[str, list[Choice]]) -> list[_Upgrade]:
+    """Order the steps along the layers' hulls by how much they buy."""
+    upgrades = (
+        [
+            ((low.square - high.square) / (high.cost - low.cost), name, low, high)
+            for low, high in itertools.pairwise(hull)
+        ]
+        for name, hull in hulls.items()
+    )
+    return [each[1:] for each in heapq.merge(*upgrades, key=lambda each: -each[0])]
+
+
+def _by_way_of_int8(choices: Mapping[str, list[Choice]]) -> tuple[dict[str, Choice], list[_Upgrade]]:
+    """Make a start and a path that leaves all kernels of 4 bits behind, and only then takes the steps of `int8`.
+
+    So each point is one that `int8` has too, or is both faster and smaller than the first of those.
+    """
+    below, above = dict[str, list[Choice]](), dict[str, list[Choice]]()
+    for name, own in choices.items():
+        above[name] = list(_hull([each for each in own if each.format is None or each.format.weight_bits > 4]))
+        start = above[name][0]
+        below[name] = list(_hull([start, *(each for each in own if each.cost < start.cost)]))
+        if below[name][-1] is not start:
+            below[name].append(start)
+    return {name: hull[0] for name, hull in below.items()}, [*_merged(below), *_merged(above)]
 
 
 def _hull(choices: list[Choice]) -> Iterator[Choice]:
