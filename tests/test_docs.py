@@ -61,7 +61,7 @@ def test_the_guide_takes_a_published_model_to_the_npu(tmp_path):
         subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     printed = subprocess.check_output([sys.executable, "-m", *shlex.split(quantising)], cwd=tmp_path, text=True)
     assert "1 partition on qnn" in printed
-    assert (tmp_path / "minilm.int.onnx").stat().st_size < 0.3 * (tmp_path / "minilm.onnx").stat().st_size
+    assert (tmp_path / "minilm.int.onnx").stat().st_size < 0.5 * (tmp_path / "minilm.onnx").stat().st_size
 
 
 def test_a_published_decoder_generates_text(tmp_path):

@@ -20,6 +20,13 @@ CASES = [
     ("within_budget", "pass", 0, PLAIN, "optimize -o out.onnx --precision float16 --range v0=-2,2"),
     ("placed", "pass", 0, chain("Relu", "Neg"), "partition -b npu.toml"),
     ("partly_placed", "warning", 0, PLAIN, "compile -o out.onnx -b npu.toml"),
+    (
+        "unproven",
+        "warning",
+        0,
+        chain("MatMul"),
+        "optimize -o out.onnx --precision int8 --range v0=-2,2 --metric top1=0.9",
+    ),
     ("unverified", "warning", 0, PLAIN, "optimize -o out.onnx --no-verify"),
     ("inconclusive", "warning", 0, SECRET, "optimize -o out.onnx"),
     ("inconclusive", "fail", 3, SECRET, "optimize -o out.onnx --strict"),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from passwright.base.errors import InputError, PasswrightError, first_line
+from passwright.measuring import policy
 from passwright.measuring.budget import Budget
 from passwright.measuring.inputs.cases import Case, Cases
 from passwright.measuring.inputs.runs import OutputRole
@@ -112,6 +113,8 @@ class Judge:
         yield fills, 0
         if self._roles.get(name) is OutputRole.CACHE_ENTRIES:  # in a whole cache, the first token's may be nearly 0
             yield plain, profile.overall_size
+        elif case.kind in ("variation", "made up") and not is_floored:
+            yield plain, policy.CANCELLED * typical
         else:
             yield plain, typical if is_floored else 0
         for channels, share in self._small.get(name, ()):

@@ -28,6 +28,9 @@ Fewer leave the bound wide, and each is a run of every candidate."""
 QUIETER, LOUDER, SHIFT, LONGER = 0.2, 1.5, 0.5, 10
 """How far ordinary inputs are from the samples: two gains, a shift in deviations, and a growth of dynamic sizes."""
 
+CANCELLED = 1 / 32
+"""An output of a variation that is below this share of a sample's has cancelled, and its error is relative to that."""
+
 RANGE_HEADROOM, RANGE_HEADROOM_OF_FEW, FEW_NUMBERS = 2, 4, 32
 """How many times wider than on the samples an input's range is. The extremes of a few numbers say less of the next."""
 
