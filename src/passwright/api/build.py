@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
@@ -16,7 +19,7 @@ from passwright.backends.targets import devices_from
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath, is_same_file
 from passwright.base.files_in_use import inputs_protected, note_output
-from passwright.base.progress import report_progress
+from passwright.base.progress import Deadline, OutOfTime, report_progress
 from passwright.base.wording import as_names
 from passwright.frontend.interface import Frontend, frontend_of
 from passwright.measuring.accuracy import Accuracy
@@ -28,7 +31,7 @@ from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
 from passwright.verification.inputs.feeds import GENERATED, Feeds, read_feeds
 from passwright.verification.rewrite_checks import RewriteChecks
-from passwright.verification.verdict import Culprit, Verification
+from passwright.verification.verdict import Culprit, Shortfall, ShortfallError, Verification
 from passwright.verification.verifier import Verifier
 
 if TYPE_CHECKING:
@@ -49,8 +52,6 @@ class Fit(NamedTuple):
     measured: Measurement
     candidate: Candidate | None = None
     """What the search chose, if there was one."""
-    seconds: float = 0
-    """How long that took."""
 
 
 class Precedent(NamedTuple):
@@ -87,6 +88,8 @@ class Build:
     file: StrPath | None
     """A file that holds the model as it now is."""
     feeds: Feeds
+    ends_by: float
+    """When the work on this graph should be done, by `time.monotonic`."""
     scripts: Sequence[Script] = ()
     """The sequences that were derived from the samples before the cache was made static."""
     trace: Sequence[Step] = ()
@@ -112,6 +115,7 @@ class Build:
     alternative: Format | None = None
     """The integers that an accelerator gets in place of its floats, if they do better."""
     fit: Fit | None = None
+    shortfall: Shortfall | None = None
     plan: Plan | None = None
     remedies: Sequence[str] = ()
     """The options that may put more of the plan's nodes on a device."""
@@ -153,10 +157,12 @@ class Build:
             remedies=self.remedies,
             plan=self.plan,
             notes=self.notes,
+            shortfall=self.shortfall,
         )
 
 
 _O = TypeVar("_O", bound=Options)
+_USUAL_SECONDS = 600
 
 
 def run_job(
@@ -170,21 +176,36 @@ def run_job(
         for what, path in options.files_written().items():
             # The model's own file may be replaced, once the result has passed.
             note_output(path, what, may_be_read=what == "the model" and is_same_file(options.model, path))
+        end, graphs, build = time.monotonic() + (options.time_limit or _USUAL_SECONDS), options.graphs(), None
         try:
-            for graph in options.graphs():
-                build = _load(options, graph, builds[0] if builds else None)
-                for phase in phases:
-                    build = phase(build, options)
-                builds.append(build)
-            for finish in finishing:
-                builds = finish(builds, options)
+            with _within(options.time_limit):
+                for graph in graphs:
+                    # The first graph is searched and the others follow it, so it gets twice the time of each of those.
+                    share = 1 / (len(graphs) - len(builds)) if builds else 2 / (len(graphs) + 1)
+                    ends_by = end - (1 - share) * (end - time.monotonic())
+                    build = _load(options, graph, builds[0] if builds else None, ends_by)
+                    for phase in phases:
+                        build = phase(build, options)
+                    builds.append(build)
+                for finish in finishing:
+                    builds = finish(builds, options)
         except MISSES as error:
-            error.outcome = build.outcome().missed(error)
+            error.outcome = (Outcome() if build is None else build.outcome()).missed(error)
             raise
     return builds
 
 
-def _load(options: Options, graph: Graph, first: Build | None) -> Build:
+@contextlib.contextmanager
+def _within(seconds: float | None) -> Iterator[None]:
+    try:
+        with Deadline(seconds or math.inf).enforced():
+            yield
+    except OutOfTime as doing:
+        text = f"the {seconds:g} seconds were up while {doing}"
+        raise ShortfallError(Shortfall("out_of_time", text, "give it a larger --time-limit")) from None
+
+
+def _load(options: Options, graph: Graph, first: Build | None, ends_by: float) -> Build:
     """Look up the names in the options, and read the model and its samples."""
     frontend = frontend_of(options.model)
     catalog = Catalog(frontend.name, options.plugins)
@@ -216,6 +237,7 @@ def _load(options: Options, graph: Graph, first: Build | None) -> Build:
         owns_model=file is not None,
         file=file,
         feeds=feeds,
+        ends_by=ends_by,
         notes=[] if options.freeze_inputs else frontend.advice(model),
     )
 

@@ -143,6 +143,11 @@ class Options(_Subject):
         None, None, "When two results count as equal. It follows the dtype by default."
     )
     timeout: float | None = option(None, "--timeout SECONDS", "How long one run of an ONNX model may take.")
+    time_limit: float | None = option(
+        None,
+        "--time-limit SECONDS",
+        "How long the whole job may take. By default, a search for a model within the budget aims to end it in 600.",
+    )
     unchecked_edits: bool = option(False, "--unchecked-edits", "Make an edit even if it can't be checked.")
     strict: bool = option(False, "--strict", "Fail, and write nothing, if verification is inconclusive.")
     on_mismatch: Literal["fail", "skip"] = option(
@@ -157,6 +162,8 @@ class Options(_Subject):
             raise InputError(f"on_mismatch must be 'fail' or 'skip', not {self.on_mismatch!r}")
         if self.static_cache is not None and not 2 <= self.static_cache <= _LARGEST_CACHE:
             raise InputError(f"a static cache holds from 2 to {_LARGEST_CACHE:,} tokens, not {self.static_cache}")
+        if self.time_limit is not None and not self.time_limit > 0:
+            raise InputError(f"the time limit must be a positive number of seconds, not {self.time_limit}")
         if self.strict and not self.verify:
             raise InputError("strict needs verification, which is turned off")
         if self.reproducer is not None and self.verify:
@@ -208,9 +215,6 @@ class OptimizeOptions(Options):
     )
     native_ops: bool = option(False, "--native-ops", "Use the backend's own fused ops, where they are faster.")
     approximate: bool = option(False, "--approximate", "Allow inexact rewrites toward the backend.")
-    time_limit: float = option(
-        600, "--time-limit SECONDS", "How long the search for a model within the budget may take."
-    )
     save_recipe: StrPath | None = option(
         None, "--save-recipe FILE", "Store the formats and forms that the search chose."
     )
@@ -227,8 +231,6 @@ class OptimizeOptions(Options):
             self._check_prefill(self.prefill)
         if self.approximate and self.backend is None:
             raise InputError("approximations are made only toward a backend; name one")
-        if not self.time_limit > 0:
-            raise InputError(f"the time limit must be a positive number of seconds, not {self.time_limit}")
 
     def graphs(self) -> list[Graph]:
         """A prefill graph is built first, as it sees more tokens."""

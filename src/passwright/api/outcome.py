@@ -21,7 +21,15 @@ from passwright.planning import explain
 from passwright.planning.plan import Plan
 from passwright.planning.planner import CoverageError
 from passwright.verification.diagnosis import ErrorSource
-from passwright.verification.verdict import Culprit, InconclusiveError, MismatchError, Verification, finite
+from passwright.verification.verdict import (
+    Culprit,
+    InconclusiveError,
+    MismatchError,
+    Shortfall,
+    ShortfallError,
+    Verification,
+    finite,
+)
 
 Kind = Literal[
     "equal",
@@ -34,9 +42,13 @@ Kind = Literal[
     "different",
     "over_budget",
     "not_placed",
+    "not_quantised",
+    "short_lived",
+    "not_compiled",
+    "out_of_time",
 ]
-Miss = MismatchError | InconclusiveError | CoverageError
-MISSES = (MismatchError, InconclusiveError, CoverageError)
+Miss = MismatchError | InconclusiveError | CoverageError | ShortfallError
+MISSES = (MismatchError, InconclusiveError, CoverageError, ShortfallError)
 
 _PASSING = ("equal", "within_budget", "placed")
 _LISTED = 6
@@ -62,11 +74,15 @@ class Outcome(Displayable):
     """What the part of the job that missed, or left nodes to the CPU, suggests."""
     plan: Plan | None = None
     notes: Sequence[str] = ()
+    shortfall: Shortfall | None = None
+    """The `kind`, the `text` and the `next_step` of what else keeps it from being a pass."""
 
     def missed(self, error: Miss) -> Self:
         """The outcome of a job that had come this far, and then raised the error."""
-        changes: dict[str, Any] = {"is_accepted": False}
-        if isinstance(error, CoverageError):
+        changes: dict[str, Any] = {"is_accepted": False, "shortfall": None}
+        if isinstance(error, ShortfallError):
+            changes["shortfall"] = error.shortfall
+        elif isinstance(error, CoverageError):
             changes["plan"] = error.plan
         else:
             changes["verification"] = error.verification
@@ -81,6 +97,8 @@ class Outcome(Displayable):
     @property
     def kind(self) -> Kind:
         """The gravest that applies. [The reference](../reference.md#the-verdict) lists them."""
+        if self.shortfall is not None and not self.is_accepted:
+            return self.shortfall.kind
         if self.accuracy is not None and not self.accuracy.is_within_budget:
             return "over_budget"
         if self.verification is not None and self.verification.outcome == "different":
@@ -93,6 +111,8 @@ class Outcome(Displayable):
             return "unverified"
         if self.plan is not None and not _is_as_wanted(self.plan):
             return "partly_placed"
+        if self.shortfall is not None:
+            return self.shortfall.kind
         if self.accuracy is not None:
             return "within_budget" if self.accuracy.next_error <= self.accuracy.max_error else "unproven"
         return "equal" if self.is_checked else "placed"
@@ -115,6 +135,8 @@ class Outcome(Displayable):
     def verdict(self) -> str:
         """One sentence."""
         kind, accuracy, plan = self.kind, self.accuracy, self.plan
+        if self.shortfall is not None and kind == self.shortfall.kind:
+            return f"{kind.replace('_', ' ').capitalize()}: {self.shortfall.text}"
         if accuracy is not None and kind in ("over_budget", "within_budget"):
             return f"{'Over' if kind == 'over_budget' else 'Within'} budget: {error_in_words(accuracy)}"
         if accuracy is not None and kind == "unproven":
@@ -142,6 +164,8 @@ class Outcome(Displayable):
     def next_step(self) -> str | None:
         """What to do about a warning or a failure."""
         kind = self.kind
+        if self.shortfall is not None and kind == self.shortfall.kind:
+            return self.shortfall.next_step
         if kind == "over_budget":
             return "; or ".join(self.remedies) or "a larger --max-error accepts the error"
         if kind == "unproven" and self.accuracy is not None:

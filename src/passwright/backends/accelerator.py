@@ -36,6 +36,9 @@ class Accelerator(Backend):
         problem = Constraints(static_shapes=self.chip.static_shapes).broken_by(op)
         return Verdict(False, f"{op.type}: {problem}") if problem else super().check(op)
 
+    def goes_by_signature(self) -> bool:
+        return True
+
     def refusals(self, piece: Piece) -> Mapping[str, str]:
         return self.toolchain.compile(piece, self.chip).refusals
 

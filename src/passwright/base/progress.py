@@ -11,7 +11,7 @@ _T = TypeVar("_T")
 
 
 class OutOfTime(BaseException):
-    """The time limit is reached. Like Ctrl-C, it passes by every handler of errors."""
+    """The time limit is reached. Like Ctrl-C, it passes by every handler of errors. It says what was under way."""
 
 
 class Deadline:
@@ -19,6 +19,7 @@ class Deadline:
 
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
+        self.doing = "starting"
 
     @property
     def seconds_left(self) -> float:
@@ -30,10 +31,10 @@ class Deadline:
 
     def strike(self) -> NoReturn:
         self._end = math.inf
-        raise OutOfTime
+        raise OutOfTime(self.doing)
 
     def enforced(self) -> contextlib.AbstractContextManager[None]:
-        """During the block, progress shows the time left, and a call to a child process ends when none is."""
+        """During the block, progress shows the time left. When none is, the next step or call to a child ends it."""
         return holding(_deadline, self)
 
 
@@ -45,7 +46,7 @@ class Progress(NamedTuple):
     """How many parts there are to what is being done, if that is known."""
     result_so_far: str
     deadline: Deadline
-    """It is infinitely far outside a search."""
+    """It is infinitely far if there is no limit."""
 
     def __str__(self) -> str:
         seconds = self.deadline.seconds_left
@@ -64,7 +65,15 @@ def current_deadline() -> Deadline:
     return _deadline.get() or Deadline(math.inf)
 
 
+def check_deadline() -> None:
+    if (deadline := _deadline.get()) is not None:
+        deadline.check()
+
+
 def report_progress(doing: str, done: int = 0, total: int | None = None) -> None:
+    if (deadline := _deadline.get()) is not None:
+        deadline.check()
+        deadline.doing = ": ".join(filter(None, [_phase.get(), doing]))
     if (show := _watcher.get()) is not None:
         show(Progress(_phase.get(), doing, done, total, _standing.get(), current_deadline()))
 

@@ -115,7 +115,10 @@ class Fitter:
 
     def recipe(self, choices: Choices) -> Recipe:
         """The recipe for these choices, with the formats and the traits of the devices."""
-        toolchain, traits = self.toolchain, Traits(is_placed_by_toolchain=self.toolchain is not None)
+        toolchain, traits = (
+            self.toolchain,
+            Traits(is_placed_by_toolchain=self.toolchain is not None, held=self.testbed.cases.held),
+        )
         if self._greedy is not None and self._greedy.toolchain is not None:
             traits = traits._replace(keeping_off=self._greedy.toolchain.keeping_off)
         if choices.start != "optimised":

@@ -17,8 +17,8 @@ from passwright.fitting.search import Search
 from passwright.onnx.lowering.quicker import FORMS
 from passwright.onnx.precision.choices import Choices
 
-_FOR_FORMS, _FOR_INTEGERS = 0.2, 0.75
-"""The shares of the time left that a route's sketches, and the search in integers, may take. Floats need little."""
+_FOR_FORMS, _FOR_FLOATS, _FOR_INTEGERS = 0.2, 0.5, 0.75
+"""The shares of the time left that a route's sketches may take, and each search while another may still follow."""
 
 
 def as_given(fitter: Fitter) -> Candidate | None:
@@ -30,13 +30,12 @@ def as_given(fitter: Fitter) -> Candidate | None:
 
 
 def best_route(
-    own: Fitter, integers: Fitter | None, given: Candidate | None, seconds: float, route: str
+    own: Fitter, integers: Fitter | None, given: Candidate | None, end: float, route: str
 ) -> tuple[Search, Candidate]:
     """Search the route that the device or the user settles, unless `integers` or the `given` model do better.
 
-    `route` is the name that a recipe gets for it.
+    `route` is the name that a recipe gets for it. The search stops at the `end`, by `time.monotonic`.
     """
-    end = time.monotonic() + seconds
 
     def left(share: float = 1) -> float:
         return max(end - time.monotonic(), 0) * share
@@ -52,17 +51,17 @@ def best_route(
             if may_win and (found := rival.flawless_within(bar)) is not None:
                 return rival, found
     search = Search(own, left(), start)
-    best = search.best()
+    if rival is not None and not search.is_flawless(search.allow(left(_FOR_FLOATS)).best_on_device()):
+        with contextlib.suppress(InputError):  # the CPU is the last resort
+            if (found := rival.allow(left(_FOR_INTEGERS)).flawless_within(math.inf)) is not None:
+                return rival, found
+    best = search.allow(left()).best()
     # What a correction mends, such as the order of equal scores, may not show on the cases.
     needs_corrections = any(step.changed for step in best.prepared.trace if step.name == "correct")
     if given is not None and given_seconds < best.seconds and not needs_corrections:
         report_progress("trying the model as it was given")
         if search.is_flawless(given := own.measured(given)):
             return search, given
-    if rival is not None and not search.is_flawless(best):
-        with contextlib.suppress(InputError):
-            if (found := rival.flawless_within(math.inf)) is not None:
-                return rival, found
     return search, best
 
 

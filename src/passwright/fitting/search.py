@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 from passwright.base.errors import Terminated
 from passwright.base.progress import Deadline, OutOfTime
@@ -11,13 +12,15 @@ from passwright.base.wording import listed
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Moves
 from passwright.fitting.moves.bits import OtherBits
-from passwright.fitting.moves.climb import Climb, WiderOnStandIn
+from passwright.fitting.moves.climb import Climb, OnStandIn
 from passwright.fitting.moves.forms import OtherForms
 from passwright.fitting.moves.harm import WithoutHarm
 from passwright.fitting.moves.savings import Savings, WithoutQuickerForms
-from passwright.fitting.moves.widening import Wider, WithoutRepairs
+from passwright.fitting.moves.widening import TwoParts, Wider, WithoutRepairs
 from passwright.measuring.accuracy import Accuracy
 from passwright.onnx.precision.choices import Choices
+
+_AT_ITS_LIMIT = "at its time limit"
 
 
 class Search:
@@ -28,13 +31,27 @@ class Search:
         self._start = start or Choices()
         self._goal = Goal(self.testbed.budget.limit, bool(fitter.target.backends))
         self._bits = OtherBits(fitter, self._goal)
-        others = (WithoutRepairs, OtherForms, WithoutQuickerForms, WithoutHarm, WiderOnStandIn, Wider)
-        self._kinds: list[Moves] = [self._bits, *(kind(fitter, self._goal) for kind in others)]
+        self._on_device: list[Moves] = [
+            self._bits,
+            WithoutRepairs(fitter, self._goal),
+            OnStandIn(fitter, self._goal, TwoParts),
+        ]
+        self._on_device += [
+            kind(fitter, self._goal) for kind in (OtherForms, TwoParts, WithoutQuickerForms, WithoutHarm)
+        ]
         if not any(each.is_fixed_point for each in fitter.formats):  # those of grids are tried on the stand-in
-            self._kinds.append(Savings(fitter, self._goal))
+            self._on_device.append(Savings(fitter, self._goal))
+        self._kinds = [*self._on_device, OnStandIn(fitter, self._goal, Wider), Wider(fitter, self._goal)]
         self._climb: Climb | None = None
         self._cut_short: str | None = None
         self._notes: list[str] = []
+
+    def allow(self, seconds: float) -> Self:
+        """Give it so much time from now on, whatever it had left."""
+        self._deadline = Deadline(seconds)
+        if self._cut_short == _AT_ITS_LIMIT:
+            self._cut_short = None
+        return self
 
     @functools.cached_property
     def _opened(self) -> Candidate:
@@ -67,11 +84,15 @@ class Search:
         return self._goal.is_proven_by(candidate) and not (left or candidate.recipe.choices.in_float32)
 
     def _climbed(self, kinds: Sequence[Moves]) -> Candidate:
-        climb = self._climb = Climb(self._fitter, self._goal, kinds, self.opening)
+        climb = self._climb = Climb(self._fitter, self._goal, kinds, self._climb.best if self._climb else self.opening)
         if self._cut_short is None:
             with self._until_ctrl_c(lambda: self._goal.is_met_by(climb.best)), self._in_time():
                 climb.run()
         return climb.best
+
+    def best_on_device(self) -> Candidate:
+        """Like `best`, without putting any node in float32 for its error. `best` goes on from there."""
+        return self._climbed(self._on_device)
 
     def best(self) -> Candidate:
         """Find the best candidate that there is time for, or until Ctrl-C. It may still be over the budget."""
@@ -111,6 +132,8 @@ class Search:
             yield f"{form.op} is written in another form, by '{form.lowering}', which does better on {name}"
         if choices.quicker:
             yield f"these forms are quicker on {name}: {', '.join(choices.quicker)}"
+        if choices.in_two_parts:
+            yield f"for more digits, these weights are in two parts: {listed(sorted(choices.in_two_parts), 5)}"
         if choices.left_out:
             yield f"left out {listed(sorted(choices.left_out), 5)}, after which {name} does worse"
         if choices.start == "as given":
@@ -134,7 +157,7 @@ class Search:
             with self._deadline.enforced():
                 yield
         except OutOfTime:
-            self._cut_short = "at its time limit"
+            self._cut_short = _AT_ITS_LIMIT
 
     @contextlib.contextmanager
     def _until_ctrl_c(self, has_result: Callable[[], bool]) -> Iterator[None]:

@@ -23,7 +23,10 @@ from passwright.measuring.judge import Judge
 from passwright.measuring.measurement import Loader, Measurement, Trial
 from passwright.measuring.testbed import Testbed, rounded
 from passwright.onnx.analysis.view import OnnxView
+from passwright.onnx.graph.quantisation import CONVERSIONS
 from passwright.verification.harness import Harness
+
+_WORK_OF_A_START, _KERNELS_IN_A_STEP = 5000, 20
 
 
 def testbed_for(devices: Sequence[Device], original: Harness, cases: Cases, judge: Judge) -> Testbed:
@@ -39,7 +42,7 @@ class _OnEmulator(Testbed):
     def measure(self, model: Any) -> Measurement:
         report_progress(f"compiling for {self.name}")
         view = OnnxView(model)
-        within_reach = int(policy.EMULATED_WORK / (sum(map(view.work, range(len(view.ops)))) + 1))
+        within_reach = int(policy.EMULATED_WORK / _emulated_work(view))
         try:
             with self.trial(model) as trial:
                 return self._measure(model, trial, within_reach)
@@ -96,6 +99,19 @@ class _OnEmulator(Testbed):
             report_progress(f"measuring the error on the emulator, for {self.cases[number].description}")
             results[number] = trial.error(self.cases[number])
         return results
+
+
+def _emulated_work(view: OnnxView) -> int:
+    """The work of a call, in which the start of each kernel counts too. A recurrent layer starts some each step."""
+    kernels = 0
+    for op in view.ops:
+        if op.type in ("GRU", "LSTM", "RNN") and isinstance(
+            steps := (view.facts[op.node.inputs[0]].dims or [1])[0], int
+        ):
+            kernels += _KERNELS_IN_A_STEP * steps
+        elif op.type not in CONVERSIONS:
+            kernels += 1
+    return sum(map(view.work, range(len(view.ops)))) + _WORK_OF_A_START * max(kernels, 1)
 
 
 def _with_worst_case_only(errors: Iterable[CaseError]) -> list[CaseError]:

@@ -33,6 +33,7 @@ class Judge:
         """
         self.budget, self.is_fixed_point, self._has_grids = budget, has_grids or gets_grids, has_grids
         self._levels, self._roles, self._is_batched = levels, cases.output_roles, cases.is_batched
+        self._is_stream = cases.is_stream
         self._state = {name for name, role in self._roles.items() if role is not OutputRole.PER_TOKEN}
         self._profiles: dict[str, OutputProfile] = {}
         for case in (case for case in cases if not case.is_faint and (case.is_sample or case.is_edge)):
@@ -103,16 +104,19 @@ class Judge:
     def _parts(self, name: str, want: np.ndarray, case: Case) -> Iterator[tuple[np.ndarray, float]]:
         """Yield masks of the parts of an output, each with the least size that its error is relative to.
 
-        On an edge case that is the size on a sample, as an output may cancel to nearly nothing there.
+        On an edge case that is the size on a sample, as an output may cancel to nearly nothing there. A stream's
+        frame is a part of one signal, and is judged by that, as it would be if the model got all frames at once.
         """
         fills, profile = fills_in(want), self._profiles.get(name, OutputProfile())
-        plain, typical = np.isfinite(want) & ~fills, profile.least_size
+        plain, typical = np.isfinite(want) & ~fills, profile.overall_size if self._is_stream else profile.least_size
         keeps_digits = case.is_faint and not (self.is_fixed_point or profile.is_probability)
         is_derived = not case.is_sample if self._has_grids else case.is_edge
         is_floored = (is_derived and not keeps_digits) or not want[plain].any()
         yield fills, 0
         if self._roles.get(name) is OutputRole.CACHE_ENTRIES:  # in a whole cache, the first token's may be nearly 0
             yield plain, profile.overall_size
+        elif self._is_stream and not case.is_edge:
+            yield plain, case.gain * typical
         elif case.kind in ("variation", "made up") and not is_floored:
             yield plain, policy.CANCELLED * typical
         else:

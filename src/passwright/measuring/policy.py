@@ -31,6 +31,12 @@ QUIETER, LOUDER, SHIFT, LONGER = 0.2, 1.5, 0.5, 10
 CANCELLED = 1 / 32
 """An output of a variation that is below this share of a sample's has cancelled, and its error is relative to that."""
 
+LONG_RUN, SHORTEST_LONG_RUN, LONG_RUN_WORK = 1024, 256, 2e10
+"""A stream is run for so many steps, to see whether its state settles. A large model gets as many as this much work."""
+
+COST_OF_HOLDING = 0.1
+"""The share of the budget that holding a growing state at a bound may take."""
+
 RANGE_HEADROOM, RANGE_HEADROOM_OF_FEW, FEW_NUMBERS = 2, 4, 32
 """How many times wider than on the samples an input's range is. The extremes of a few numbers say less of the next."""
 

@@ -18,7 +18,7 @@ from passwright.backends.device import Device
 from passwright.backends.isolated import Loaded, in_child
 from passwright.backends.runtimes.onnxruntime import OnnxRuntime
 from passwright.base.child_process import Failure
-from passwright.base.errors import InputError, PasswrightError, first_line
+from passwright.base.errors import PasswrightError, first_line
 from passwright.base.progress import report_progress, with_progress
 from passwright.base.wording import counted
 from passwright.measuring.accuracy import Accuracy, BudgetError, Source
@@ -38,6 +38,7 @@ from passwright.verification.diagnosis import ErrorSource
 from passwright.verification.executable import Chain, Executable, Values
 from passwright.verification.harness import Harness, Members
 from passwright.verification.tolerance import is_float
+from passwright.verification.verdict import Shortfall, ShortfallError
 
 _SCORED = 16
 """Scores are shown and not judged, so a few samples will do."""
@@ -150,7 +151,9 @@ class Testbed:
     def accuracy(self, measured: Measurement, kept: Sequence[str] = ()) -> Accuracy:
         """Describe a measurement to the user. `kept` are the nodes that stay in float32."""
         if not measured.errors:
-            raise InputError(f"{self.name} can't run the model: {measured.failure}")
+            text = f"{self.name} fails on each form of the model that was tried: {measured.failure}"
+            next_step = "--exclude keeps nodes on the CPU, and --keep-output cuts the model down to find the ones"
+            raise ShortfallError(Shortfall("not_compiled", text, next_step))
         (error, case, source), *edges = measured.errors
         accuracy = Accuracy(
             error,
@@ -158,7 +161,7 @@ class Testbed:
             _REFERENCE if source == "stand-in" else self.name,
             self.cases.origin in ("made up", "generated"),
             tuple(kept),
-            self.cases.ranges,
+            self.cases.promised_ranges,
             case.description,
             metric=self.budget.unit,
             source=source,

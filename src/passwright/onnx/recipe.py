@@ -15,7 +15,9 @@ from passwright.onnx.lowering.quicker import QuickerForm
 from passwright.onnx.lowering.search import Lower
 from passwright.onnx.precision.choices import Choices
 from passwright.onnx.precision.formats import Format
+from passwright.onnx.precision.holding import HoldState
 from passwright.onnx.precision.narrowing import StoreNarrow
+from passwright.onnx.precision.two_parts import SplitWeights
 from passwright.onnx.rules.cleanup import DeadCode
 from passwright.onnx.rules.control import inline_functions
 from passwright.passes.base import Pass
@@ -39,6 +41,8 @@ class Traits(NamedTuple):
     """Gives the pass after which that compiler leaves some nodes to the CPU."""
     stored_in: Format | None = None
     """The format that it rounds weights to by itself."""
+    held: Mapping[str, float] = {}
+    """The bounds of the states that would grow for ever."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,8 @@ class Recipe:
     def rewriting(self) -> list[Pass]:
         traits, choices = self.traits, self.choices
         passes: list[Pass] = [Flatten()]
+        if traits.held and not self.is_fixed_point:  # a grid ends by itself
+            passes.append(HoldState(traits.held))
         if traits.lowers and traits.is_placed_by_toolchain:
             passes += [*for_refused_integer_ops(), DeadCode()]
         if choices.repairs:
@@ -112,7 +118,10 @@ class Recipe:
         return [each for form in self.choices.quicker for each in (QuickerForm(form), NameNodes())]
 
     def adjusting(self) -> list[Pass]:
-        return [adjustment for each in self.formats for adjustment in each.adjustments(self.kept)]
+        passes = [adjustment for each in self.formats for adjustment in each.adjustments(self.kept)]
+        if split := self.choices.in_two_parts - self.kept:
+            passes.append(SplitWeights(split))
+        return passes
 
     def converting(self) -> list[Pass]:
         """Grids come last, as a Cast must not part an op from its Q and DQ nodes."""

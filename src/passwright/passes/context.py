@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 from passwright.base.errors import PasswrightError, first_line
+from passwright.base.progress import check_deadline
 from passwright.passes.dialect import Dialect
 from passwright.passes.errors import PassError
 from passwright.passes.instrument import Instrument, Step, StopRun
@@ -93,6 +94,7 @@ class Context:
 
     def begin(self, step: Step, model: Any) -> None:
         """Record a step that is about to be made, and show it to the instruments."""
+        check_deadline()
         self.trace.append(step)
         for instrument in self.instruments:
             instrument.before(step, model)

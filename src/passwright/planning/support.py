@@ -83,6 +83,10 @@ class Support:
         """Whether its compiler gives up on a model with this node in a body, so that it must be lowered regardless."""
         return False
 
+    def goes_by_signature(self) -> bool:
+        """Whether it answers alike for nodes that differ only in their names and weights, so one answer serves all."""
+        return False
+
     def lists_op(self, op: Op) -> bool:
         """Whether the rule names this op's type, and so vouches for a function of that name."""
         return False
@@ -108,6 +112,9 @@ class Combination(Support):
         bound = copy.copy(self)
         bound.parts = tuple(part.for_model(view) for part in self.parts)
         return bound
+
+    def goes_by_signature(self) -> bool:
+        return all(part.goes_by_signature() for part in self.parts)
 
     def fails_on(self, op: Op) -> bool:
         return any(part.fails_on(op) for part in self.parts)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from passwright.base.display import Displayable
 from passwright.base.errors import PasswrightError
@@ -80,6 +80,22 @@ class InconclusiveError(PasswrightError):
     def __init__(self, verification: Verification, remedies: Sequence[str] = ()) -> None:
         self.verification, self.remedies = verification, remedies
         super().__init__("; ".join([f"nothing was written, as verification was {verification}", *remedies]))
+
+
+class Shortfall(NamedTuple):
+    """A way in which a job fell short of what was asked, other than by its results or its placement."""
+
+    kind: Literal["not_quantised", "short_lived", "not_compiled", "out_of_time"]
+    text: str
+    next_step: str
+
+
+class ShortfallError(PasswrightError):
+    """The job gave no model, though its input was good: its time ran out, or the vendor's compiler kept failing."""
+
+    def __init__(self, shortfall: Shortfall) -> None:
+        self.shortfall = shortfall
+        super().__init__(f"{shortfall.text}; {shortfall.next_step}")
 
 
 def finite(number: float | None) -> float | None:

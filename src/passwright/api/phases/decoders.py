@@ -1,4 +1,4 @@
-"""The phase that gives a decoder a cache of fixed size."""
+"""The phases for a model with state."""
 
 import contextlib
 import dataclasses
@@ -68,6 +68,21 @@ def make_cache_static(build: Build, options: Options) -> Build:
     # Edge cases are derived from the first sample, so that is one with a cache.
     steps = [layout.feed(past, scripts[0].step(past.length, edit.width)) for past in pasts[::-1][:3]]
     return dataclasses.replace(build, feeds=Feeds(steps, origin), scripts=scripts)
+
+
+def remember_state(build: Build, options: Options) -> Build:
+    """Write a stream's state into the metadata, as lowering or quantising may have hidden it."""
+    if build.frontend.name != "onnx" or not (build.fit or build.target.backends or options.state):
+        return build
+    from passwright.onnx.decoders.metadata import write_state
+
+    if build.fit is not None:
+        state = build.fit.testbed.cases.state
+    else:
+        state = None if build.verifier is None else build.verifier.harness.state(options.state or {})
+    if state is not None and state.decoder is None and not build.is_written:
+        write_state(build.model, state)
+    return build
 
 
 def _prompts(given: Feeds, original: Harness, state_given: Callable[[Values | None], State]) -> list[Values]:

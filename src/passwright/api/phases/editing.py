@@ -1,5 +1,6 @@
 """The phases that settle which passes run, and that make the edits which the user asks for."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from passwright.api.options import OptimizeOptions, Options
 from passwright.base.errors import InputError
 from passwright.base.files import as_paths
 from passwright.base.progress import in_phase
-from passwright.base.wording import as_names, listed
+from passwright.base.wording import as_names, counted, listed
 from passwright.passes.base import Pass
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.planning.assign import Target
@@ -61,6 +62,24 @@ def edit(build: Build, options: Options) -> Build:
     for each in edits:
         build = edited(build, each, options)
     return dataclasses.replace(build, pipeline=exact)
+
+
+def freeze_weights(build: Build, options: Options) -> Build:
+    """For a chip or for integers, make constants of the inputs with defaults that nothing feeds: they are weights."""
+    is_for_chip = any(device.chip.name for device in build.target.backends)
+    if build.frontend.name != "onnx" or not (is_for_chip or any(each.is_fixed_point for each in build.formats_offered)):
+        return build
+    harness = build.frontend.harness(build.model)
+    if not (optional := {spec.name for spec in harness.inputs if spec.default}):
+        return build
+    fed = {*(options.ranges or ()), *(options.state or {}).values()}
+    with contextlib.suppress(InputError):  # prompts are no whole feeds
+        fed.update(name for feed in build.feeds.for_model(harness) for name in feed)
+    if not (frozen := optional - fed):
+        return build
+    build = dataclasses.replace(build, notes=[each for each in build.notes if "--freeze-inputs" not in each])
+    build = edited(build, _edit_named(build, "freeze_inputs", tuple(sorted(optional & fed))), options)
+    return build.noting(f"made constants of {counted(len(frozen), 'input')} with defaults, which no sample feeds")
 
 
 def store_weights(build: Build, options: OptimizeOptions) -> Build:

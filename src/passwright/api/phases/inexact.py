@@ -20,6 +20,7 @@ from passwright.measuring.inputs.cases import Sequences, cases_for, script_count
 from passwright.measuring.judge import Judge
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.verification.diagnosis import ErrorRanking, ErrorSource
+from passwright.verification.verdict import Shortfall
 from passwright.verification.verifier import Verifier
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from passwright.fitting.search import Search
     from passwright.measuring.testbed import Testbed
     from passwright.onnx.precision.formats import Format
+
+_AFTER_SEARCH = 0.2
+"""This share of the time left is kept for measuring, placing and writing what a search has found."""
 
 
 def choose_aim(build: Build, options: CompileOptions) -> Build:
@@ -48,11 +52,12 @@ def choose_aim(build: Build, options: CompileOptions) -> Build:
 
 
 def make_way_for_formats(build: Build, options: Options) -> Build:
-    """Refuse a model that can't have the format which the user wants, and leave out the passes that hinder one."""
+    """Refuse a model that can't have the format which the user wants, and make the passes suit the formats."""
     if build.everywhere is not None and (obstacle := build.everywhere.obstacle(build.model)) is not None:
         raise InputError(obstacle)
     hindering = {name for each in build.formats_offered for name in each.hidden_by}
-    pipeline = with_passes(build.pipeline, build.pipeline.passes)
+    first = [each for offered in build.formats_offered for each in offered.preparations(build.model)]
+    pipeline = with_passes(build.pipeline, [*dict.fromkeys(first), *build.pipeline.passes])
     for name in hindering.intersection(each.name for each in passes_inside(pipeline)):
         pipeline.remove(name)
     return dataclasses.replace(build, pipeline=pipeline)
@@ -83,13 +88,26 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
         testbed = _testbed(build, verifier, options, build.target.backends, chosen, rounds=rounds, needs_ranges=rounds)
         return dataclasses.replace(_fitter(build, testbed, chosen), approximate=options.approximate)
 
-    started = time.monotonic()
-    search, best, accuracy = (_as_settled if build.precedent else _searched)(build, fitter_for, options.time_limit)
-    fitted = Fit(accuracy, search.testbed, best.measured, best, time.monotonic() - started)
-    return build.after(best.result, fit=fitted).noting(*search.notes_on(best))
+    end = build.ends_by - _AFTER_SEARCH * (build.ends_by - time.monotonic())
+    search, best, accuracy = (_as_settled if build.precedent else _searched)(build, fitter_for, end)
+    fitted, shortfall = Fit(accuracy, search.testbed, best.measured, best), search.testbed.cases.shortfall
+    return build.after(best.result, fit=fitted, shortfall=shortfall).noting(*search.notes_on(best))
 
 
-def _searched(build: Build, fitter_for: Callable[[str], Fitter], seconds: float) -> tuple[Search, Candidate, Accuracy]:
+def confirm_quantised(build: Build, options: OptimizeOptions) -> Build:
+    """Warn if the user asked for integers, and the weights are still floats."""
+    if build.everywhere is None or not build.everywhere.is_fixed_point:
+        return build
+    from passwright.onnx.graph.quantisation import is_mostly_in_floats
+
+    if not is_mostly_in_floats(build.model):
+        return build
+    text = f"{build.everywhere.name} was asked for, and the weights are still floats"
+    next_step = "ship the model in floats; the notes say what kept it there, and a larger --max-error may free it"
+    return dataclasses.replace(build, shortfall=Shortfall("not_quantised", text, next_step))
+
+
+def _searched(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> tuple[Search, Candidate, Accuracy]:
     from passwright.fitting.routes import as_given, best_route
 
     own, rival = fitter_for(route := "auto" if build.alternative else ""), None
@@ -98,13 +116,11 @@ def _searched(build: Build, fitter_for: Callable[[str], Fitter], seconds: float)
         with contextlib.suppress(InputError):  # floats may hold what no grid does
             rival = fitter_for(build.alternative.name)
     given = as_given(own)
-    search, best = best_route(own, rival, given if build.everywhere is None else None, seconds, route)
+    search, best = best_route(own, rival, given if build.everywhere is None else None, end, route)
     return search, best, dataclasses.replace(search.accepted(best), cost_as_given=given.cost if given else None)
 
 
-def _as_settled(
-    build: Build, fitter_for: Callable[[str], Fitter], seconds: float
-) -> tuple[Search, Candidate, Accuracy]:
+def _as_settled(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> tuple[Search, Candidate, Accuracy]:
     """Take the choices of a stored recipe, or follow those of the job's first graph."""
     from passwright.fitting.recipe_files import rebuilt
     from passwright.fitting.search import Search
@@ -112,13 +128,13 @@ def _as_settled(
 
     assert build.precedent is not None
     if (stored := build.precedent.choices) is not None:
-        search = Search(fitter := fitter_for(stored.route), seconds)
+        search = Search(fitter := fitter_for(stored.route), 0)
         return search, (best := fitter.measured(rebuilt(stored, fitter))), search.accepted(best)
     if (lead := build.precedent.fit) is None or lead.candidate is None:
-        return _searched(build, fitter_for, seconds)
+        return _searched(build, fitter_for, end)
     recipe = lead.candidate.recipe
     fitter = dataclasses.replace(fitter_for(recipe.choices.route), lead=recipe)
-    search = Search(fitter, max(seconds - lead.seconds, 1), Choices(route=recipe.choices.route))
+    search = Search(fitter, end - time.monotonic(), Choices(route=recipe.choices.route))
     accuracy = search.accepted(best := search.following(lead.candidate))
     if not accuracy.layers:
         accuracy = dataclasses.replace(accuracy, layers=lead.accuracy.layers, attempts=lead.accuracy.attempts)
@@ -184,7 +200,9 @@ def _testbed(
     gets_grids, sequences = any(each.is_fixed_point for each in formats), None
     if (state := original.state(options.state or {}, samples[0].feed)) is not None:
         is_demanded = bool(options.state or build.scripts)
-        sequences = Sequences(state, build.scripts, script_count(is_fixed_point=gets_grids), is_demanded)
+        sequences = Sequences(
+            state, build.scripts, script_count(is_fixed_point=gets_grids), is_demanded, options.budget.l2_limit
+        )
     cases = cases_for(
         original,
         samples,

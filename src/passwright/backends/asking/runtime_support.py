@@ -43,6 +43,9 @@ class RuntimeSupport(Support):
             return Verdict(True, f"{self._backend.name} takes {op.type}")
         return Verdict(False, self._backend.why_refused(op) or reason)
 
+    def goes_by_signature(self) -> bool:
+        return True
+
     def _kind(self, op: OnnxOp) -> str:
         return kind_of(op, is_fussy=self._backend.toolchain is not None)
 

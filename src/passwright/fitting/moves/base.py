@@ -64,6 +64,11 @@ class Moves(ABC):
         """The nodes that it has found to cause the error."""
         self.notes: list[str] = []
 
+    @classmethod
+    def suits(cls, current: Candidate, goal: Goal) -> bool:
+        """False if it has no move to make, whatever it might measure."""
+        return True
+
     def openings(self, prepared: Candidate) -> Iterator[Candidate]:
         """Yield ever better candidates to begin the climb with. The search takes the last that it has time for."""
         return iter(())

@@ -7,7 +7,6 @@ from passwright.base.child_process import Failure
 from passwright.base.progress import standing_at
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
-from passwright.fitting.moves.widening import Wider
 from passwright.verification.diagnosis import ErrorSource
 
 
@@ -49,16 +48,20 @@ class Climb:
                 self.obstacle = failure.detail
 
 
-class WiderOnStandIn(Moves):
+class OnStandIn(Moves):
     """Where rounding explains an emulator's error, make a whole climb on the quick stand-in, as one move."""
 
+    def __init__(self, fitter: Fitter, goal: Goal, kind: type[Moves]) -> None:
+        super().__init__(fitter, goal)
+        self.kind = kind
+
     def after(self, current: Candidate) -> Iterator[Move]:
-        is_wanted = self.testbed.source == "emulator" and self.goal.needs_wider(current) and not current.picked
-        if not is_wanted or current.measured.failure is not None:
+        is_wanted = self.testbed.source == "emulator" and not self.goal.is_proven_by(current) and not current.picked
+        if not is_wanted or current.measured.failure is not None or not self.kind.suits(current, self.goal):
             return
         fitter = dataclasses.replace(self.fitter, testbed=self.testbed.quick)
-        if self.goal.needs_wider(start := fitter.measured(current)):
-            climb = Climb(fitter, self.goal, [Wider(fitter, self.goal)], start)
-            best, self.causes = climb.run(), climb.causes
-            if best is not start:
-                yield Move(best, lambda other: other.error < current.error)
+        start = fitter.measured(current)
+        climb = Climb(fitter, self.goal, [self.kind(fitter, self.goal)], start)
+        best, self.causes = climb.run(), climb.causes
+        if best is not start:
+            yield Move(best, lambda other: other.error < current.error)

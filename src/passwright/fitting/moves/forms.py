@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
@@ -14,6 +15,7 @@ from passwright.measuring.attribution import Share, with_those_before
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxView
+from passwright.onnx.graph.fingerprint import attribute_key
 from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import label, op_name
 from passwright.onnx.lowering.forms import forms_offered
@@ -23,6 +25,8 @@ _GAIN = 0.85
 """Another form is worth its further nodes only if it leaves less than this share of the error."""
 _MOST_FORMS = 12
 """Each is a compilation and a measurement of the whole model."""
+_MOST_KEPT_OFF = 8
+"""So many nodes that fail in every form may go to the CPU. Finding each takes a bisection."""
 _WORTH_A_FORM = 0.4
 """Errors add up as squares, so mending an op type with less than this share of the worst one's gains little."""
 _MOST_FROM_COARSE_OPS = 0.15
@@ -37,12 +41,16 @@ class OtherForms(Moves):
         self._lowerings = forms_offered(fitter.runner.lowerings)
         self._tried: set[Form] = set()
         self._left = _MOST_FORMS
+        self._failed: set[str | None] = set()
+        """The first outputs of the nodes that the device was found to fail on."""
 
     def after(self, current: Candidate) -> Iterator[Move]:
-        if not (self.testbed.is_real and current.recipe.traits.lowers and self._left) or current.picked:
+        if not (self.testbed.is_real and current.recipe.traits.lowers) or current.picked:
             return
         if current.measured.failure is not None:
             yield from self._against_failure(current)
+            return
+        if not self._left:
             return
         yield from self._against_refusals(current)
         if current.recipe.is_fixed_point and current.measured.estimate > _GAIN * current.error:
@@ -51,14 +59,28 @@ class OtherForms(Moves):
             yield from self._against_error(current)
 
     def _against_failure(self, current: Candidate) -> Iterator[Move]:
+        """A model may have several nodes that fail, so getting past one of them is progress."""
         if self.testbed.toolchain is None or (culprit := self._first_to_fail(current)) is None:
             return
+
+        def is_progress(other: Candidate) -> bool:
+            if other.measured.failure is None:
+                return True
+            following = self._first_to_fail(other)
+            is_new = following is not None and following.outputs[0].name not in self._failed
+            return is_new and following is not None and following.name in present
+
+        present = {node.name for node in current.prepared.model.graph}
+        self._failed.add(culprit.outputs[0].name)
         for node in with_those_before(culprit):
-            for other in self._reformed(current, _of_type(op_name(node), current)):
-                yield Move(other, lambda other: other.measured.failure is None)
-        report_progress(f"trying '{label(culprit)}' on the CPU")
-        on_cpu = self.fitter.converted(current, in_float32=frozenset([str(culprit.name)]))
-        yield Move(on_cpu, lambda other: other.measured.failure is None)
+            alike = [each for each in _of_type(op_name(node), current) if attribute_key(each) == attribute_key(node)]
+            for nodes in (alike, _of_type(op_name(node), current)):
+                for other in self._reformed(current, nodes):
+                    yield Move(other, is_progress)
+        kept = current.recipe.choices.in_float32
+        if culprit.name not in kept and len(kept) < _MOST_KEPT_OFF:
+            report_progress(f"trying '{label(culprit)}' on the CPU")
+            yield Move(self.fitter.converted(current, in_float32=kept | {str(culprit.name)}), lambda _: True)
 
     def _against_refusals(self, current: Candidate) -> Iterator[Move]:
         def is_progress(other: Candidate) -> bool:
@@ -80,7 +102,7 @@ class OtherForms(Moves):
             return other.error < _GAIN * current.error and other.footprint.is_no_worse_than(current.footprint)
 
         def suspects() -> Iterator[str]:
-            if current.error < _MOST_FROM_COARSE_OPS:
+            if current.measured.estimate <= _GAIN * current.error < _GAIN * _MOST_FROM_COARSE_OPS:
                 yield from (op_type for device in self.testbed.devices for op_type in device.chip.coarse_ops)
             # Finding the others takes an emulator many runs, which a mere margin is not worth.
             if not (self.goal.is_met_by(current) and self.testbed.source == "emulator"):
@@ -124,9 +146,19 @@ class OtherForms(Moves):
         return list(dict.fromkeys(map(op_name, nodes)))
 
     def _first_to_fail(self, current: Candidate) -> ir.Node | None:
-        """Find the first node that makes the device fail, by bisecting over prefixes of the model."""
+        """Find the first node that makes the device fail, by bisecting over prefixes of the model.
+
+        If the compiler's message names one, that is taken.
+        """
         view, converted = OnnxView(current.prepared.model), current.result.model
-        nodes, values = [op.node for op in view.ops], {v.name: v for node in converted.graph for v in node.outputs}
+        nodes: list[ir.Node] = [op.node for op in view.ops]
+        values = {value.name: value for node in converted.graph for value in node.outputs}
+        if named := [
+            node
+            for node in nodes
+            if re.search(f"'{re.escape(str(node.name))}(_token_\\d+)?'", str(current.measured.failure))
+        ]:
+            return named[0]
         cutter, feed = Cutter(facts_about(converted), folds_sizes=False), self.testbed.cases[0].feed
 
         def fails(last: int) -> bool:

@@ -1,4 +1,4 @@
-"""Undoing what rounding has cost: by leaving out the repairs, or by keeping the worst nodes in float32."""
+"""Undoing what rounding has cost: by leaving out the repairs, by more digits for weights, or by float32."""
 
 import dataclasses
 import math
@@ -10,10 +10,14 @@ from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.measuring.attribution import Share
+from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.graph.operators import selected_inputs
+from passwright.onnx.precision.two_parts import can_be_split
 
 _MOST_WIDENINGS, _MOST_NARROWED_AGAIN = 8, 12
 """Each widening takes an attribution of a hundred runs, and each node that is narrowed again a measurement."""
+_MOST_SPLITTINGS, _WORTH_SPLITTING = 6, 0.1
+"""Each round mends the worst case, for the layers that cause more than this share of its error."""
 _NAMED = 8
 """As many causes as a message shows."""
 
@@ -32,6 +36,41 @@ class WithoutRepairs(Moves):
                 yield Move(self.fitter.converted(self.fitter.scaled(other)), lambda _: True)
 
 
+class TwoParts(Moves):
+    """Gives the layers that err the most in float16 their weights in two parts, which keeps them on the device."""
+
+    def __init__(self, fitter: Fitter, goal: Goal) -> None:
+        super().__init__(fitter, goal)
+        self._rounds_left = _MOST_SPLITTINGS
+
+    @classmethod
+    def suits(cls, current: Candidate, goal: Goal) -> bool:
+        is_in_halves = any(each.name == "float16" for each in current.recipe.formats)
+        return is_in_halves and goal.is_on_device and not goal.is_proven_by(current) and math.isfinite(current.error)
+
+    def after(self, current: Candidate) -> Iterator[Move]:
+        # An emulator rounds weights as its stand-in does, which is far quicker.
+        if (
+            not (self._rounds_left and self.suits(current, self.goal))
+            or self.testbed.source == "emulator"
+            or current.picked
+        ):
+            return
+        self._rounds_left -= 1
+        with self.fitter.attribution(current) as attribution:
+            shares = attribution.by_node(_NAMED)
+        facts, done = facts_about(current.prepared.model), current.recipe.choices.in_two_parts
+        worst = [
+            share.nodes[0]
+            for share in shares
+            if len(share.nodes) == 1 and share.error > _WORTH_SPLITTING * current.error
+        ]
+        if added := {str(node.name) for node in worst if can_be_split(node, facts)} - done:
+            report_progress(f"trying {len(done | added)} layers with their weights in two parts")
+            other = self.fitter.converted(current, in_two_parts=done | added)
+            yield Move(other, lambda other: other.measured.next_error < current.measured.next_error)
+
+
 class Wider(Moves):
     """Keeps the nodes that err the most in float32, and no more of them than it must."""
 
@@ -39,6 +78,10 @@ class Wider(Moves):
         super().__init__(fitter, goal)
         self._widenings = 0
         self._tried_narrow: set[str] = set()
+
+    @classmethod
+    def suits(cls, current: Candidate, goal: Goal) -> bool:
+        return goal.needs_wider(current)
 
     def after(self, current: Candidate) -> Iterator[Move]:
         if self.goal.needs_wider(current):

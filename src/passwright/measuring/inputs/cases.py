@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import pickle
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,16 +18,18 @@ from passwright.measuring import policy
 from passwright.measuring.inputs.batches import has_dynamic_batch, is_batch, parts_of, row_count
 from passwright.measuring.inputs.edges import Edge, edge_feeds, mapped_onto, within
 from passwright.measuring.inputs.ranges import checked_ranges, input_ranges, require_ranges, typical_value
-from passwright.measuring.inputs.runs import Run, output_roles, runs_along, sampled_steps
-from passwright.measuring.inputs.variations import Variations
+from passwright.measuring.inputs.runs import Run, output_roles, run_from, runs_along, sampled_steps
+from passwright.measuring.inputs.streams import LongRun, Stream
+from passwright.measuring.inputs.variations import QUIETER, Variations
 from passwright.verification.executable import Executable, Values
 from passwright.verification.harness import Harness, InputSpec
 from passwright.verification.inputs.samples import Sample, Samples
 from passwright.verification.inputs.stated_ranges import InputRanges
 from passwright.verification.observers import Ranges, Statistics, Watch, merged, watched_names
 from passwright.verification.sequences.scripts import OWN_STEPS, Script, scripts_from
-from passwright.verification.sequences.state import State
+from passwright.verification.sequences.state import Past, State
 from passwright.verification.tolerance import is_float
+from passwright.verification.verdict import Shortfall
 
 HELD_OUT = "held out"
 """The name of the group of the samples that calibration does not see."""
@@ -54,6 +56,8 @@ class Case(NamedTuple):
     slack: float = 1
     """For an input that no user brings, how many budgets it may err by before it counts as overflowed or clipped."""
     variation: str = ""
+    gain: float = 1
+    """For a quieter variation, how loud it is beside the samples."""
 
     @property
     def is_edge(self) -> bool:
@@ -81,6 +85,8 @@ class Sequences(NamedTuple):
     wanted: int
     is_demanded: bool
     """Whether the user has said that the model runs step by step."""
+    max_error: float
+    """The L2 error that the budget allows."""
     follow_steps: Collection[str] = ()
     """The inputs whose ranges are those of all steps."""
 
@@ -123,14 +129,21 @@ class Cases:
         self.variations: dict[str, None] = {}
         """In words, the ways in which the samples were varied."""
         self.holds_whole_ranges = edge_slack == 1
+        self.held: dict[str, float] = {}
+        """For each state that would grow without bound, the magnitude at which it can be held."""
+        self.shortfall: Shortfall | None = None
+        self._stream: Stream | None = None
         self._original, self._cases, self._for_ranking = original, Spool[Case](), [0]
         with original.load() as run:
             self.is_batched = self.state is None and is_batch(samples[0], run)
             """Whether each row along the first axis is a sample."""
+            long_run = None
+            if sequences is not None and sequences.state.decoder is None and not sequences.state.caches:
+                sequences, long_run = self._follow_for_long(sequences, samples, run)
             self.independent_count = self._add_samples(samples, run)
             """How many samples there are, beside the later steps that were derived from them."""
             if sequences is not None:
-                self._add_later_steps(sequences, run)
+                self._add_later_steps(sequences, long_run, run)
             self.sample_count = len(self._cases)
             self._varying = Variations(self._free_inputs(), self.ranges)
             self._add_variations(run)
@@ -154,6 +167,16 @@ class Cases:
 
     def __iter__(self) -> Iterator[Case]:
         return iter(self._cases)
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether its outputs are the frames of one signal."""
+        return self._stream is not None
+
+    @property
+    def promised_ranges(self) -> InputRanges:
+        """Those that a user's inputs must keep to. A state that is held may be fed any value."""
+        return {name: each for name, each in self.ranges.items() if name not in self.held}
 
     def statistics(self, model: Harness, watch: Watch, *, is_rough: bool = False) -> Statistics:
         """Gather the watched statistics on each case that is not held out or, with `is_rough`, on the first alone.
@@ -192,7 +215,8 @@ class Cases:
             feeds = list(parts_of(sample, parts)) if parts > 1 else [sample.feed]
             for part, given in enumerate(feeds, 1):
                 name = f"sample {number}" if len(feeds) == 1 else f"part {part} of sample {number}"
-                if (feed := self._in_range(given)) is not given and self._are_typical:
+                feed = self._in_range(given)
+                if self._are_typical and any(feed[key] is not given[key] for key in given.keys() - self.held.keys()):
                     clipped.append(name)
                 expected = sample.expected if feed is sample.feed else self._outputs(run, feed)
                 if expected is None:
@@ -226,10 +250,11 @@ class Cases:
                 is_held_out = number < policy.MADE_UP / 2
                 bases.append(Case(feed, expected, "a made-up input", "made up", is_held_out=is_held_out))
                 self._cases.append(bases[-1])
+        settled = self._settled(lambda step: {name: attempts[0] for name, attempts in self._varying.of(step)})
         for place, base in enumerate(bases[: 1 + policy.VARIED_SAMPLES]):
             for name, attempts in self._varying.of(base.feed):
                 report_progress(f"running the original on {base.description}, {name}")
-                if (taken := self._first_taken(attempts, run)) is None:
+                if (taken := self._first_taken([each | settled.get(name, {}) for each in attempts], run)) is None:
                     continue
                 self.variations[name] = None
                 if not place:
@@ -237,6 +262,7 @@ class Cases:
                 # Calibration has seen the first sample, whose errors would then lower the bound.
                 group = name if place or not self.held_out else ""
                 case = Case(*taken, f"{base.description}, {name}", "variation", is_held_out=place > 0, variation=group)
+                case = case._replace(gain=policy.QUIETER if name == QUIETER else 1)
                 self._cases.append(case._replace(kind="made up") if base.kind == "made up" else case)
 
     def _add_lessons(self, run: Executable) -> None:
@@ -258,7 +284,48 @@ class Cases:
             self.held_out.append(len(self._cases))
         self._cases.append(case)
 
-    def _add_later_steps(self, sequences: Sequences, run: Executable) -> None:
+    def _follow_for_long(
+        self, sequences: Sequences, samples: Samples, run: Executable
+    ) -> tuple[Sequences, LongRun | None]:
+        """Find out whether a stream's state settles. If so, or if it can be held, it is an inner value."""
+        state, view = sequences.state, self._original.view
+        feeds = [self._in_range(sample.feed) for sample in itertools.islice(samples.ordinary, OWN_STEPS)]
+        scripts = scripts_from(feeds, state, run, sequences.wanted, OWN_STEPS)
+        self._stream = Stream(state, scripts[0], run)
+        affordable = int(policy.LONG_RUN_WORK / (sum(map(view.work, range(len(view.ops)))) + 1))
+        steps = policy.LONG_RUN if affordable >= policy.LONG_RUN else policy.SHORTEST_LONG_RUN
+        try:
+            found = self._stream.long_run(
+                steps, sequences.follow_steps, [Past(state.start(feeds[-1]))], sequences.max_error
+            )
+        except Failure:
+            return sequences._replace(scripts=scripts), None
+        floats = {each.input.name for each in state.carried if is_float(each.input.dtype)}
+        inner = floats.intersection(sequences.follow_steps).difference(found.unbounded)
+        self.held = found.held
+        self.ranges = {name: each for name, each in self.ranges.items() if name not in inner}
+        for name, bound in found.held.items():
+            self.ranges[name] = Interval(-bound, bound)
+            self.notes.append(f"the state '{name}' would grow without bound, and is held within ±{bound:g}")
+        for name in found.unbounded[:1]:
+            text = f"the state '{name}' still grows after {steps:,} steps, and the model holds only within its range"
+            next_step = (
+                f"start a new sequence before it gets there, or say how far it must go, with --range {name}=LOW,HIGH"
+            )
+            self.shortfall = Shortfall("short_lived", text, next_step)
+        return sequences._replace(scripts=scripts, follow_steps=set(sequences.follow_steps) - inner), found
+
+    def _settled(self, vary: Callable[[Values], Mapping[str, Values]]) -> dict[str, Values]:
+        """For a stream, the inner state after some steps that are all varied in one way, by that way's name."""
+        states = {} if self._stream is None else self._stream.states_after(vary)
+        return {
+            way: self._in_range(
+                {name: each for name, each in state.items() if name not in self.promised_ranges}, clips=True
+            )
+            for way, state in states.items()
+        }
+
+    def _add_later_steps(self, sequences: Sequences, long_run: LongRun | None, run: Executable) -> None:
         """Add steps of each sequence as samples. The runs follow the last, which is held out if there are enough."""
         state, first = sequences.state, [case.feed for case in itertools.islice(self, OWN_STEPS)]
         steps = Spool[Case]()
@@ -266,9 +333,19 @@ class Cases:
             scripts = sequences.scripts or scripts_from(first, state, run, sequences.wanted, OWN_STEPS)
             for count, script in enumerate(scripts, 1):
                 for number, step in sampled_steps(script, state, run):
+                    step = self._held_in(step, run)
                     is_held_out = count % policy.HELD_OUT_ONE_IN == 0
                     steps.append(Case(*step, step_description(number), "step", is_held_out=is_held_out))
             self.runs = list(runs_along(scripts[-1], state, run))
+            if (
+                long_run is not None
+                and not long_run.unbounded
+                and self.promised_ranges.keys().isdisjoint(long_run.last.values)
+            ):
+                span = range(long_run.steps, long_run.steps + OWN_STEPS // 2)
+                self.runs.append(run_from(long_run.last, span, scripts[-1], state, run))
+                feed = state.feed(long_run.last, scripts[-1].step(span[0]))
+                steps.append(Case(*self._held_in(Sample(feed, run(feed)), run), step_description(span[0]), "step"))
         except Failure as failure:
             if sequences.is_demanded:
                 raise InputError(f"the original fails when its outputs are fed back: {failure.detail}") from failure
@@ -278,13 +355,27 @@ class Cases:
         specs = [spec for spec in self._original.inputs if spec.name in sequences.follow_steps]
         self.ranges |= input_ranges(specs, (Sample(case.feed, case.expected) for case in self), {})
 
+    def _held_in(self, step: Sample, run: Executable) -> Sample:
+        """The step from a state that is clipped to the bounds at which it is held."""
+        clipped = {name: np.clip(step.feed[name], -bound, bound) for name, bound in self.held.items()}
+        return Sample(step.feed | clipped, run(step.feed | clipped)) if clipped else step
+
     def _edge_feeds(self, has_corners: bool) -> Iterator[tuple[Edge, Values]]:
-        first, specs = Sample(self[0].feed, self[0].expected), self._original.inputs
+        first = Sample(self[0].feed, self[0].expected)
+        specs = [spec for spec in self._original.inputs if spec.name not in self.held]
         feed = dict(first.feed)
         for spec in (spec for spec in specs if spec.name in self.ranges and spec.name in feed):
             if (typical := typical_value(spec, first)) is not None and typical.shape == feed[spec.name].shape:
                 feed[spec.name] = typical
-        return edge_feeds(self._in_range(feed, clips=True), specs, self.ranges, has_corners=has_corners)
+
+        def at_edges(each: Values, varied: Sequence[InputSpec]) -> Iterator[tuple[Edge, Values]]:
+            return edge_feeds(self._in_range(each, clips=True), varied, self.ranges, has_corners=has_corners)
+
+        settled = self._settled(
+            lambda step: {edge.description: new for edge, new in at_edges(step, self._free_inputs())}
+        )
+        for edge, changed in at_edges(feed, specs):
+            yield edge, changed | settled.get(edge.description, {})
 
     def _in_range(self, feed: Values, *, clips: bool = False) -> Values:
         """Bring a feed into the ranges. It is returned itself if it needs no change."""

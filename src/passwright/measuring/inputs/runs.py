@@ -46,18 +46,22 @@ class Run(NamedTuple):
 
 def runs_along(script: Script, state: State, original: Executable) -> Iterator[Run]:
     """Yield a run from the start. If that does not fill a static cache, a second one ends where the cache is full."""
-    width, starts = _steps_of(state)
+    _, starts = _steps_of(state)
     spans = [starts[:OWN_STEPS], starts[OWN_STEPS:][-_LATE_STEPS:]]
     spans = [span for span in spans if span]
     for span, start in zip(spans, pasts_at([span[0] for span in spans], script, state, original)):
-        past, steps = start, Spool[Sample]()
-        for number in span:
-            outputs = original(state.feed(past, new := script.step(number, width)))
-            past = state.after(past, new, outputs)
-            steps.append(
-                Sample(new, {name: each for name, each in outputs.items() if name not in state.outputs} or outputs)
-            )
-        yield Run(start, span[0], steps)
+        yield run_from(start, span, script, state, original)
+
+
+def run_from(start: Past, span: range, script: Script, state: State, original: Executable) -> Run:
+    past, steps = start, Spool[Sample]()
+    for number in span:
+        outputs = original(state.feed(past, new := script.step(number, span.step)))
+        past = state.after(past, new, outputs)
+        steps.append(
+            Sample(new, {name: each for name, each in outputs.items() if name not in state.outputs} or outputs)
+        )
+    return Run(start, span[0], steps)
 
 
 def sampled_steps(script: Script, state: State, original: Executable) -> Iterator[tuple[int, Sample]]:

@@ -10,6 +10,7 @@ from passwright.verification.executable import Values
 from passwright.verification.harness import InputSpec
 from passwright.verification.inputs.stated_ranges import InputRanges
 
+QUIETER = "quieter"
 _FEWEST_WORDS = 16
 """A smaller table holds kinds, such as a token's segment, and no words."""
 _LONGEST = 512
@@ -66,7 +67,7 @@ class Variations:
             is_picture = x.ndim == 4 and (x.shape[1] in _CHANNELS or x.shape[3] in _CHANNELS)
             return np.asarray(x.min() + policy.QUIETER * (x - x.min())) if is_picture else x
 
-        yield "quieter", changed(lambda x, level: level + policy.QUIETER * (x - level))
+        yield QUIETER, changed(lambda x, level: level + policy.QUIETER * (x - level))
         yield "darker", changed(darker)
         yield "louder", changed(lambda x, level: level + policy.LOUDER * (x - level))
         yield "shifted up", changed(lambda x, _: x + policy.SHIFT * x.std())

@@ -4,6 +4,7 @@ NumPy does the ops that only move elements, and arithmetic that IEEE 754 defines
 the rest, so that a folded value is the very one that the model would have computed.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from passwright.onnx.analysis.arguments import permutation, slice_index
 from passwright.onnx.analysis.facts import Facts, static
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import RESHAPES, attribute
-from passwright.onnx.graph.walk import lone_proto
+from passwright.onnx.graph.walk import is_standard, lone_proto
 from passwright.onnx.io.reference_session import session_from
 from passwright.passes.errors import Unknown
 
@@ -116,3 +117,19 @@ def evaluate_on_runtime(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol]:
     if [tensor.dtype for tensor in tensors] != [facts.dtype(value) for value in node.outputs]:
         raise Unknown
     return tensors
+
+
+def move_of(node: ir.Node, facts: Facts) -> Callable[[np.ndarray], Sequence[np.ndarray]] | None:
+    """What the node does to an array, if it only picks or moves elements, and always the same ones."""
+    try:
+        if node.graph is facts.model.graph and is_standard(node, "Split"):
+            axis = attribute(node, "axis", 0)
+            ends = np.cumsum([static(facts.dims(each))[axis] for each in node.outputs])
+            return functools.partial(np.split, indices_or_sections=ends[:-1], axis=axis)
+        if node.graph is not facts.model.graph or not is_standard(node, "Gather", "Slice", "Transpose", *RESHAPES):
+            return None
+        kernel = numpy_kernel(node, facts)
+        others: list[Any] = [facts.array(node.inputs[1])] if node.op_type == "Gather" else []
+    except (IndexError, Unknown):
+        return None
+    return lambda array: [np.asarray(kernel(array, *others))]

@@ -256,7 +256,7 @@ def _concat(node: ir.Node, facts: Facts) -> Dims:
 
 def _split(node: ir.Node, facts: Facts) -> list[Fact]:
     dims, axis, count = facts.dims(node.inputs[0]), axis_of(node, facts), len(node.outputs)
-    parts = facts.argument(node, "split", symbolic=True)
+    parts = facts.argument(node, "split", symbolic=facts.tensor(optional_input(node, 1)) is None)
     if not parts:
         each = sizes.floordiv(dims[axis] + count - 1, count)
         parts = [each] * (count - 1) + [each if facts.opset < 18 else dims[axis] - each * (count - 1)]

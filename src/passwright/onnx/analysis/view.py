@@ -16,6 +16,8 @@ from passwright.base.wording import suggestion
 from passwright.onnx.analysis.facts import ANONYMOUS, Facts
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.sizes import Size, estimate, symbols
+from passwright.onnx.graph import weights
+from passwright.onnx.graph.fingerprint import attribute_key
 from passwright.onnx.graph.operators import MOVED_TO_INPUT, schema
 from passwright.onnx.graph.quantisation import converts_at_edge
 from passwright.onnx.graph.walk import all_graphs, inner_nodes, is_standard, label, op_name, reads, source_module
@@ -25,6 +27,7 @@ from passwright.planning.view import NOMINAL_SIZE, OUTSIDE, Flow, GraphView, Op,
 
 PARTITION_DOMAIN = "passwright."
 """Followed by the backend's name, this is the domain of a fused partition."""
+_FEW_NUMBERS = 8
 
 
 class OnnxOp(Op):
@@ -91,6 +94,13 @@ class OnnxOp(Op):
             for dim, (value, axis) in self.facts.origins.items()
             if isinstance(dim, Size) and value.is_graph_input() and dim.atom in mentioned
         ]
+
+    def signature(self) -> tuple[object, ...]:
+        """Equal for nodes without bodies that differ only in their names and their weights."""
+        tensors = [self.facts.tensor(value) for value in self.node.inputs]
+        constants = tuple(each and (weights.content(each) if each.size <= _FEW_NUMBERS else True) for each in tensors)
+        operands = tuple(value and self.facts[value] for value in self.node.inputs)
+        return op_name(self.node), attribute_key(self.node), operands, constants, len(self.node.outputs)
 
     def converts_at_edge(self) -> bool:
         return converts_at_edge(self.node)

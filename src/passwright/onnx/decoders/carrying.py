@@ -24,7 +24,7 @@ class Continued(NamedTuple):
     input: ir.Value
     output: ir.Value
     join: ir.Node
-    """The Concat that appends to it, or the recurrent op that it starts."""
+    """The node that appends to it, updates it or adds to it, or the recurrent op that it starts."""
     axis: int | None
     """The dynamic axis of the input along which it grows, if it does."""
 
@@ -48,7 +48,9 @@ def _moved(start: ir.Value, owners: dict[ir.Graph, ir.Node], *, into_concat: boo
 
     def onward(value: ir.Value) -> Iterator[ir.Value]:
         for node, position in value.uses():
-            if (op_name(node) in _MOVES and position == 0) or (into_concat and is_standard(node, "Concat")):
+            if (op_name(node) in _MOVES and position == 0) or (
+                into_concat and is_standard(node, "Concat", "ScatterND")
+            ):
                 yield from node.outputs
         if value.is_graph_output() and value.graph in owners:
             pairs = zip(value.graph.outputs, owners[value.graph].outputs)
@@ -65,6 +67,30 @@ def _joins(start: ir.Value, owners: dict[ir.Graph, ir.Node], facts: Facts) -> It
         elif is_standard(node, "Concat") and position == 0:
             if any(facts.tensor(value) is None and value not in copies for value in inputs(node)[1:]):
                 yield node, node.outputs[0]
+        elif is_standard(node, "ScatterND") and position == 0 and _is_all_of(inputs(node)[0], start, facts):
+            yield node, node.outputs[0]
+        elif is_standard(node, "Mul", "Sub"):
+            yield from ((add, add.outputs[0]) for add in _gated_sums(node, position))
+
+
+def _is_all_of(value: ir.Value, start: ir.Value, facts: Facts) -> bool:
+    return facts[value].dims == facts[start].dims
+
+
+def _gated_sums(reader: ir.Node, position: int) -> Iterator[ir.Node]:
+    """The Adds of a recurrent cell that is written out: `gate * old + new`, or `gate * (old - new) + new`."""
+    products = reader.outputs[0].uses() if is_standard(reader, "Sub") and position == 0 else [(reader, position)]
+    for product, at in products:
+        if is_standard(product, "Mul") and _is_gate(inputs(product)[1 - at]):
+            yield from (add for add in product.outputs[0].consumers() if is_standard(add, "Add"))
+
+
+def _is_gate(value: ir.Value) -> bool:
+    if (maker := value.producer()) is None:
+        return False
+    if is_standard(maker, "Sub"):  # one minus a gate
+        return _is_gate(inputs(maker)[1])
+    return _is_gate(inputs(maker)[0]) if op_name(maker) in _MOVES else is_standard(maker, "HardSigmoid", "Sigmoid")
 
 
 def _growing_axis(start: ir.Value, join: ir.Node, facts: Facts) -> int | None:

@@ -1,4 +1,4 @@
-"""The state of a model with a static cache, in its metadata. Its graph no longer shows what is fed back."""
+"""The state of a built model, in its metadata. Its graph may no longer show what is fed back."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,8 @@ from passwright.onnx.graph.copying import copy_model
 from passwright.verification.executable import Values
 from passwright.verification.sequences.state import Carried, Decoder, State
 
-_VERSION = 1
+_VERSION = 2
+"""Version 1 is always for a decoder."""
 
 
 def state_of(model: ir.Model, pairs: Mapping[str, str], sample: Values | None = None) -> State | None:
@@ -29,18 +30,18 @@ def state_of(model: ir.Model, pairs: Mapping[str, str], sample: Values | None = 
 
 
 def write_state(model: ir.Model, state: State) -> None:
-    decoder = state.decoder
-    assert decoder is not None and decoder.mask is not None
-    document = {
-        "version": _VERSION,
-        "carried": [[each.input.name, each.output, each.axis, each.is_kept] for each in state.carried],
-        "tokens": [port.name for port in decoder.tokens],
-        "mask": decoder.mask.name,
-        "positions": [port.name for port in decoder.positions],
-        "vocabulary": decoder.vocabulary,
-        "per_token": sorted(decoder.per_token),
-        "pair": state.pair,
-    }
+    carried = [[each.input.name, each.output, each.axis, each.is_kept] for each in state.carried]
+    document: dict[str, Any] = {"version": _VERSION, "carried": carried}
+    if (decoder := state.decoder) is not None:
+        assert decoder.mask is not None
+        document |= {
+            "tokens": [port.name for port in decoder.tokens],
+            "mask": decoder.mask.name,
+            "positions": [port.name for port in decoder.positions],
+            "vocabulary": decoder.vocabulary,
+            "per_token": sorted(decoder.per_token),
+            "pair": state.pair,
+        }
     model.metadata_props[STATE] = json.dumps(document)
 
 
@@ -51,7 +52,6 @@ def _read(model: ir.Model) -> State:
         stored: dict[str, Any] = json.loads(model.metadata_props[STATE])
         if stored["version"] > _VERSION:
             raise InputError(f"the model's state has version {stored['version']}; this passwright reads {_VERSION}")
-        fed = [*stored["tokens"], *stored["positions"], stored["mask"]]
         carried = []
         for name, output, axis, is_kept in stored["carried"]:
             # What is kept is only an output of the prefill graph, and only an input of the other.
@@ -59,7 +59,9 @@ def _read(model: ir.Model) -> State:
             if len(ends) < (1 if is_kept else 2):
                 return State(())
             carried.append(Carried(port_of(ends[0])._replace(name=name), output, axis, is_kept))
-        if not values.keys() >= set(fed):
+        if "tokens" not in stored:
+            return State(tuple(carried))
+        if not values.keys() >= {*stored["tokens"], *stored["positions"], stored["mask"]}:
             return State(())
         decoder = Decoder(
             tuple(port_of(values[name]) for name in stored["tokens"]),

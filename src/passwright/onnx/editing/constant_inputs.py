@@ -23,12 +23,13 @@ from passwright.verification.edits import Comparison, Edit, EditTrial
 
 @dataclass(frozen=True)
 class FreezeInputs(Pass):
-    """Make each input that has a default a constant, which passes can then fold."""
+    """Make each input that has a default a constant, which passes can then fold. Those in `but` stay inputs."""
 
     changes_interface = True
+    but: tuple[str, ...] = ()
 
     def run(self, model: ir.Model) -> bool:
-        required = [value for value in model.graph.inputs if not value.is_initializer()]
+        required = [value for value in model.graph.inputs if not value.is_initializer() or value.name in self.but]
         changed = len(required) < len(model.graph.inputs)
         if changed:
             model.graph.inputs[:] = required

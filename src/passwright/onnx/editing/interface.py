@@ -22,7 +22,7 @@ from passwright.verification.executable import Values
 from passwright.verification.inputs import stated_ranges
 
 STATE = "passwright.state"
-"""The key, in a model's metadata, of the roles that the inputs and outputs of a model with a static cache have."""
+"""The key, in a model's metadata, of the outputs that are fed back, and of the roles of a decoder's inputs."""
 
 _MOST_SUGGESTED = 5000
 

@@ -8,6 +8,7 @@ CONVERSIONS = ("Cast", "DequantizeLinear", "QuantizeLinear")
 _ON_GRIDS = ("QGemm", "QLinear", "QuantizeLinear")
 _ON_INTEGERS = ("DequantizeLinear", "Integer", "MatMulNBits", "Quantize", *_ON_GRIDS)
 """Parts of the names of ops, in the standard and among onnxruntime's own."""
+_NEARLY_ALL = 0.9
 
 
 def quantised_node(model: ir.Model) -> ir.Node | None:
@@ -36,3 +37,11 @@ def _converts_an_output(node: ir.Node) -> bool:
     if not is_standard(node, *CONVERSIONS):
         return False
     return node.outputs[0].is_graph_output() or any(map(_converts_an_output, node.successors()))
+
+
+def is_mostly_in_floats(model: ir.Model) -> bool:
+    """Whether nothing is quantised, or nearly all numbers in its matrices and kernels are still floats."""
+    values = [value for graph in all_graphs(model) for value in graph.initializers.values() if value.uses()]
+    weights = [each for value in values if (each := value.const_value) is not None and len(each.shape) > 1]
+    in_floats = sum(each.size for each in weights if each.dtype.is_floating_point())
+    return quantised_node(model) is None or in_floats > _NEARLY_ALL * sum(each.size for each in weights)

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
 
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
+from passwright.onnx.analysis.evaluation import move_of
 from passwright.onnx.analysis.facts import is_static, static
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import RESHAPES, attribute, optional_input
 from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.integers.layers import Layer, layers_of
-from passwright.onnx.rewriting.conditions import inputs, only_reader, private_to
+from passwright.onnx.rewriting.conditions import inputs, made_by, only_reader, private_to
 from passwright.onnx.rewriting.driver import apply_rules
 from passwright.onnx.rewriting.editor import Editor
 from passwright.onnx.rules.layout import merge_reshapes, merge_transposes
@@ -23,6 +25,7 @@ from passwright.passes.context import Context
 
 _MOST_HEADS = 64
 """A product for each of more would make the graph too large to compile in good time."""
+_LONGEST_SHUFFLE, _MOST_FOLLOWED = 4, 2**22
 
 
 def softmax_unflattened(editor: Editor) -> None:
@@ -89,9 +92,47 @@ def products_by_head(editor: Editor) -> None:
             editor.replace(node.outputs[0], op.Concat(*(op.MatMul(*pair) for pair in heads), axis=1))
 
 
+def shuffles_as_picks(editor: Editor) -> None:
+    """Moves that together only choose places along one axis, as in a channel shuffle, are one Slice or Gather."""
+    for node in _fixed(editor, "Gather") + _fixed(editor, "Reshape") + _fixed(editor, "Slice"):
+        chain, wanted = [node], static(editor.facts.dims(node.outputs[0]))
+        while len(chain) < _LONGEST_SHUFFLE and (maker := made_by(chain[0].inputs[0], "Transpose", *RESHAPES)):
+            chain.insert(0, maker)
+            is_shuffle = is_static(maker, editor.facts) and any(each.op_type == "Transpose" for each in chain)
+            if is_shuffle and (pick := _as_one_pick(chain, wanted, editor)) is not None:
+                editor.replace(node.outputs[0], pick)
+                break
+
+
+def _as_one_pick(chain: list[ir.Node], wanted: list[int], editor: Editor) -> ir.Value | None:
+    source, moves = inputs(chain[0])[0], [move_of(each, editor.facts) for each in chain]
+    shape = static(editor.facts.dims(source))
+    if None in moves or len(shape) != len(wanted) or not 0 < math.prod(wanted) <= math.prod(shape) <= _MOST_FOLLOWED:
+        return None
+    places = moved = np.arange(math.prod(shape)).reshape(shape)
+    for move in filter(None, moves):
+        (moved,) = move(moved)
+    for axis in range(len(shape)):
+        line = moved[tuple(slice(None) if each == axis else 0 for each in range(len(shape)))]
+        chosen = np.unravel_index(line, shape)[axis]
+        if np.array_equal(places.take(chosen, axis), moved):
+            steps = set(np.diff(chosen).tolist())
+            if len(steps) == 1 and (step := steps.pop()) > 0 and editor.facts.opset >= 10:
+                return cast(ir.Value, editor.op.Slice(source, [int(chosen[0])], [int(chosen[-1]) + 1], [axis], [step]))
+            return cast(ir.Value, editor.op.Gather(source, chosen.astype(np.int64), axis=axis))
+    return None
+
+
 FORMS: Mapping[str, Callable[[Editor], None]] = {
     form.__name__: form
-    for form in (softmax_unflattened, floors_as_clips, layers_as_gemm, layers_as_conv, products_by_head)
+    for form in (
+        softmax_unflattened,
+        floors_as_clips,
+        layers_as_gemm,
+        layers_as_conv,
+        products_by_head,
+        shuffles_as_picks,
+    )
 }
 """In the order in which they are tried and made."""
 

@@ -13,8 +13,6 @@ import onnx_ir as ir
 from passwright.base.errors import InputError
 from passwright.base.gc import full_collections_deferred
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
-from passwright.onnx.graph import weights
-from passwright.onnx.graph.fingerprint import attribute_key
 from passwright.onnx.graph.walk import is_standard, label, op_name, outer_reads, subgraphs
 from passwright.onnx.lowering.quantised import copy_dequantize
 from passwright.onnx.rewriting.builder import Builder, Replacement
@@ -156,11 +154,8 @@ class OnnxChains(ChainSearch[_Trial]):
         return None
 
     def signature(self, node: ir.Node) -> tuple[str, Any]:
-        tensors = [self.op.facts.tensor(value) for value in node.inputs]
-        constants = tuple(t and (weights.content(t) if t.size <= 8 else True) for t in tensors)
         makers = tuple(value and (maker := value.producer()) and maker.op_type for value in node.inputs)
-        operands = tuple(value and self.op.facts[value] for value in node.inputs)
-        return op_name(node), (op_name(node), attribute_key(node), operands, constants, makers)
+        return op_name(node), (OnnxOp(node, self.op.facts).signature(), makers)
 
 
 class _Search(OnnxChains, LoweringSearch[_Trial]):

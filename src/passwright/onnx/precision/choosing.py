@@ -1,8 +1,11 @@
 """The formats by name, and the choice of those in which a backend takes a node that it refuses as it is."""
 
+import copy
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import ClassVar, Self
 
 import onnx_ir as ir
 
@@ -10,12 +13,13 @@ from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError
 from passwright.base.wording import suggestion
 from passwright.onnx.analysis.view import OnnxOp, OnnxView
+from passwright.onnx.graph.walk import subgraphs
 from passwright.onnx.precision.floats import BFloat16, Float16
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.int32 import Int32
 from passwright.onnx.precision.integers.formats import Integers
 from passwright.planning.support import Combination, Support, Verdict
-from passwright.planning.view import Op
+from passwright.planning.view import GraphView, Op
 
 
 @functools.cache
@@ -59,14 +63,14 @@ def wanted_formats(
     Every node gets the format that is wanted `everywhere`, whether or not a backend needs that. Without
     `also_off_devices`, only those do that a backend then takes.
     """
-    bound = [(backend.for_model(view), formats) for backend, formats in offers]
     forced = [everywhere] if everywhere else []
+    choosers = [_Chooser(backend, formats, forced).for_model(view) for backend, formats in offers]
     wanted: dict[Format, list[ir.Node]] = {}
     for op in view.ops:
         assert isinstance(op, OnnxOp)
-        is_taken = any(all(map(backend.check, (op, *op.nested_ops()))) for backend, _ in bound)
+        is_taken = any(all(map(each.backend.check, (op, *op.nested_ops()))) for each in choosers)
         if forced or not is_taken:
-            found = (_formats_for(op, backend, formats, *forced) for backend, formats in bound)
+            found = (each.formats_for(op) for each in choosers)
             # A node that a backend takes in floats alone is not worth the grids that would cut it off.
             otherwise = [
                 each
@@ -78,20 +82,40 @@ def wanted_formats(
     return wanted
 
 
-def _formats_for(op: OnnxOp, backend: Support, formats: Sequence[Format], *forced: Format) -> Sequence[Format]:
-    """The fewest of the formats in which the backend takes the node, with the `forced` ones. Empty if none will do.
+class _Chooser:
+    """Finds the formats in which a backend takes a node."""
 
-    A node can have one format for its floats, and one for its integers. The backend must be bound to the model.
-    """
-    for count in range(0 if forced else 1, 3 - len(forced)):
-        for added in itertools.combinations(formats, count):
-            chosen = [*forced, *added]
-            if len({each.wide for each in chosen}) == len(chosen) and (
-                changing := [f for f in chosen if f.changes(op)]
-            ):
-                if all(backend.check(_in_formats(each, changing)) for each in (op, *op.nested_ops())):
+    _answers: ClassVar = weakref.WeakKeyDictionary[Support, dict[Hashable, dict[Hashable, Sequence[Format]]]]()
+    """By backend, by the formats on offer, and by signature. A search asks about the same nodes again and again."""
+
+    def __init__(self, backend: Support, formats: Sequence[Format], forced: Sequence[Format] = ()) -> None:
+        self.backend, self.formats, self._forced = backend, formats, forced
+        self._by_signature = self._answers.setdefault(backend, {}).setdefault((tuple(formats), tuple(forced)), {})
+
+    def for_model(self, view: GraphView) -> Self:
+        bound = copy.copy(self)
+        bound.backend = self.backend.for_model(view)
+        return bound
+
+    def formats_for(self, op: OnnxOp) -> Sequence[Format]:
+        """The fewest that will do, with the forced ones. Empty if none will."""
+        if subgraphs(op.node) or not self.backend.goes_by_signature():
+            return self._tried(op)
+        if (signature := (op.opset, op.signature())) not in self._by_signature:
+            self._by_signature[signature] = self._tried(op)
+        return self._by_signature[signature]
+
+    def _tried(self, op: OnnxOp) -> Sequence[Format]:
+        """A node can have one format for its floats, and one for its integers."""
+        for count in range(0 if self._forced else 1, 3 - len(self._forced)):
+            for added in itertools.combinations(self.formats, count):
+                chosen = [*self._forced, *added]
+                if len({each.wide for each in chosen}) < len(chosen):
+                    continue
+                changing = [each for each in chosen if each.changes(op)]
+                if changing and all(self.backend.check(_in_formats(each, changing)) for each in (op, *op.nested_ops())):
                     return changing
-    return ()
+        return ()
 
 
 def _in_formats(op: Op, formats: Sequence[Format]) -> Op:
@@ -106,11 +130,17 @@ class OnceNarrowed(Combination):
 
     def __init__(self, backend: Support, formats: Sequence[Format]) -> None:
         super().__init__(backend)
-        self._formats = formats
+        self.chooser = _Chooser(backend, formats)
+
+    def for_model(self, view: GraphView) -> Support:
+        bound = copy.copy(self)
+        bound.chooser = self.chooser.for_model(view)
+        bound.parts = (bound.chooser.backend,)
+        return bound
 
     def check(self, op: Op) -> Verdict:
         assert isinstance(op, OnnxOp)
         verdict = self.parts[0].check(op)
-        if verdict or not _formats_for(op, self.parts[0], self._formats):
+        if verdict or not self.chooser.formats_for(op):
             return verdict
         return Verdict(True, f"{op.type} is taken in narrower dtypes")

@@ -26,8 +26,8 @@ class Limits(NamedTuple):
 class Format:
     """A narrower dtype in which the nodes of an ONNX model can compute. A subclass must set `name` and `narrow`.
 
-    A model is fitted in this order: `repairs`, lowerings, one run over the samples for `watch`, `scalings`,
-    another run for `watch_scaled`, `calibrated`, `limits`, `adjustments` and `conversion`.
+    A model is fitted in this order: `preparations`, the exact passes, `repairs`, lowerings, one run over the samples
+    for `watch`, `scalings`, another run for `watch_scaled`, `calibrated`, `limits`, `adjustments` and `conversion`.
     """
 
     name: str
@@ -88,6 +88,10 @@ class Format:
     def suits(self, model: ir.Model) -> bool:
         """Whether to repair and scale this model. It is asked where a device computes in this format alone."""
         return True
+
+    def preparations(self, model: ir.Model) -> Sequence[Pass]:
+        """Exact passes that must run before all others, so that the format can reach the model's nodes."""
+        return ()
 
     def repairs(self) -> Sequence[Pass]:
         """Passes that replace constants which the format can't hold. They need no statistics."""

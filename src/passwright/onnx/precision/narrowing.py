@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from passwright.onnx.graph.names import name_nodes
 from passwright.onnx.graph.walk import inner_nodes, nested_graphs, reads, subgraphs
 from passwright.onnx.precision.signatures import Narrower, Signature, narrow_array, narrow_attributes, narrow_signature
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.verification.observers import finite_peak
 
+HALF_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _WORTH_A_CAST = 2**14
 """Below this many elements, a weight is too small a part of the file to be worth a further node."""
 _Casts = dict[tuple[ir.Value, ir.DataType], ir.Value]
@@ -28,6 +30,16 @@ class Narrow(Pass):
 
     def run(self, model: ir.Model) -> bool:
         return _Narrowing(Editor(model), self.nodes, {self.wide: self.narrow}).run()
+
+
+@dataclass(frozen=True)
+class Widen(Pass):
+    """Compute in float32 what the model computes in narrower floats. Its inputs and outputs keep their dtypes."""
+
+    def run(self, model: ir.Model) -> bool:
+        name_nodes(model.graph)
+        wider = dict.fromkeys(HALF_FLOATS, ir.DataType.FLOAT)
+        return _Narrowing(Editor(model), {str(node.name) for node in model.graph}, wider).run()
 
 
 class _Narrowing:

@@ -80,6 +80,11 @@ class Builder:
         new.metadata_props.update(node.metadata_props)
         return made
 
+    def like(self, node: ir.Node, *inputs: Any) -> Any:
+        """A further node with the given one's op and attributes, on other inputs."""
+        attributes: dict[str, Any] = dict(node.attributes)
+        return self.build(node.op_type, *inputs, domain=node.domain, outputs=len(node.outputs), **attributes)
+
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         """Inputs may be values, arrays, numbers or lists. `outputs=N` and `domain=` are not attributes."""
         if not op_type[0].isupper():

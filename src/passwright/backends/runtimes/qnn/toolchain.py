@@ -39,7 +39,7 @@ _OPTIONS = """backend_path backend_type device_id disable_file_mapped_weights du
 """The provider ignores an option that it does not know, so a misspelt one would go unnoticed."""
 _HEADER = '<ir_version: 10, opset_import: ["" : 21]> probe (float[1,1] x) => (float[1,1] y)'
 _IN_FLOATS = f"{_HEADER} {{ y = MatMul(x, x) }}"
-_WITH_16_BIT_WEIGHTS = f"""{_HEADER} <float s = {{1}}, uint16 z = {{0}}, int16[1,1] q = {{1}}, int16 o = {{0}}> {{
+_IN_INTEGERS = """<float s = {{1}}, uint16 z = {{0}}, {0}[1,1] q = {{1}}, {0} o = {{0}}> {{
     a = QuantizeLinear(x, s, z) b = DequantizeLinear(a, s, z) w = DequantizeLinear(q, s, o) product = MatMul(b, w)
     c = QuantizeLinear(product, s, z) y = DequantizeLinear(c, s, z) }}"""
 _SIMULATED = "Simulated (Accelerator exec time us)"
@@ -105,7 +105,8 @@ class Qnn(Accelerator):
         if named:
             options |= named[0].options
         self._runtime = OnnxRuntime(plugin.EP_NAME, library=plugin.get_library_path(), **options)
-        super().__init__(_Compiler(self._runtime, plugin.__version__), named[0] if named else own_chip(self._runtime))
+        found = named[0] if named and named[0] in _chips() else own_chip(self._runtime)
+        super().__init__(_Compiler(self._runtime, plugin.__version__), found)
 
     def check(self, op: Op) -> Verdict:
         is_conversion = op.type in ("Cast", "DequantizeLinear", "QuantizeLinear")
@@ -130,7 +131,7 @@ class Qnn(Accelerator):
 
 
 def own_chip(runtime: OnnxRuntime) -> Chip:
-    """Ask the provider which formats its device has, and describe that like a listed chip which has the same."""
+    """Ask the provider which formats its chip has, and describe that like a listed chip which has the same."""
     if _is_emulated() and "soc_model" not in runtime.options:
         with_floats, without = (sorted(c.name for c in _chips() if bool(c.floats) == has) for has in (True, False))
         raise InputError(
@@ -138,9 +139,15 @@ def own_chip(runtime: OnnxRuntime) -> Chip:
             f"in float32, as no device does. These have float16: {', '.join(with_floats)}. "
             f"These have only integers: {', '.join(without)}"
         )
-    found = _takes(runtime, _IN_FLOATS, "y"), _takes(runtime, _WITH_16_BIT_WEIGHTS, "product")
+    number = runtime.options.get("soc_model")
+    weights = {each for each in ("int8", "int16") if _takes(runtime, _HEADER + _IN_INTEGERS.format(each), "product")}
+    if number is not None and not weights:
+        near = sorted(_chips(), key=lambda chip: abs(chip.options["soc_model"] - number))
+        raise InputError(f"qnn knows no chip '{number}'; the nearest are {', '.join(map(str, near[:3]))}")
+    found = _takes(runtime, _IN_FLOATS, "y"), "int16" in weights
     alike = next(c for c in _chips() if c.integers and (bool(c.floats), "int16" in c.integers.weights) == found)
-    return msgspec.structs.replace(alike, name="this device", options={}, skips_roundings=False)
+    name, options = ("this device", {}) if number is None else (f"chip {number}", {"soc_model": number})
+    return msgspec.structs.replace(alike, name=name, options=options, skips_roundings=False)
 
 
 def _takes(runtime: OnnxRuntime, text: str, value: str) -> bool:
@@ -163,10 +170,8 @@ def _chips() -> list[Chip]:
 
 
 def _chip_called(given: object) -> Chip:
-    """Find a chip by its name, or by Qualcomm's number for it."""
+    """Find a chip by its name, or by Qualcomm's number for it. Of one that is not listed, only the number is known."""
     if not (text := str(given).strip()).isdecimal():
         return chip_named(text, _chips(), "qnn")
-    near = sorted(_chips(), key=lambda chip: abs(chip.options["soc_model"] - int(text)))
-    if near[0].options["soc_model"] != int(text):
-        raise InputError(f"qnn knows no chip '{given}'; the nearest are {', '.join(map(str, near[:3]))}")
-    return near[0]
+    options = {"soc_model": int(text)}
+    return next((chip for chip in _chips() if chip.options == options), Chip(name=text, options=options))

@@ -20,8 +20,8 @@ _Scaled = list[tuple[OperandPlace, int]]
 
 
 def multiply(operand: OperandPlace, factors: np.ndarray, axis: int, editor: Editor) -> None:
-    """Multiply a constant by a factor for each place along an axis, counted from the end."""
-    spread, tensor = factors.reshape(-1, *[1] * (-axis - 1)), editor.facts.tensor(operand.value)
+    """Multiply a constant by factors whose last axis lies along this one of its axes, counted from the end."""
+    spread, tensor = factors.reshape(*factors.shape, *[1] * (-axis - 1)), editor.facts.tensor(operand.value)
     assert tensor is not None and operand.value is not None
     shape = np.broadcast_shapes(tensor.shape.numpy(), spread.shape)
     scaled = weights.derived(functools.partial(np.multiply, spread), [tensor], tensor.dtype, shape)

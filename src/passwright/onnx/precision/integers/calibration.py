@@ -12,13 +12,13 @@ from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.operators import optional_input
-from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.integers.grids import Grid, IntType, roomy_grid, tight_grid
 from passwright.onnx.precision.integers.layers import Layer, layers_of
 from passwright.onnx.precision.integers.observers import SamplePeaks, Spread
 from passwright.onnx.precision.integers.rounding import Rounded, rounded, scales_for
+from passwright.onnx.precision.integers.saturation import numbers_that_count
 from passwright.onnx.precision.integers.widths import Widths
-from passwright.onnx.rewriting.conditions import inputs, made_by, only_reader
+from passwright.onnx.rewriting.conditions import inputs, made_by
 from passwright.verification.observers import Ranges, Statistics, Watch, joined
 
 LARGEST_BIAS = 2**30
@@ -49,6 +49,7 @@ class Calibration:
         graph, self._stated = facts.model.graph, statistics[Ranges()]
         self._values = {value.name: value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
         self._bounds = Bounds(facts, self._stated)
+        self._counted = numbers_that_count(facts, self._extent)
         self._rounded: dict[tuple[object, ...], Rounded] = {}
 
     def grid(self, name: str | None, bits: int) -> Grid:
@@ -59,7 +60,10 @@ class Calibration:
         if (stated := self._stated.get(str(name))) is not None and math.isfinite(stated.peak):
             return kind.covering(stated)
         possible = self._bounds[value] if stated is None else Interval(-_FED_FILL, math.inf)
-        return self._observed_grid(value, self._as_read(value, possible), kind)
+        counted = self._counted.get(value, Interval())
+        return self._observed_grid(
+            value, Interval(max(possible.low, counted.low), min(possible.high, counted.high)), kind
+        )
 
     def shape_read_by(self, layer: Layer) -> tuple[int, ...]:
         """The shape of the layer's input on a sample."""
@@ -108,23 +112,11 @@ class Calibration:
         rows = np.concatenate(parts).astype(np.float32)
         return rows.reshape(len(rows), layer.groups, -1).swapaxes(0, 1) if np.isfinite(rows).all() else None
 
-    def _as_read(self, value: ir.Value, possible: Interval) -> Interval:
-        """The numbers that count. A value that is clipped before anything else reads it need hold no others."""
-        if (reader := only_reader(value)) is None:
-            return possible
-        others = [each for each in inputs(reader) if each is not value] if is_standard(reader, "Add", "Max") else []
-        floor = -math.inf
-        is_clipped = is_standard(reader, "Clip", "Relu") and reader.inputs[0] is value
-        if is_clipped or (is_standard(reader, "Max") and all(map(self._facts.tensor, others))):
-            floor = min(self._bounds[reader.outputs[0]].low, 0)
-        elif is_standard(reader, "Add") and (last := only_reader(reader.outputs[0])) and is_standard(last, "Relu"):
-            floor = -max([self._highest(each) for each in others], default=0)
-        return Interval(max(possible.low, floor), possible.high)
-
-    def _highest(self, value: ir.Value) -> float:
+    def _extent(self, value: ir.Value) -> Interval:
+        """What a value's grid would hold if all its numbers counted."""
         if value.name not in self.statistics[Spread()] or value.producer() is None:
-            return max(self._bounds[value].high, 0)
-        return self._observed_grid(value, self._bounds[value], self._general.activation_type(16)).interval.high
+            return self._bounds[value]
+        return self._observed_grid(value, self._bounds[value], self._general.activation_type(16)).interval
 
     def _observed_grid(self, value: ir.Value, possible: Interval, kind: IntType) -> Grid:
         seen, peaks = (self.statistics[each][str(value.name)] for each in (Spread(), SamplePeaks()))

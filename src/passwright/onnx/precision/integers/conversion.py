@@ -9,12 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.base.interval import Interval
-from passwright.onnx.graph.walk import is_standard, use_count
+from passwright.onnx.graph.walk import is_standard, subgraphs, use_count
 from passwright.onnx.precision.integers.calibration import LARGEST_BIAS, Calibration
 from passwright.onnx.precision.integers.folding import MADE_UP_FOR
 from passwright.onnx.precision.integers.grids import Grid, IntType
-from passwright.onnx.precision.integers.layers import Layer, layers_of
+from passwright.onnx.precision.integers.layers import Layer, layers_inside, layers_of
 from passwright.onnx.precision.integers.operands import Role, float_outputs, keeps_grid, roles
+from passwright.onnx.precision.integers.packed_edges import PartGrids, edge_factors
+from passwright.onnx.precision.integers.rounding import rounded, scales_for
 from passwright.onnx.precision.integers.widths import LayerBuilder, Widths
 from passwright.onnx.rewriting.conditions import inputs, only_reader
 from passwright.onnx.rewriting.editor import Editor
@@ -54,16 +56,51 @@ class _Quantiser:
         plans = {node: (roles(node, self._facts), float_outputs(node, self._facts)) for node in self._formats}
         builders = functools.cache(self._builder)
         for node, integers in self._formats.items():
-            if integers.activation_bits is None:
+            if subgraphs(node):
+                self._round_weights_inside(node, integers)
+            elif integers.activation_bits is None:
                 editor.replace(node.outputs[0], builders(self._layers[node], integers)(node, inputs(node)[0]))
             elif integers.in_two_bytes and integers.activation_bits == 16:
                 self._look_up_in_two_bytes(node, integers)
+            elif integers.scheme.converts_on_cpu and self._fold_into_conversion(node, integers):
+                continue
             elif node.outputs[0].uses() or node.outputs[0].is_graph_output() or len(node.outputs) > 1:
                 self._quantise(node, integers, *plans[node])
         editor.finish()
 
     def _builder(self, layer: Layer, integers: Widths) -> LayerBuilder:
         return integers.layer_in_floats(layer, self._calibration.rounded(layer.name, integers), self._op)
+
+    def _round_weights_inside(self, owner: ir.Node, integers: Widths) -> None:
+        """Nothing observes the values in a body, so only its weights become integers, each the nearest one."""
+        integers = integers.with_bits(8 if integers.adapts else integers.weight_bits, None)
+        for layer in layers_inside(owner, self._facts):
+            matrices, largest = layer.as_matrices(layer.weight.numpy()), integers.largest_weight
+            if not np.isfinite(matrices).all():
+                continue
+            nearest = rounded(matrices, scales_for(matrices, largest, 0), largest, None, has_bias=False)
+            stored = integers.weight_from(layer, nearest, self._op)
+            weight = self._op.DequantizeLinear(*stored, **integers.weight_attributes(layer))
+            self._editor.insert_built(owner, layer.name)
+            for node in layer.nodes:
+                self._editor.set_input(node, 1, weight)
+
+    def _fold_into_conversion(self, node: ir.Node, integers: Widths) -> bool:
+        """If the node scales the parts of an input or an output, make that the conversion's work. Return whether."""
+        if (factors := edge_factors(node, self._facts)) is None or integers.activation_bits is None:
+            return False
+        op, source, result = self._op, inputs(node)[0], node.outputs[0]
+        if source.is_graph_input():
+            grid = self._calibration.grid(result.name, integers.activation_bits)
+            parts = PartGrids.of(grid, 1 / factors)
+            levels = op.QuantizeLinear(source, parts.scales, parts.zeros, **parts.attributes)
+            self._editor.replace(result, scaled := op.DequantizeLinear(levels, *self._constants(grid)))
+            self._held[scaled] = {grid.dtype: ((levels, *self._constants(grid)), grid)}
+        elif held := self._held.get(source):
+            (levels, *_), grid = next(iter(held.values()))
+            parts = PartGrids.of(grid, factors)
+            self._editor.replace(result, op.DequantizeLinear(levels, parts.scales, parts.zeros, **parts.attributes))
+        return source.is_graph_input() or source in self._held
 
     def _correct_bias(self, layer: Layer) -> None:
         if (place := layer.bias) is None:
@@ -183,15 +220,15 @@ class _Quantiser:
 
     def _round(self, value: ir.Value, grid: Grid) -> None:
         levels = self._editor.insert_after(value, "QuantizeLinear", *self._constants(grid))
-        rounded = self._editor.insert_after(levels, "DequantizeLinear", *self._constants(grid))
-        value.name, levels.name = (self._editor.new_name(f"{rounded.name}_{each}") for each in ("float", "integers"))
+        read = self._editor.insert_after(levels, "DequantizeLinear", *self._constants(grid))
+        value.name, levels.name = (self._editor.new_name(f"{read.name}_{each}") for each in ("float", "integers"))
         levels.type = ir.TensorType(grid.dtype)
-        self._held[rounded] = {grid.dtype: ((levels, *self._constants(grid)), grid)}
+        self._held[read] = {grid.dtype: ((levels, *self._constants(grid)), grid)}
 
     def _round_in_place_of(self, relu: ir.Node, grid: Grid) -> None:
         """A grid that starts at 0 does what the Relu did."""
         grid = grid._replace(zero=int(grid.dtype.min))
         levels = self._op.QuantizeLinear(relu.inputs[0], *self._constants(grid))
-        rounded = self._op.DequantizeLinear(levels, *self._constants(grid))
-        self._editor.replace(relu.outputs[0], rounded)
-        self._held[rounded] = {grid.dtype: ((levels, *self._constants(grid)), grid)}
+        read = self._op.DequantizeLinear(levels, *self._constants(grid))
+        self._editor.replace(relu.outputs[0], read)
+        self._held[read] = {grid.dtype: ((levels, *self._constants(grid)), grid)}

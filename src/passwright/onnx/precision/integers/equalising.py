@@ -1,5 +1,6 @@
 """Evening out the channels of a layer's input against its weights, which is exact."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -31,7 +32,7 @@ def _readers(layers: Sequence[Layer]) -> dict[ir.Value, list[Layer]]:
     """For each value, the layers whose weights can take a factor for each of its channels."""
     found: dict[ir.Value, list[Layer]] = {}
     for layer in layers:
-        if len(layer.nodes) == 1 and layer.rows is not None and layer.groups == 1:
+        if len(layer.nodes) == 1 and layer.rows is not None:
             found.setdefault(inputs(layer.nodes[0])[0], []).append(layer)
     return {value: each for value, each in found.items() if len(set(map(_channel_axis, each))) == 1}
 
@@ -68,7 +69,11 @@ class EqualiseChannels(Pass):
             if (seen := self.statistics.get(Channels(axis), {}).get(str(value.name))) is None or not seen.peaks.any():
                 continue
             extremes = self.statistics[ChannelPeaks(axis)][str(value.name)] if self.activation_bits > 8 else seen.peaks
-            factors, error_left = self._factors(seen, extremes, [_weights_by_input(each, editor) for each in layers])
+            # A depthwise layer has a scale for each channel of its input, so its weights lose nothing.
+            strengths = (*_STRENGTHS, 1) if any(each.groups > 1 for each in layers) else _STRENGTHS
+            factors, error_left = self._factors(
+                seen, extremes, [_weights_by_input(each, editor) for each in layers], strengths
+            )
             earlier = absorbers(value, axis, editor) if use_count(value) == len(layers) else None
             if error_left >= (1 if earlier else _WORTH_A_MUL if axis == -1 else 0):
                 continue
@@ -77,13 +82,13 @@ class EqualiseChannels(Pass):
             divided = value if earlier else editor.insert(layers[0].nodes[0], "Mul", value, 1 / factors)
             for layer in layers:
                 editor.set_input(layer.nodes[0], 0, divided)
-                multiply(OperandPlace(layer.nodes[0], 1), factors, 1 - layer.output_axis - len(layer.shape), editor)
+                _multiply_by_input(layer, factors, editor)
             changed = True
         editor.finish()
         return changed
 
     def _factors(
-        self, seen: ChannelSizes, extremes: np.ndarray, matrices: Sequence[np.ndarray]
+        self, seen: ChannelSizes, extremes: np.ndarray, matrices: Sequence[np.ndarray], strengths: Sequence[float]
     ) -> tuple[np.ndarray, float]:
         """The best of a few choices, with the share of the squared error that it should leave.
 
@@ -106,7 +111,7 @@ class EqualiseChannels(Pass):
                 _floored(sizes, max(_FAINTEST, _TELLING_ROWS / seen.rows)) ** strength / weight_peaks ** (1 - strength)
             )
             for sizes in (seen.peaks, np.sqrt(squares))
-            for strength in _STRENGTHS
+            for strength in strengths
         ]
         # A channel that is huge on an edge case alone gets a factor that brings it near the others.
         choices += [
@@ -128,4 +133,14 @@ def _moderate(factors: np.ndarray) -> np.ndarray:
 def _weights_by_input(layer: Layer, editor: Editor) -> np.ndarray:
     """The greatest magnitude that links each channel of the result, in a row, with each of the input."""
     sizes = np.moveaxis(np.abs(editor.facts.array(layer.nodes[0].inputs[1])), layer.output_axis, 0)
-    return np.asarray(sizes.reshape(*sizes.shape[:2], -1).max(2))
+    by_group = sizes.reshape(layer.groups, -1, sizes.shape[1], math.prod(sizes.shape[2:])).max(3)
+    return np.asarray(np.einsum("goi,gh->gohi", by_group, np.eye(layer.groups, dtype=np.float32))).reshape(
+        len(sizes), -1
+    )
+
+
+def _multiply_by_input(layer: Layer, factors: np.ndarray, editor: Editor) -> None:
+    """Multiply the layer's weights by a factor for each channel of its input."""
+    if layer.groups > 1:
+        factors = factors.reshape(layer.groups, -1).repeat(layer.shape[0] // layer.groups, 0)
+    multiply(OperandPlace(layer.nodes[0], 1), factors, 1 - layer.output_axis - len(layer.shape), editor)

@@ -19,17 +19,19 @@ from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxOp
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.quantisation import has_grids, quantised_node
-from passwright.onnx.graph.walk import is_standard, label
+from passwright.onnx.graph.walk import is_standard, label, subgraphs
 from passwright.onnx.precision.angles import TabulateAngles
 from passwright.onnx.precision.choices import IN_FLOATS, Choices
 from passwright.onnx.precision.floats import RoundingFormat
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.integers.calibration import Calibration, watch_for_calibration
 from passwright.onnx.precision.integers.conversion import Quantise
+from passwright.onnx.precision.integers.decades import SplitDecades, watch_sums_of_squares
 from passwright.onnx.precision.integers.equalising import EqualiseChannels, watch_channels
-from passwright.onnx.precision.integers.layers import Layer, layers_of, weight_position
+from passwright.onnx.precision.integers.layers import Layer, layers_inside, layers_of, weight_position
 from passwright.onnx.precision.integers.observers import OpenScores
 from passwright.onnx.precision.integers.operands import Role, is_quantisable, roles
+from passwright.onnx.precision.integers.packed_edges import ScaleParts, watch_parts
 from passwright.onnx.precision.integers.preparing import (
     ScaleRows,
     SplitNormScales,
@@ -41,6 +43,7 @@ from passwright.onnx.precision.integers.twins import between_dq_and_q
 from passwright.onnx.precision.integers.widths import Widths, types_by_width
 from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
 from passwright.onnx.precision.masks import SOFTMAXES, RepairMasks
+from passwright.onnx.precision.narrowing import HALF_FLOATS, Widen
 from passwright.passes.base import Pass
 from passwright.planning.chips import Chip
 from passwright.verification.fills import BEYOND_SCORES
@@ -155,12 +158,18 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
         return roles(node, facts) if is_quantisable(node, facts) else ()
 
     def changes(self, op: OnnxOp) -> bool:
+        if subgraphs(op.node):
+            return bool(layers_inside(op.node, op.facts))
         return is_quantisable(op.node, op.facts) and bool(self.activation_bits or weight_position(op.node, op.facts))
 
     def twin(self, op: OnnxOp) -> OnnxOp | None:
         if not self.changes(op):
             return None
-        return op if self.activation_bits is None else between_dq_and_q(op, self)
+        return op if self.activation_bits is None or subgraphs(op.node) else between_dq_and_q(op, self)
+
+    def preparations(self, model: ir.Model) -> Sequence[Pass]:
+        values = (*model.graph.inputs, *model.graph.initializers.values())
+        return [Widen()] if any(value.dtype in HALF_FLOATS for value in values) and not has_grids(model) else []
 
     def repairs(self) -> Sequence[Pass]:
         if self.activation_bits is None:
@@ -173,9 +182,13 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
     def watch(self, model: ir.Model) -> Watch:
         scores = (node.inputs[0] for node in model.graph if is_standard(node, *SOFTMAXES))
         facts = facts_about(model)
-        return joined(
-            [{OpenScores(): names_of(filter(None, scores))}, watch_channels(layers_of(facts)), watch_streams(facts)]
+        watches = (
+            watch_channels(layers_of(facts)),
+            watch_streams(facts),
+            watch_parts(facts),
+            watch_sums_of_squares(facts),
         )
+        return joined([{OpenScores(): names_of(filter(None, scores))}, *watches])
 
     def scalings(self, statistics: Statistics) -> Sequence[Pass]:
         weight_bits = 8 if self.adapts else self.weight_bits  # the layers that matter get wider weights
@@ -188,7 +201,9 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
         # The repair levels all that lies below half of the fill, which no open score may reach.
         fill = -2 * (_CLOSED + 2 * scores.hull(Interval(0, 0)).peak)
         masks = [ShiftMasks(fill), RepairMasks(fill, BEYOND_SCORES)]
-        return [*masks, TabulateAngles(statistics[Ranges()]), ScaleRows(), equalising, TameStreams(statistics)]
+        parts = [ScaleParts(statistics)] if self.scheme.converts_on_cpu else []
+        evening_out = [ScaleRows(), *parts, SplitDecades(statistics), equalising, TameStreams(statistics)]
+        return [*masks, TabulateAngles(statistics[Ranges()]), *evening_out]
 
     def watch_scaled(self, model: ir.Model) -> Watch:
         return watch_for_calibration(facts_about(model))

@@ -1,6 +1,7 @@
 """Layers: the nodes that multiply by a constant weight, or look up its rows."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.operators import attribute, optional_input
-from passwright.onnx.graph.walk import is_standard, use_count
+from passwright.onnx.graph.walk import inner_nodes, is_standard, use_count
 from passwright.onnx.precision.integers.observers import Rows
 
 _SMALLEST_TABLE = 4096
@@ -118,8 +119,18 @@ def weight_position(node: ir.Node, facts: Facts) -> int | None:
 
 
 def layers_of(facts: Facts) -> list[Layer]:
+    """Those of the main graph."""
+    return _layers_among(facts.model.graph, facts)
+
+
+def layers_inside(node: ir.Node, facts: Facts) -> list[Layer]:
+    """Those in the bodies of an If, a Loop or a Scan that multiply by their weights."""
+    return [layer for layer in _layers_among(inner_nodes(node), facts) if not layer.is_table]
+
+
+def _layers_among(nodes: Iterable[ir.Node], facts: Facts) -> list[Layer]:
     users: dict[tuple[ir.Value | None, str, int, int], list[ir.Node]] = {}
-    for node in facts.model.graph:
+    for node in nodes:
         if (position := weight_position(node, facts)) is not None:
             way = node.op_type, _output_axis(node), attribute(node, "group", 1)
             users.setdefault((node.inputs[position], *way), []).append(node)

@@ -124,8 +124,7 @@ class Widths:
 
         def build(node: ir.Node, x: ir.Value) -> Any:
             weight = op.DequantizeLinear(*stored, **self.weight_attributes(layer))
-            attributes: dict[str, Any] = dict(node.attributes)
-            return op.build(node.op_type, x, weight, optional_input(node, 2), **attributes)
+            return op.like(node, x, weight, optional_input(node, 2))
 
         return build
 

@@ -1,0 +1,153 @@
+"""Sums of squares, such as a power spectrum, which span more decades than one grid holds.
+
+Such a sum is computed several times, each with its terms clipped to a lower ceiling, and so on a finer grid. The
+function that reads it is put together from pieces, of which each comes from the finest sum that is not clipped there.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from passwright.onnx.analysis.facts import Facts, static
+from passwright.onnx.graph.names import names_of
+from passwright.onnx.graph.operators import RESHAPES, optional_input
+from passwright.onnx.graph.walk import is_standard
+from passwright.onnx.precision.integers.layers import weight_position
+from passwright.onnx.precision.integers.observers import LEVELS, Histogram, Spread
+from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.editor import Editor
+from passwright.passes.base import Pass
+from passwright.passes.errors import Unknown
+from passwright.verification.observers import Statistics, Watch
+
+_MOVES = (*RESHAPES, "Gather", "Slice", "Transpose")
+_RATIO, _MOST_PIECES = 64, 6
+"""Each ceiling is so many times the next, which leaves each piece at least 10 bits."""
+_QUIET_SHARE, _SPAN = 0.1, 2**11
+"""The finest piece ends within the second times the size below which this share of the numbers lie."""
+_LEAST_WEIGHT = 1 / 16
+"""A filter bank's weights below this share of their median are at its fringe, where a clipped term hardly matters."""
+_DEEPEST = 12
+
+
+def watch_sums_of_squares(facts: Facts) -> Watch:
+    return {Spread(): names_of(inputs(node)[0] for node in _readers_of_sums(facts))}
+
+
+@dataclass(frozen=True)
+class SplitDecades(Pass):
+    """Put each Sqrt, Log or layer on a sum of squares together from pieces, if the sum's numbers span too much."""
+
+    statistics: Statistics = field(repr=False)
+
+    def run(self, model: ir.Model) -> bool:
+        editor, changed = Editor(model), False
+        for node in list(_readers_of_sums(editor.facts)):
+            seen = self.statistics.get(Spread(), {}).get(str(inputs(node)[0].name))
+            if seen is not None and (ceilings := _ceilings(seen)):
+                editor.replace(node.outputs[0], _in_pieces(node, ceilings, editor))
+                changed = True
+        editor.finish()
+        return changed
+
+
+def _readers_of_sums(facts: Facts) -> Iterator[ir.Node]:
+    for node in facts.model.graph:
+        is_layer = is_standard(node, "Conv", "Gemm", "MatMul") and weight_position(node, facts) is not None
+        if is_standard(node, "Log", "Sqrt") or (is_layer and _least_gain(node, facts) is None):
+            if facts[node.outputs[0]].dtype == ir.DataType.FLOAT and _is_sum_of_squares(
+                inputs(node)[0], facts, _DEEPEST
+            ):
+                yield node
+
+
+def _ceilings(seen: Histogram) -> list[float]:
+    """Those of all pieces but the coarsest, from the lowest up."""
+    sizes, shares = LEVELS[len(LEVELS) // 2 :], np.cumsum(seen.shares[len(LEVELS) // 2 :])
+    if not shares[-1]:
+        return []
+    quiet, peak = float(sizes[np.searchsorted(shares, _QUIET_SHARE * shares[-1])]), seen.extent.high
+    count = min(math.ceil(math.log(peak / (quiet * _SPAN), _RATIO)), _MOST_PIECES - 1)
+    return [2.0 ** math.ceil(math.log2(peak)) / _RATIO**place for place in range(count, 0, -1)]
+
+
+def _in_pieces(node: ir.Node, ceilings: list[float], editor: Editor) -> Any:
+    op, (total, *others) = editor.op, inputs(node)
+    sums = [*(op.Clip(_ceiled(total, each, editor), max=each) for each in ceilings), total]
+    pieces = [op.like(node, sums[0], *others)]
+    for floor, each in zip(ceilings, sums[1:]):
+        # A Relu gives an exact 0 below the floor. Rounding there would swamp the finer pieces.
+        if others:
+            pieces.append(op.like(node, op.Relu(op.Sub(each, floor)), others[0]))
+        else:
+            at_floor = math.log(floor) if node.op_type == "Log" else math.sqrt(floor)
+            pieces.append(op.Relu(op.Sub(op.build(node.op_type, each), at_floor)))
+    return functools.reduce(op.Add, pieces)
+
+
+def _ceiled(value: ir.Value, ceiling: float, editor: Editor) -> Any:
+    """Build a value that equals this sum of squares up to the ceiling, and is at least the ceiling elsewhere."""
+    op, facts, node = editor.op, editor.facts, value.producer()
+    if node is None or facts.tensor(value) is not None:
+        return value
+    if _is_square(node, facts):
+        root = math.sqrt(ceiling)
+        return op.Mul(clipped := op.Clip(node.inputs[0], min=-root, max=root), clipped)
+    gain = _least_gain(node, facts)
+    assert gain is not None
+    terms = [
+        _ceiled(each, ceiling / gain, editor) if at in _terms(node, facts) else each
+        for at, each in enumerate(inputs(node))
+    ]
+    return op.like(node, *terms)
+
+
+def _is_sum_of_squares(value: ir.Value, facts: Facts, depth: int) -> bool:
+    if (node := value.producer()) is None or not depth:
+        return False
+    if _is_square(node, facts):
+        return True
+    terms = [] if _least_gain(node, facts) is None else _terms(node, facts)
+    return bool(terms) and all(_is_sum_of_squares(inputs(node)[at], facts, depth - 1) for at in terms)
+
+
+def _is_square(node: ir.Node, facts: Facts) -> bool:
+    if is_standard(node, "Pow") and facts.tensor(node.inputs[1]) is not None:
+        keeps_shape = facts[node.outputs[0]].dims == facts[inputs(node)[0]].dims
+        return keeps_shape and bool((facts.array(node.inputs[1]) == 2).all())
+    return is_standard(node, "Mul") and node.inputs[0] is node.inputs[1]
+
+
+def _terms(node: ir.Node, facts: Facts) -> list[int]:
+    """The positions of the inputs that are computed."""
+    return [at for at, value in enumerate(node.inputs) if value is not None and facts.tensor(value) is None]
+
+
+def _least_gain(node: ir.Node, facts: Facts) -> float | None:
+    """If the node only adds up its computed inputs, with positive weights, the least weight that counts."""
+    terms, constants = _terms(node, facts), [each for each in node.inputs if facts.tensor(each) is not None]
+    try:
+        if is_standard(node, "ReduceSum", *_MOVES) and terms == [0]:
+            return 1
+        if is_standard(node, "ReduceMean") and terms == [0]:
+            before, after = (math.prod(static(facts.dims(each))) for each in (node.inputs[0], node.outputs[0]))
+            return after / before
+    except Unknown:
+        return None
+    if not is_standard(node, "Add", "Clip", "Conv", "Gemm", "MatMul", "Max", "Mul") or not terms:
+        return None
+    arrays = [facts.array(each) for each in constants]
+    if not all((each >= 0).all() for each in arrays):
+        return None
+    if is_standard(node, "Add", "Max") or (node.op_type == "Clip" and optional_input(node, 2) is None and terms == [0]):
+        return 1
+    if len(terms) > 1 or node.op_type == "Clip" or not arrays[0].any():
+        return None
+    if node.op_type == "Mul":
+        return float(arrays[0][arrays[0] > 0].min())
+    return float(np.median(arrays[0][arrays[0] > 0])) * _LEAST_WEIGHT
