@@ -1,5 +1,6 @@
 """Converting a model to another opset."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,9 +11,13 @@ from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.names import Names
 from passwright.onnx.graph.walk import all_graphs, defined
 from passwright.onnx.io import reader, writer
+from passwright.onnx.io.runtime_traits import loads_opset
 from passwright.onnx.rules.cleanup import LiftConstants
 from passwright.onnx.rules.control import inline_functions
-from passwright.verification.edits import Edit
+from passwright.verification.edits import Comparison, Edit, EditTrial
+
+_HIDDEN = "passwright.hidden"
+"""The domain, while ONNX converts a model, of ops such as SimplifiedLayerNormalization, for which it has no schema."""
 
 
 @dataclass(frozen=True)
@@ -32,18 +37,43 @@ class UpgradeOpset(Edit):
             raise InputError("ONNX can't convert GroupNormalization to opset 21, where its scale is for each channel")
         return _converted(model, self.version), True
 
+    def comparisons(self, trial: EditTrial) -> Iterator[Comparison]:
+        if not loads_opset(self.version):
+            newest = next(filter(loads_opset, range(self.version, 0, -1)))
+            raise InputError(
+                f"the installed onnxruntime loads opsets up to {newest}, so a model of opset {self.version} can't be "
+                "checked; ask for an older opset, upgrade onnxruntime, or pass --no-verify"
+            )
+        # A prompt's cache is empty. Newer ops take that too, so such samples serve where there are no others.
+        for feed, expected in trial.samples() if any(trial.samples(1)) else trial.verifier.samples:
+            yield Comparison(expected, trial.run_after(feed))
 
-def _converted(original: ir.Model, version: int) -> ir.Model:
+
+def _converted_proto(model: ir.Model, version: int) -> onnx.ModelProto:
+    """Run ONNX's converter, and hide from it the ops that onnxruntime adds to the standard's domain."""
     import onnx.version_converter
 
+    for node in model.graph.all_nodes():
+        if not node.domain and not onnx.defs.has(node.op_type):
+            node.domain = _HIDDEN
+    proto = writer.without_weights(model)
+    proto.opset_import.add(domain=_HIDDEN, version=1)
+    return onnx.version_converter.convert_version(proto, version)
+
+
+def _converted(original: ir.Model, version: int) -> ir.Model:
     model = copy_model(original)
     inline_functions(model)  # the converter leaves their bodies behind
     LiftConstants().run(model)
     try:
-        proto = onnx.version_converter.convert_version(writer.without_weights(model), version)
+        proto = _converted_proto(model, version)
     except Exception as error:
         raise InputError(f"ONNX can't convert the model to opset {version}: {first_line(error)}") from error
     converted = reader.from_proto(proto).graph
+    converted.opset_imports.pop(_HIDDEN, None)
+    for node in converted.all_nodes():
+        if node.domain == _HIDDEN:
+            node.domain = ""
 
     # The converter knows nothing of metadata, and makes up dimension names.
     old_values = {value.name: value for value in defined(model.graph)}

@@ -20,6 +20,7 @@ from passwright.onnx.analysis.view import OnnxOp
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.quantisation import has_grids, quantised_node
 from passwright.onnx.graph.walk import is_standard, label, subgraphs
+from passwright.onnx.io.runtime_traits import loads_opset
 from passwright.onnx.precision.angles import TabulateAngles
 from passwright.onnx.precision.choices import IN_FLOATS, Choices
 from passwright.onnx.precision.floats import RoundingFormat
@@ -152,6 +153,7 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
             return super().opsets(model)
         is_all_bytes = self.activation_bits == 8 and all(each.weight_bits == 8 for each in self.ladder())
         has_rms_norm = onnx.defs.has("RMSNormalization") and any(map(is_uncentred_mean_square, model.graph))
+        has_rms_norm = has_rms_norm and loads_opset(_WITH_RMS_NORM)
         return _WITH_CHANNEL_SCALES if is_all_bytes else _WITH_INT16, _WITH_RMS_NORM if has_rms_norm else _WITH_INT16
 
     def rounded_inputs(self, node: ir.Node, facts: Facts) -> Collection[int]:
