@@ -11,7 +11,7 @@ import onnx_ir as ir
 from passwright.onnx.analysis import sizes
 from passwright.onnx.analysis.arguments import axis_of, kept_by_slice
 from passwright.onnx.analysis.facts import axes_in, static
-from passwright.onnx.graph.operators import INT64_MAX, attribute
+from passwright.onnx.graph.operators import INT64_MAX, attribute, optional_input
 from passwright.onnx.lowering.conditions import INTEGERS, NUMBERS, lowering_rule, operands
 from passwright.onnx.lowering.movement import reshape_to, size_vector
 from passwright.onnx.rewriting.builder import Builder, Replacement
@@ -97,6 +97,56 @@ def gather_elements_from_the_front(node: ir.Node, op: Builder) -> Replacement:
     x, indices = inputs(node)
     (length,) = static([op.dims(x)[axis_of(node, op.facts)]])
     return op.copy(node, x, from_the_front(indices, length, op))
+
+
+@lowering_rule("TensorScatter")
+def tensor_scatter_as_where(node: ir.Node, op: Builder) -> Replacement:
+    """A TensorScatter at fixed lengths is Where(a slot is written, the entry that goes there, the cache)."""
+    cache, update, *_ = operands(node, op, NUMBERS)
+    dims, axis = op.dims(cache), _scattered_axis(node, op)
+    room, count = static([dims[axis], op.dims(update)[axis]])
+    if not count:
+        return None
+    entries = op.Sub(_along(np.arange(room), axis, len(dims)), _first_slots(node, op))
+    if attribute(node, "mode", "linear") == "circular":
+        entries = op.Mod(entries, room)
+    if count == 1:
+        return op.Where(op.Equal(entries, 0), update, cache)
+    nearest = op.Min(op.Max(entries, 0), count - 1)
+    if op.dims(nearest)[0] == 1:
+        spread = op.Gather(update, op.Reshape(nearest, [room]), axis=axis)
+    else:
+        spread = op.GatherElements(update, op.Expand(nearest, size_vector(node, dims, op)), axis=axis)
+    return op.Where(op.Equal(entries, nearest), spread, cache)
+
+
+@lowering_rule("TensorScatter")
+def tensor_scatter_as_scatter_elements(node: ir.Node, op: Builder) -> Replacement:
+    """A TensorScatter is a ScatterElements at the slots that count on from each row's first."""
+    cache, update, *_ = inputs(node)
+    axis, rank = _scattered_axis(node, op), len(op.dims(cache))
+    room, count = (op.Gather(op.Shape(value), op.constant(axis)) for value in (cache, update))
+    steps = op.Unsqueeze(op.Range(0, count, 1), axes=[at for at in range(rank) if at != axis])
+    slots = op.Add(steps, _first_slots(node, op))
+    if attribute(node, "mode", "linear") == "circular":
+        slots = op.Mod(slots, op.Max(room, 1))
+    return op.ScatterElements(cache, op.Expand(slots, op.Shape(update)), update, axis=axis)
+
+
+def _scattered_axis(node: ir.Node, op: Builder) -> int:
+    return axes_in([attribute(node, "axis", -2)], len(op.dims(node.inputs[0])))[0]
+
+
+def _along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    return vector.reshape([len(vector) if at == axis else 1 for at in range(rank)])
+
+
+def _first_slots(node: ir.Node, op: Builder) -> Any:
+    """Build the slot from which a TensorScatter writes each row of the batch, at the rank of the cache."""
+    rank = len(op.dims(node.inputs[0]))
+    if (given := optional_input(node, 2)) is None:
+        return op.constant(np.zeros([1] * rank, np.int64))
+    return op.Unsqueeze(given, axes=list(range(1, rank)))
 
 
 @lowering_rule("Split")

@@ -21,7 +21,7 @@ _CONTINUOUS = (UNARY - {"Ceil", "Floor", "Round", "Sign", "ThresholdedRelu"}) | 
 
 _CONTINUOUS_IN_DATA = frozenset(
     """CenterCropPad Compress Dropout Expand Gather GatherElements GatherND Pad Resize ReverseSequence RoiAlign
-    ScatterElements ScatterND Slice Split SplitToSequence Tile Trilu Upsample""".split()  # noqa: SIM905
+    ScatterElements ScatterND Slice Split SplitToSequence TensorScatter Tile Trilu Upsample""".split()  # noqa: SIM905
 )
 """The same, but for a Resize's scales and the like, which decide a shape."""
 
