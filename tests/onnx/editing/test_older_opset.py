@@ -7,7 +7,7 @@ import onnx
 import passwright as pw
 from passwright.testing import parse_model
 from random_graphs import graphs
-from support import as_proto, assert_same_results, command, normal, saved
+from support import as_proto, assert_same_results, command, normal, saved, session
 
 CONSTANTS = """<float[4] w = {1, -2, 3, 4}, float[2] g = {2, -1}, int64[1] last = {-1}, int64[1] one = {1},
     int64[2] pads = {1, 2}, float[1] twice = {2}, int64[2] flat = {-1, 4},
@@ -113,3 +113,17 @@ def test_a_window_of_any_length_goes_down(window, periodic):
     model = parse_model(f"(int64 n) => (float[?] y) {{ y = {window}Window<periodic={periodic}>(n) }}", opset=17)
     older = pw.optimize(model, opset=12, inputs={"n": np.array(2)}).model
     assert_same_results(model, older, *({"n": np.array(length)} for length in (1, 2, 3, 401)))
+
+
+def test_relative_attention_from_torch_goes_down_and_takes_any_batch():
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.DebertaV2Config(
+        **sizes, num_hidden_layers=1, relative_attention=True, pos_att_type=["p2c", "c2p"], initializer_range=0.3
+    )
+    torch.manual_seed(0)
+    encoder, ids = transformers.DebertaV2Model(config).eval(), torch.randint(50, (3, 6))
+    exported = torch.onnx.export(encoder, (ids[:1],), input_names=["ids"], verbose=False).model_proto
+    edited = pw.optimize(exported, opset=13, dynamic_shapes={"ids": ["N", 6]}).model
+    (got,) = session(edited).run(None, {"ids": ids.numpy()})
+    np.testing.assert_allclose(got, encoder(ids)[0].detach(), atol=1e-4)
