@@ -218,7 +218,8 @@ def averaging():
     ("build", "options", "cause"),
     [
         (averaging, {}, "ReduceMean 'mixer' reads the whole cache"),
-        (functools.partial(grouped, ", smooth_softmax=1"), {}, "GroupQueryAttention 'attention'"),
+        (functools.partial(grouped, operands="cos, sin, , , , , , gain, gain"), {}, "'attention' has norms inside"),
+        (functools.partial(grouped, ", sliding_window_cache=1"), {}, "'attention' keeps only a window.*builder"),
         (merged, {"static_cache": LONGEST + 4}, "can't make 52 steps"),
         (grouped, {"prefill": ROOM}, "from 1 to 11 tokens"),
         (grouped, {"static_cache": None}, "needs a static cache"),

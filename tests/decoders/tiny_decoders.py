@@ -29,6 +29,10 @@ WEIGHTS = {
     "head": weight(WIDTH, VOCABULARY, seed=7),
     "cos": np.cos(ANGLES),
     "sin": np.sin(ANGLES),
+    "far_cos": np.cos(ANGLES / 4),
+    "far_sin": np.sin(ANGLES / 4),
+    "sinks": np.array([2, -0.5], np.float32),
+    "head_slopes": np.array([0.5, 0.1], np.float32).reshape(1, HEADS, 1, 1),
     "gain": 1 + normal(WIDTH, seed=8) / 8,
     "levels": np.random.default_rng(0).integers(0, 256, (VOCABULARY, 1, WIDTH // 2), np.uint8),
     "steps": np.full(VOCABULARY, 0.04, np.float32),
@@ -56,14 +60,22 @@ def interface(heads, *extra, outputs=""):
     )
 
 
-def grouped(attributes=""):
+def long_rope(limit):
+    """An If on the `total64` of tokens picks the tables `cosines` and `sines`. The short ones end at the limit."""
+    return f"""limit = Constant<value_int={limit}>() is_long = Greater(total64, limit)
+        rows = Constant<value_ints={list(range(limit))}>() cosines, sines = If(is_long) <
+        then_branch = far () => (float[r,8] fc, float[r,8] fs) {{ fc = Identity( far_cos ) fs = Identity( far_sin ) }},
+        else_branch = near () => (float[r,8] nc, float[r,8] ns) {{ nc = Gather(cos, rows) ns = Gather(sin, rows) }}>"""
+
+
+def grouped(attributes="", operands="cos, sin", before="", inputs=(), embedding="x = Gather(table, ids)"):
     """As onnxruntime's model builder writes it."""
-    return from_text(f"""{interface(GROUPS, "int64[b,t] seen")} {{
+    return from_text(f"""{interface(GROUPS, "int64[b,t] seen", *inputs)} {{
         count = ReduceSum<keepdims=0>(seen, axis1) last = Sub(count, one) lengths = Cast<to=6>(last)
         sizes = Shape(seen) total64 = Gather(sizes, one) total = Cast<to=6>(total64)
-        x = Gather(table, ids) h = SimplifiedLayerNormalization(x, gain) qkv = MatMul(h, wqkv)
+        {before} {embedding} h = SimplifiedLayerNormalization(x, gain) qkv = MatMul(h, wqkv)
         ["attention"] y, a2, c2 = com.microsoft.GroupQueryAttention<num_heads={HEADS}, kv_num_heads={GROUPS},
-            do_rotary=1 {attributes}>(qkv, , , a, c, lengths, total, cos, sin)
+            do_rotary=1 {attributes}>(qkv, , , a, c, lengths, total, {operands})
         z = com.microsoft.SkipSimplifiedLayerNormalization(x, y, gain)
         logits = com.microsoft.MatMulNBits<K={WIDTH}, N={VOCABULARY}, bits=4, block_size=32>(z, levels, steps) }}""")
 

@@ -77,7 +77,10 @@ def _attention(node: ir.Node, facts: Facts) -> Sequence[Fact]:
 
 
 _ATTENTIONS = ("Attention", "com.microsoft:GroupQueryAttention", "com.microsoft:MultiHeadAttention")
-_LIKE_THE_FIRST = ("RotaryEmbedding", "SimplifiedLayerNormalization", "com.microsoft:RotaryEmbedding")
+_LIKE_THE_FIRST = (
+    *("RotaryEmbedding", "SimplifiedLayerNormalization"),
+    *("com.microsoft:MoE", "com.microsoft:QMoE", "com.microsoft:RotaryEmbedding"),
+)
 
 
 def _dtype(node: ir.Node, facts: Facts) -> ir.DataType | None:

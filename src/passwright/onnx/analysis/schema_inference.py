@@ -17,9 +17,9 @@ from passwright.onnx.io.reference_session import session_from
 
 _INFERRED_BY_RUNTIME = frozenset(
     """Attention BiasGelu DequantizeLinear DynamicQuantizeMatMul EmbedLayerNormalization FastGelu FusedConv FusedGemm
-    FusedMatMul Gelu MatMulIntegerToFloat MatMulNBits QGemm QLinearAdd QLinearAveragePool QLinearConcat
-    QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QuantizeLinear QuickGelu
-    SkipLayerNormalization SkipSimplifiedLayerNormalization""".split()  # noqa: SIM905
+    FusedMatMul GatherBlockQuantized Gelu MatMulIntegerToFloat MatMulNBits QGemm QLinearAdd QLinearAveragePool
+    QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QuantizeLinear
+    QuickGelu SkipLayerNormalization SkipSimplifiedLayerNormalization""".split()  # noqa: SIM905
 )
 """The ops of the domain com.microsoft for which onnxruntime's inference is known to be right."""
 

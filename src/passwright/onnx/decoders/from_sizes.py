@@ -35,6 +35,7 @@ class LengthFollowers:
 
     def __init__(self, facts_at: FactsAt, decoder: Decoder, batch: int) -> None:
         self.facts_at, self.batch = facts_at, batch
+        self.takes_any_width = decoder.width is None
         self.ports = {port.name: port for port in decoder.positions}
         first, second = facts_at(PROBED, 1), facts_at(PROBED + 1, 1)
         graph = first.model.graph

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from passwright.onnx.analysis.flows import inputs_behind
 from passwright.onnx.analysis.inputs import with_copies
 from passwright.onnx.decoders import fused_attention
 from passwright.onnx.graph.copying import Copier
-from passwright.onnx.graph.operators import attribute
-from passwright.onnx.graph.walk import is_standard, outer_reads, reads, use_count
+from passwright.onnx.graph.operators import attribute, optional_input
+from passwright.onnx.graph.walk import is_standard, op_name, outer_reads, reads, use_count
 from passwright.onnx.rewriting.builder import Builder, Replacement
 from passwright.onnx.rewriting.driver import apply_rules
 from passwright.onnx.rewriting.patterns import rule
@@ -31,7 +32,9 @@ class Merged(NamedTuple):
 class Opened(NamedTuple):
     merged: Merged | None
     dropped: list[ir.Value]
-    """The inputs that only told a fused op the lengths of its rows."""
+    """The inputs that only told a fused op the lengths of its rows. Their sizes may still be read."""
+    counted: list[ir.Value]
+    """The inputs from whose contents a fused op got those lengths. It takes no padding on the left."""
 
 
 def open_up(model: ir.Model) -> Opened:
@@ -40,9 +43,13 @@ def open_up(model: ir.Model) -> Opened:
     merged = next(filter(None, (_unmerged(model, node) for node in model.graph if is_standard(node, "If"))), None)
     DeadCode().run(model)
     used = [value for value in model.graph.inputs if use_count(value)]
-    if apply_rules(model, rules_in([fused_attention])):
-        DeadCode().run(model)
-    return Opened(merged, [value for value in used if not use_count(value)])
+    grouped = (node for node in model.graph if op_name(node) == "com.microsoft:GroupQueryAttention")
+    counted = inputs_behind(filter(None, (optional_input(node, 5) for node in grouped)), model.graph)
+    if not apply_rules(model, rules_in([fused_attention])):
+        return Opened(merged, [], [])
+    DeadCode().run(model)
+    read = inputs_behind(model.graph.outputs, model.graph)
+    return Opened(merged, [value for value in used if value not in read], counted)
 
 
 def _unmerged(model: ir.Model, node: ir.Node) -> Merged | None:

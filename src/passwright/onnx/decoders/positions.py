@@ -5,6 +5,7 @@ follows the length of the cache, such as rotary angles, is a function of the pos
 `key_positions.py` has the values with such an axis.
 """
 
+import bisect
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,10 +14,11 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.base.errors import InputError
-from passwright.onnx.decoders.from_sizes import FromSizes, LengthFollowers, Use, described
+from passwright.onnx.decoders.from_sizes import PROBED, FromSizes, LengthFollowers, Use, described
 from passwright.onnx.graph.operators import BROADCASTING
 from passwright.onnx.graph.walk import op_name
 from passwright.onnx.rewriting.editor import Editor
+from passwright.verification.tolerance import Tolerance, differences
 
 
 class PositionTable(NamedTuple):
@@ -43,7 +45,42 @@ def position_tables(followers: LengthFollowers, capacity: int, width: int) -> li
         PositionTable(value, followers.uses(value), np.stack([each[value] for each in rows]), whole[value].shape)
         for value in chosen
     )
-    return [table for table in tables if (table.rows != table.rows[:1]).any()]
+    varying = [table for table in tables if (table.rows != table.rows[:1]).any()]
+    if followers.takes_any_width:
+        _require_same_rows_in_any_call(varying, computation, capacity)
+    return varying
+
+
+def _require_same_rows_in_any_call(tables: Sequence[PositionTable], computation: FromSizes, capacity: int) -> None:
+    """Refuse a value whose row for a token changes with the tokens that follow it in the call.
+
+    LongRoPE turns a whole prompt by other angles once it is long. A table would match single steps, but not that.
+    """
+
+    def changed_at(length: int) -> PositionTable | None:
+        try:
+            in_one_call = computation.at(PROBED, length - PROBED)
+        except InputError:
+            return None  # the original takes no such call
+        return next((each for each in tables if _differ(each.rows[PROBED:length], in_one_call[each.value])), None)
+
+    lengths = range(PROBED + 2, capacity + 1)
+    if not tables or not lengths or (table := changed_at(capacity)) is None:
+        return
+    limit = lengths[bisect.bisect_left(lengths, True, key=lambda length: changed_at(length) is not None)] - 1
+    raise InputError(
+        f"{described(table.value)} gives the same positions other values once there are over {limit} tokens, as the "
+        f"long rotary tables of LongRoPE do, and a static cache can't recompute its entries; ask for a cache of at "
+        f"most {limit}, or export the model with one set of tables"
+    )
+
+
+def _differ(rows: np.ndarray, whole: np.ndarray) -> bool:
+    """Whether the values for single tokens are not those for all of them at once, where that has a row for each."""
+    axes = [axis for axis, (one, all_) in enumerate(zip(rows.shape[1:], whole.shape)) if one != all_]
+    if len(axes) != 1 or (joined := np.concatenate(list(rows), axes[0])).shape != whole.shape:
+        return False
+    return any(differences({"rows": whole}, {"rows": joined}, Tolerance()))
 
 
 def look_up(tables: Sequence[PositionTable], positions: ir.Value, sizes: tuple[int, int], editor: Editor) -> None:

@@ -11,7 +11,7 @@ from passwright.base.errors import InputError
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.analysis.flows import downstream, inputs_behind
 from passwright.onnx.analysis.inference import facts_about
-from passwright.onnx.analysis.inputs import input_specs
+from passwright.onnx.analysis.inputs import input_specs, is_added_before_softmax
 from passwright.onnx.decoders.carrying import Continued, continued_inputs, feeding
 from passwright.onnx.decoders.opening import Merged, open_up
 from passwright.onnx.editing.interface import named
@@ -31,6 +31,8 @@ class Roles(NamedTuple):
     """In the order in which the graph extends them."""
     is_masked: bool = False
     """Whether the mask closes entries of the cache. If not, the model takes no padding."""
+    biases: tuple[str, ...] = ()
+    """The inputs, other than the mask, that add a number to the score of each entry."""
 
 
 def port_of(value: ir.Value) -> Port:
@@ -80,7 +82,11 @@ def roles_in(model: ir.Model, sample: Values | None = None) -> Roles:
         tokens.bound,
         frozenset(str(value.name) for value in outputs if (facts[value].dims or ())[1:2] == (rows,)),
     )
-    return Roles(State(tuple(carried), decoder), caches, sorter.mask in attending)
+    is_masked = sorter.mask in attending and sorter.mask not in specs_of(opened.counted)
+    over_keys = (spec.name for spec in attending if spec.dims and isinstance(spec.dims[-1], str))
+    filled = {port.name for port in (*decoder.tokens, *decoder.own_ports)}
+    biases = tuple(name for name in over_keys if name not in filled and is_added_before_softmax(values[name]))
+    return Roles(State(tuple(carried), decoder), caches, is_masked, biases)
 
 
 def with_named_pairs(state: State, pairs: Mapping[str, str], graph: ir.Graph) -> State:
@@ -121,7 +127,7 @@ class _Sorter:
 
     def positions(self) -> list[InputSpec]:
         others = (spec for spec in self._all if spec not in (self.tokens, self.mask) and len(spec.dims or ()) <= 2)
-        numbers = (spec for spec in others if _is_integer(spec) and (spec.bound or np.inf) > _MOST_TOKEN_TYPES)
+        numbers = (spec for spec in others if _is_integer(spec) and not _picks_from_few(spec))
         return [spec for spec in numbers if spec.name not in self._sample or self._counts(spec)]
 
     def beside_tokens(self) -> list[InputSpec]:
@@ -142,6 +148,11 @@ class _Sorter:
 
 def _is_integer(spec: InputSpec) -> bool:
     return spec.dtype is not None and spec.dtype.kind in "iu"
+
+
+def _picks_from_few(spec: InputSpec) -> bool:
+    """Whether it indexes a table that is known to be short. Where an If picks the table, its bound is a guess."""
+    return spec.limits is not None and (spec.bound or np.inf) <= _MOST_TOKEN_TYPES
 
 
 def _declare_like_entries(cache: Continued, facts: Facts) -> None:

@@ -8,11 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.base.errors import InputError
-from passwright.onnx.analysis.facts import Facts, static
-from passwright.onnx.analysis.flows import downstream, reads_only_sizes
+from passwright.onnx.analysis.facts import Facts, is_static, static
+from passwright.onnx.analysis.flows import downstream, reads_only_sizes, upstream
 from passwright.onnx.analysis.inference import facts_about
+from passwright.onnx.analysis.inputs import with_copies
 from passwright.onnx.decoders.from_sizes import FactsAt, LengthFollowers
-from passwright.onnx.decoders.fused_attention import closing
+from passwright.onnx.decoders.fused_attention import closing, obstacle_to_opening
 from passwright.onnx.decoders.key_positions import key_tables, look_up_keys
 from passwright.onnx.decoders.metadata import state_of, write_state
 from passwright.onnx.decoders.opening import is_idle
@@ -23,7 +24,7 @@ from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.operators import attribute
 from passwright.onnx.graph.validity import put_in_order
 from passwright.onnx.graph.walk import defined, is_standard, label, nested_graphs, op_name, redirect_uses, use_count
-from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.conditions import inputs, made_by
 from passwright.onnx.rewriting.editor import Editor
 from passwright.onnx.rules.annotation import annotate
 from passwright.onnx.rules.cleanup import DeadCode
@@ -34,6 +35,7 @@ from passwright.verification.sequences.scripts import Script
 from passwright.verification.sequences.state import Decoder, State, positions_for
 
 _PICK_ENTRIES = ("Gather", "Slice", "Split")
+_WRITE_IN_PLACE = ("ScatterElements", "ScatterND", "TensorScatter")
 _KEYS_FOLLOW_POSITIONS = "passwright.keys_follow_positions"
 """The key, in `Model.meta`, of whether a mask or a bias that counted the cache's entries now reads the positions."""
 
@@ -43,18 +45,40 @@ def decoder_roles(model: ir.Model, sample: Values | None, pairs: Mapping[str, st
     if STATE in model.metadata_props:
         raise InputError("the model has a static cache already; give the one that it was made from")
     roles = roles_in(model, sample)
+    for node in model.graph:  # the other layers may well have opened
+        if op_name(node) == "com.microsoft:GroupQueryAttention" and (obstacle := obstacle_to_opening(node)):
+            raise InputError(f"the cache can't be static, as the {op_name(node)} '{label(node)}' {obstacle}")
+    if roles.biases:
+        raise InputError(
+            f"the input '{roles.biases[0]}' is added to the scores of the cache's entries, and a sequence can't fill "
+            "it; export the model so that it computes this bias from a mask of batch by tokens"
+        )
     if roles.state.decoder is not None:
         return roles._replace(state=with_named_pairs(roles.state, pairs, model.graph))
     if roles.caches:
         join = roles.caches[0].join
         reader = next((node for node in join.outputs[0].consumers() if not reads_only_sizes(node)), join)
         raise InputError(_cannot_hide(reader))
+    _refuse_cache_written_in_place(model.graph)
     if fused := next((node for node in model.graph.all_nodes() if "Attention" in node.op_type), None):
         raise InputError(f"the {op_name(fused)} '{label(fused)}' has no cache, or one in a form that can't be static")
     raise InputError(
         "the model has no cache: no input is concatenated along a dynamic axis and then returned. "
         "Export it with its past keys and values as inputs and outputs"
     )
+
+
+def _refuse_cache_written_in_place(graph: ir.Graph) -> None:
+    for cache in graph.inputs:
+        for node, position in (use for value in with_copies(cache) for use in value.uses()):
+            if position > 0 or not is_standard(node, *_WRITE_IN_PLACE):
+                continue
+            if output := next((value for value in with_copies(node.outputs[0]) if value in graph.outputs), None):
+                raise InputError(
+                    f"the {node.op_type} '{label(node)}' writes into '{cache.name}', so the cache does not grow and "
+                    "needs no --static-cache; fix its size with --dim or --fix-shape, and name each cache as in "
+                    f"--state {output.name}={cache.name}"
+                )
 
 
 def _cannot_hide(node: ir.Node) -> str:
@@ -164,7 +188,9 @@ class StaticCache(Edit):
 
     def _mask(self, softmax: ir.Node, mask: ir.Value, batch: int, editor: Editor) -> None:
         """Close the unused entries and the later tokens. An export that takes one token at a time closes neither."""
-        op, scores = editor.op, inputs(softmax)[0]
+        sinks = made_by(softmax.inputs[0], "Concat")  # they follow the keys, and are always open
+        reader = sinks if sinks and attribute(sinks, "axis") == attribute(softmax, "axis") else softmax
+        op, scores = editor.op, inputs(reader)[0]
         if not all(isinstance(dim, int) for dim in editor.facts[scores].dims or [None]):
             raise InputError(f"only running tells the shape of the Softmax '{label(softmax)}', so it can't be masked")
         dims = static(editor.facts.dims(scores))
@@ -178,8 +204,8 @@ class StaticCache(Edit):
         if self.width > 1:
             is_open = op.And(is_open, np.tri(self.width, self.capacity, self.capacity - self.width, bool))
         masked = op.Add(scores, closing(is_open, op.dtype(scores), op))
-        editor.insert_built(softmax, softmax.outputs[0].name)
-        editor.set_input(softmax, 0, masked)
+        editor.insert_built(reader, softmax.outputs[0].name)
+        editor.set_input(reader, 0, masked)
 
 
 def _attention_in(roles: Roles, facts_at: FactsAt, width: int) -> list[ir.Node]:
@@ -204,8 +230,17 @@ def _attention_in(roles: Roles, facts_at: FactsAt, width: int) -> list[ir.Node]:
         if is_standard(node, "Softmax") or not weights.isdisjoint(growing):
             weights.update(node.outputs)
         elif not any(map(grows, node.outputs)) and op_name(node) not in (*_PICK_ENTRIES, "ReduceMax"):
-            raise InputError(_cannot_hide(node))
+            raise InputError(_hides_sizes(node, first) or _cannot_hide(node))
     return softmaxes
+
+
+def _hides_sizes(reader: ir.Node, facts: Facts) -> str | None:
+    """Name the first node that leaves the shapes of a cache's reader unknown, if they are."""
+    if is_static(reader, facts):
+        return None
+    behind = upstream(reader.outputs)
+    first = next(node for node in facts.model.graph if behind.intersection(node.outputs) and not is_static(node, facts))
+    return f"only running tells the shape that the {op_name(first)} '{label(first)}' makes, so the cache can't be fixed"
 
 
 def _per_token_outputs(state: State, facts_at: FactsAt, width: int) -> frozenset[str]:

@@ -98,7 +98,13 @@ def rotated(x: ir.Value, cos: ir.Value, sin: ir.Value, op: Builder, *, is_interl
 @lowering_rule(*_in_domain("RotaryEmbedding"), rounds=True)
 def fused_rotary_as_products(node: ir.Node, op: Builder) -> Replacement:
     """RotaryEmbedding is (x₁ cos - x₂ sin, x₂ cos + x₁ sin) for each head, with the tables' rows at its positions."""
-    x, positions, *tables = operands(node, op, FLOAT32)
+    operands(node, op, FLOAT32)
+    return rotary_products(node, op)
+
+
+def rotary_products(node: ir.Node, op: Builder) -> Replacement:
+    """Build onnxruntime's RotaryEmbedding from plain ops, for any float dtype."""
+    x, positions, *tables = inputs(node)
     dims, heads = op.dims(x), attribute(node, "num_heads", 0)
     turned = attribute(node, "rotary_embedding_dim", 0) or 2 * static(op.dims(tables[0])[1:])[0]
     if len(op.dims(positions)) != 2 or attribute(node, "is_packed_batching", 0) or turned != 2 * op.dims(tables[0])[1]:
