@@ -18,10 +18,12 @@ from passwright.measuring.attribution import Attribution
 from passwright.measuring.measurement import Measurement
 from passwright.measuring.testbed import Testbed
 from passwright.measuring.timer import timed
+from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.quantisation import has_grids
 from passwright.onnx.precision.bodies import with_peaks_inside
+from passwright.onnx.precision.centring import watch_means
 from passwright.onnx.precision.choices import Choices
 from passwright.onnx.precision.choosing import wanted_formats
 from passwright.onnx.precision.formats import Format
@@ -188,11 +190,16 @@ class Fitter:
         result = candidate.prepared.followed_by(
             self._run(recipe.quickening(), copy_model(candidate.prepared.model), recipe)
         )
-        seen = self._statistics(result.model, joined(each.watch_scaled(result.model) for each in formats))
-        seen = overlaid(seen, (self.lead or Recipe()).scaled_statistics)
+        watches = [each.watch_scaled(result.model) for each in formats]
+        if layers := recipe.choices.with_more_digits:
+            watches.append(watch_means(facts_about(result.model), layers))
+        seen = overlaid(self._statistics(result.model, joined(watches)), (self.lead or Recipe()).scaled_statistics)
+        recipe = dataclasses.replace(recipe, scaled_statistics=seen)
+        if centring := recipe.centring():
+            result = result.followed_by(self._run(centring, result.model, recipe))
         fits_samples = bool(self.testbed.cases.held_out) and not self.is_sketch
         calibrated = [each.calibrated(result.model, seen, fits_samples=fits_samples) for each in formats]
-        return Candidate(dataclasses.replace(recipe, scaled_statistics=seen, calibrated=calibrated), result, result)
+        return Candidate(dataclasses.replace(recipe, calibrated=calibrated), result, result)
 
     def _formats_of(self, candidate: Candidate) -> list[Format]:
         return list(dict.fromkeys([*candidate.recipe.formats, *self.wanted(OnnxView(candidate.prepared.model))]))

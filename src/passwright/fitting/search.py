@@ -16,7 +16,7 @@ from passwright.fitting.moves.climb import Climb, OnStandIn
 from passwright.fitting.moves.forms import OtherForms
 from passwright.fitting.moves.harm import WithoutHarm
 from passwright.fitting.moves.savings import Savings, WithoutQuickerForms
-from passwright.fitting.moves.widening import TwoParts, Wider, WithoutRepairs
+from passwright.fitting.moves.widening import MoreDigits, Wider, WithoutRepairs
 from passwright.measuring.accuracy import Accuracy
 from passwright.onnx.precision.choices import Choices
 
@@ -34,10 +34,10 @@ class Search:
         self._on_device: list[Moves] = [
             self._bits,
             WithoutRepairs(fitter, self._goal),
-            OnStandIn(fitter, self._goal, TwoParts),
+            OnStandIn(fitter, self._goal, MoreDigits),
         ]
         self._on_device += [
-            kind(fitter, self._goal) for kind in (OtherForms, TwoParts, WithoutQuickerForms, WithoutHarm)
+            kind(fitter, self._goal) for kind in (OtherForms, MoreDigits, WithoutQuickerForms, WithoutHarm)
         ]
         if not any(each.is_fixed_point for each in fitter.formats):  # those of grids are tried on the stand-in
             self._on_device.append(Savings(fitter, self._goal))
@@ -132,8 +132,8 @@ class Search:
             yield f"{form.op} is written in another form, by '{form.lowering}', which does better on {name}"
         if choices.quicker:
             yield f"these forms are quicker on {name}: {', '.join(choices.quicker)}"
-        if choices.in_two_parts:
-            yield f"for more digits, these weights are in two parts: {listed(sorted(choices.in_two_parts), 5)}"
+        if choices.with_more_digits:
+            yield f"these layers keep more digits, in two parts: {listed(sorted(choices.with_more_digits), 5)}"
         if choices.left_out:
             yield f"left out {listed(sorted(choices.left_out), 5)}, after which {name} does worse"
         if choices.start == "as given":

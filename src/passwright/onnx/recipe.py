@@ -13,6 +13,7 @@ from passwright.onnx.lowering.forms import Correct, Reform, UntieWeights
 from passwright.onnx.lowering.quantised import copy_dequantize, for_refused_integer_ops
 from passwright.onnx.lowering.quicker import QuickerForm
 from passwright.onnx.lowering.search import Lower
+from passwright.onnx.precision.centring import Centre
 from passwright.onnx.precision.choices import Choices
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.holding import HoldState
@@ -47,7 +48,7 @@ class Traits(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """Applying it means running `rewriting`, `scaling`, `quickening`, `adjusting` and `converting`.
+    """Applying it means running `rewriting`, `scaling`, `quickening`, `centring`, `adjusting` and `converting`.
 
     Each reads more of the fields, in the order in which they stand. So a recipe can be filled in while it is applied.
     """
@@ -117,9 +118,12 @@ class Recipe:
     def quickening(self) -> list[Pass]:
         return [each for form in self.choices.quicker for each in (QuickerForm(form), NameNodes())]
 
+    def centring(self) -> list[Pass]:
+        return [Centre(self.choices.with_more_digits, self.scaled_statistics)] if self.choices.with_more_digits else []
+
     def adjusting(self) -> list[Pass]:
         passes = [adjustment for each in self.formats for adjustment in each.adjustments(self.kept)]
-        if split := self.choices.in_two_parts - self.kept:
+        if split := self.choices.with_more_digits - self.kept:
             passes.append(SplitWeights(split))
         return passes
 

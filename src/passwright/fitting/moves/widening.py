@@ -36,8 +36,8 @@ class WithoutRepairs(Moves):
                 yield Move(self.fitter.converted(self.fitter.scaled(other)), lambda _: True)
 
 
-class TwoParts(Moves):
-    """Gives the layers that err the most in float16 their weights in two parts, which keeps them on the device."""
+class MoreDigits(Moves):
+    """Gives the layers that err the most in float16 weights in two parts, and centred results."""
 
     def __init__(self, fitter: Fitter, goal: Goal) -> None:
         super().__init__(fitter, goal)
@@ -59,16 +59,16 @@ class TwoParts(Moves):
         self._rounds_left -= 1
         with self.fitter.attribution(current) as attribution:
             shares = attribution.by_node(_NAMED)
-        facts, done = facts_about(current.prepared.model), current.recipe.choices.in_two_parts
+        facts, done = facts_about(current.prepared.model), current.recipe.choices.with_more_digits
         worst = [
             share.nodes[0]
             for share in shares
             if len(share.nodes) == 1 and share.error > _WORTH_SPLITTING * current.error
         ]
         if added := {str(node.name) for node in worst if can_be_split(node, facts)} - done:
-            report_progress(f"trying {len(done | added)} layers with their weights in two parts")
-            other = self.fitter.converted(current, in_two_parts=done | added)
-            yield Move(other, lambda other: other.measured.next_error < current.measured.next_error)
+            report_progress(f"trying {len(done | added)} layers with more digits")
+            other = self.fitter.applied(current.recipe.choices.but(with_more_digits=done | added))
+            yield Move(other, lambda other: math.isfinite(other.error))
 
 
 class Wider(Moves):

@@ -31,8 +31,8 @@ class Choices(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     """Each refers to the nodes that those before it leave."""
     quicker: tuple[str, ...] = ()
     """The names of the exact forms that the compiler found quicker."""
-    in_two_parts: frozenset[str] = frozenset()
-    """The names of the layers whose weights are the sum of two narrow floats."""
+    with_more_digits: frozenset[str] = frozenset()
+    """The names of the layers whose weights are the sum of two narrow floats, and whose results are centred."""
     in_float32: frozenset[str] = frozenset()
     """The names of the nodes that stay in float32 for their error."""
     activation_bits: Literal[8, 16] | None = None
