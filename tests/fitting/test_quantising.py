@@ -12,6 +12,7 @@ import onnx
 import passwright as pw
 from fitting.fitting_models import distance, flat, with_weights
 from fitting.npu import on_npu
+from passwright.base.progress import progress_shown
 from passwright.instruments import Instrument
 from passwright.testing import parse_model
 from support import as_proto, command, normal, op_types, run
@@ -378,5 +379,11 @@ def test_with_no_time_to_measure_the_layers_they_get_8_bits_and_not_4():
         '<ir_version: 10, opset_import: ["" : 21]> m (float[4,64] x) => (float[4,64] y) { y = MatMul(x, w) }'
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(normal(64, 64), "w"))
-    result = pw.optimize(model, precision="int4", inputs={"x": normal(4, 64)}, max_error=0.03, time_limit=1e-9)
+
+    def run_out_of_time(progress):
+        if "each layer's error" in progress.doing:
+            progress.deadline.strike()
+
+    with progress_shown(run_out_of_time):
+        result = pw.optimize(model, precision="int4", inputs={"x": normal(4, 64)}, max_error=0.03)
     assert result.accuracy.error < 0.03 and "time limit" in result.notes[-1]

@@ -30,9 +30,10 @@ def test_a_recipe_alone_makes_the_model_that_was_measured(model, feed, monkeypat
     assert as_proto(again.model).graph == as_proto(fitted).graph
 
 
-def test_the_search_ends_at_its_time_limit():
-    with pytest.raises(pw.MismatchError, match="time limit"):
+def test_a_job_with_no_result_at_its_time_limit_names_what_it_was_doing():
+    with pytest.raises(pw.PasswrightError, match=r"seconds were up while .*larger --time-limit") as raised:
         pw.optimize(parse_model(POSITIONS), precision="float16", inputs=LATE, time_limit=1e-9)
+    assert (raised.value.outcome.kind, raised.value.outcome.exit_status) == ("out_of_time", 1)
 
 
 @dataclass(frozen=True)

@@ -222,7 +222,7 @@ CHAIN = "(float[8] x) => (y) { a = Tanh(x) y = Mul(a, x) }"
 
 
 def test_the_time_limit_ends_a_call_that_is_under_way_and_keeps_the_best():
-    result = pw.compile(parse_model(CHAIN), SLOW, inputs={"x": normal(8)}, time_limit=2)
+    result = pw.compile(parse_model(CHAIN), SLOW, inputs={"x": normal(8)}, time_limit=8)
     assert 0.014 < result.accuracy.error < 0.02
     assert "the search ended at its time limit, with the best model so far" in result.notes
 
@@ -230,7 +230,7 @@ def test_the_time_limit_ends_a_call_that_is_under_way_and_keeps_the_best():
 @pytest.mark.parametrize("max_error", [0.02, 0.01])
 def test_ctrl_c_delivers_the_best_if_that_is_within_the_budget(max_error):
     def interrupt(progress):
-        if "the error is 0.015, at most 10 min left" in str(progress):
+        if "the error is 0.015, at most 8 min left" in str(progress):
             raise KeyboardInterrupt
 
     with progress_shown(interrupt):

@@ -23,6 +23,7 @@ OPTIMIZE = (
     editing.take_over_model,
     editing.aim_at_devices,
     editing.leave_out_skipped,
+    editing.mend_export,
     editing.edit,
     editing.freeze_weights,
     editing.store_weights,
@@ -46,6 +47,7 @@ COMPILE = (
     delivering.take_demands,
     editing.aim_at_devices,
     editing.leave_out_skipped,
+    editing.mend_export,
     editing.edit,
     editing.freeze_weights,
     editing.store_weights,
@@ -72,6 +74,7 @@ COMPILE = (
 )
 DIAGNOSE = (
     editing.leave_out_skipped,
+    editing.mend_export,
     editing.edit,
     editing.freeze_weights,
     decoders.make_cache_static,

@@ -18,6 +18,7 @@ from passwright.base.display import Displayable
 from passwright.base.wording import counted, listed, printable
 from passwright.measuring.accuracy import Accuracy, BudgetError
 from passwright.planning import explain
+from passwright.planning.explain import HELPS_TO_KEEP_OFF
 from passwright.planning.plan import Plan
 from passwright.planning.planner import CoverageError
 from passwright.verification.diagnosis import ErrorSource
@@ -52,6 +53,7 @@ MISSES = (MismatchError, InconclusiveError, CoverageError, ShortfallError)
 
 _PASSING = ("equal", "within_budget", "placed")
 _LISTED = 6
+_CONVERSIONS = ("Cast", "DequantizeLinear", "QuantizeLinear")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -208,7 +210,10 @@ class Outcome(Displayable):
             yield "runs", f"{explain.headline(plan.placement)}; the CPU only converts inputs and outputs"
             return
         yield "runs", explain.headline(plan.placement)
-        for reason, count in Counter(each.reason for each in plan.fallback).most_common(1):
+        causes = [
+            each.reason for each in plan.fallback if each.op not in _CONVERSIONS and each.reason != HELPS_TO_KEEP_OFF
+        ]
+        for reason, count in Counter(causes or [each.reason for each in plan.fallback]).most_common(1):
             share = "" if count == len(plan.fallback) else f" ({count:,} of the {len(plan.fallback):,} on the CPU)"
             yield "cause", reason + share
 

@@ -7,6 +7,7 @@ from passwright.backends.device import Device
 from passwright.fitting.fitter import Candidate
 from passwright.onnx.graph.quantisation import CONVERSIONS
 from passwright.planning.assign import Target
+from passwright.planning.explain import HELPS_TO_KEEP_OFF
 from passwright.planning.plan import Plan
 from passwright.planning.planner import make_plan
 from passwright.planning.support import Support, Verdict
@@ -44,7 +45,7 @@ class _AsPlaced(Support):
         if op.name in self._recipe.kept:
             return Verdict(False, "it stays in float32, as a narrower format would overflow or miss the budget")
         if self._recipe.off_device and op.name not in self._own and op.type not in CONVERSIONS:
-            return Verdict(False, "it was added to keep another node off the device")
+            return Verdict(False, HELPS_TO_KEEP_OFF)
         said = (self._device.restriction & self._device).check(op)  # they may know more than that the node was left
         return Verdict(False, self._device.runtime.why_refused(op) or reason) if said else said
 

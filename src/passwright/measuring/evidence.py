@@ -3,6 +3,7 @@
 Errors are about log-normal. Each group of cases, such as the held-out samples or the quieter ones, has its own mean,
 and all share one deviation. The bound is the top of the worst group's prediction interval, so it widens as the errors
 differ more and as they get fewer. A share, such as that of the top choices, gets an exact binomial bound instead.
+The next input of a stream is a stretch of many frames, so there the bound is on the root mean square of their errors.
 """
 
 import bisect
@@ -50,6 +51,7 @@ class Evidence:
     def __init__(self, budget: Budget, cases: Cases, *, is_fixed_point: bool) -> None:
         self._budget, self._samples, self._is_fitted = budget, cases.independent_count, bool(cases.held_out)
         self._least_spread = policy.LEAST_SPREAD_OF_GRIDS if is_fixed_point else policy.LEAST_SPREAD_OF_FLOATS
+        self._is_stream = cases.is_stream
         self._worst: dict[float, CaseError] = {}
         self._groups: dict[str, list[float]] = {}
         self._choices: dict[str, list[int]] = {}
@@ -109,9 +111,10 @@ class Evidence:
         def top(group: str) -> float:
             missed = policy.MISSED_SAMPLES if group in ("sample", HELD_OUT) else policy.MISSED_VARIATIONS
             reach = max(seen * _student(missed, freedom * growth + _PRIOR_SAMPLES), assumed * _normal(missed))
-            return math.exp(
-                min(logs[group].mean() + reach * math.sqrt(1 + 1 / len(logs[group]) / growth), _LARGEST_LOG)
-            )
+            centre, variance = logs[group].mean(), 1 + 1 / len(logs[group]) / growth
+            if self._is_stream:
+                centre, variance = math.log(np.square(self._groups[group]).mean()) / 2, variance - 1
+            return math.exp(min(centre + reach * math.sqrt(variance), _LARGEST_LOG))
 
         return max(map(top, self._vouching(logs)), default=0.0)
 

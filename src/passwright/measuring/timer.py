@@ -8,6 +8,7 @@ from passwright.backends.base import Backend
 from passwright.backends.piece import on_disk
 from passwright.backends.toolchains.interface import Artifact
 from passwright.base.child_process import Failure
+from passwright.base.progress import report_progress
 from passwright.onnx.io.writer import model_digest
 from passwright.verification.executable import Values
 
@@ -25,6 +26,7 @@ def timed(backend: Backend, model: ir.Model, feed: Values) -> Artifact:
     key = cache.key("cost", backend.cache_identity(), model_digest(model, with_weights=False))
     if is_cached and (stored := cache.load(key)) is not None:
         return msgspec.convert(stored, Artifact)
+    report_progress(f"asking {backend.name} for the time of a call")
     try:
         with on_disk(model) as piece:
             taken = {name: feed[name] for name in piece.inputs if name in feed}

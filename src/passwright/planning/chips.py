@@ -44,6 +44,8 @@ class IntScheme(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """Such a layer's bias is cut to a multiple of this."""
     converts_on_cpu: bool = False
     """Whether the CPU converts the model's inputs and outputs, so that each part of one may have its own scale."""
+    log_inputs: tuple[float, float] | None = None
+    """The least and the greatest number that its Log takes, whatever the grid, if it has such limits."""
     noise: Annotated[float, msgspec.Meta(ge=1)] = 1
     """How many times as much as the rounding of its input a 16-bit kernel errs."""
     least_channel_scale: _Share = 0

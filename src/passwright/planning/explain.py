@@ -8,6 +8,8 @@ from passwright.planning.placement import Placement
 from passwright.planning.ranking import Gain
 from passwright.planning.view import Op
 
+HELPS_TO_KEEP_OFF = "it was added to keep another node off the device"
+
 
 def headline(plan: Placement) -> str:
     count, backends = len(plan.partition_segments), dict.fromkeys(plan.backends)

@@ -13,6 +13,7 @@ from passwright.base.files import as_paths
 from passwright.base.progress import in_phase
 from passwright.base.wording import as_names, counted, listed
 from passwright.passes.base import Pass
+from passwright.passes.errors import PassError
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.planning.assign import Target
 from passwright.verification.edits import Edit, EditTrial, check_edit
@@ -51,6 +52,18 @@ def leave_out_skipped(build: Build, options: Options) -> Build:
             pipeline.remove(name)
     runner = dataclasses.replace(build.runner, skipped=frozenset(lowerings))
     return dataclasses.replace(build, pipeline=pipeline, runner=runner)
+
+
+def mend_export(build: Build, options: Options) -> Build:
+    """Mend what an exporter wrote against the standard, so that the reference can run the model."""
+    if build.frontend.name != "onnx":
+        return build
+    from passwright.onnx.editing.mending import MendExport, mislabelled_norms
+
+    if not (norms := mislabelled_norms(build.model)):
+        return build
+    note = f"took spatial=0 for a slip in {counted(len(norms), 'BatchNormalization')}, with a scale for each channel"
+    return edited(build, MendExport(), options).noting(note)
 
 
 @in_phase("editing")
@@ -104,7 +117,7 @@ def settle_opset(build: Build, options: Options) -> Build:
             raise InputError(f"quantising needs opset {needed} or later, not {wanted}")
         edit = _edit_named(build, "downgrade_opset" if wanted < present else "upgrade_opset", wanted)
         return build if wanted == present else edited(build, edit, options)
-    except (InputError, InconclusiveError, MismatchError):
+    except (InputError, InconclusiveError, MismatchError, PassError):
         if build.alternative is None:
             raise
         return settle_opset(dataclasses.replace(build, alternative=None), options)

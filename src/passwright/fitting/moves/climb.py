@@ -7,6 +7,7 @@ from passwright.base.child_process import Failure
 from passwright.base.progress import standing_at
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.onnx.precision.choices import Choices
 from passwright.verification.diagnosis import ErrorSource
 
 
@@ -53,15 +54,20 @@ class OnStandIn(Moves):
 
     def __init__(self, fitter: Fitter, goal: Goal, kind: type[Moves]) -> None:
         super().__init__(fitter, goal)
-        self.kind = kind
+        self.kind, self._tried = kind, list[Choices]()
 
     def after(self, current: Candidate) -> Iterator[Move]:
         is_wanted = self.testbed.source == "emulator" and not self.goal.is_proven_by(current) and not current.picked
         if not is_wanted or current.measured.failure is not None or not self.kind.suits(current, self.goal):
             return
+        if current.recipe.choices in self._tried:
+            return
+        self._tried.append(current.recipe.choices)
         fitter = dataclasses.replace(self.fitter, testbed=self.testbed.quick)
         start = fitter.measured(current)
         climb = Climb(fitter, self.goal, [self.kind(fitter, self.goal)], start)
         best, self.causes = climb.run(), climb.causes
         if best is not start:
-            yield Move(best, lambda other: other.error < current.error)
+            yield Move(
+                best, lambda other: other.error < current.error or self.goal.rank(other) < self.goal.rank(current)
+            )

@@ -20,6 +20,7 @@ from passwright.onnx.graph.operators import selected_inputs
 from passwright.onnx.graph.walk import label, op_name
 from passwright.onnx.lowering.forms import forms_offered
 from passwright.onnx.precision.choices import Form
+from passwright.onnx.precision.integers.observers import Spread
 
 _GAIN = 0.85
 """Another form is worth its further nodes only if it leaves less than this share of the error."""
@@ -29,6 +30,7 @@ _MOST_KEPT_OFF = 8
 """So many nodes that fail in every form may go to the CPU. Finding each takes a bisection."""
 _WORTH_A_FORM = 0.4
 """Errors add up as squares, so mending an op type with less than this share of the worst one's gains little."""
+_SMALL_ON_A_GRID = 1 / 4
 _MOST_FROM_COARSE_OPS = 0.15
 """A coarse kernel errs by a few percent. A larger error has another cause."""
 
@@ -54,9 +56,12 @@ class OtherForms(Moves):
             return
         yield from self._against_refusals(current)
         if current.recipe.is_fixed_point and current.measured.estimate > _GAIN * current.error:
-            return  # the grids explain the error, and another form would only have more of them
+            # The grids explain the error. Another form would only have more of them, unless it frees one that is fixed.
+            suspects: Iterable[Sequence[ir.Node]] = self._on_fixed_grids(current)
+        else:
+            suspects = (_of_type(op_type, current) for op_type in self._suspected_op_types(current))
         if not self.goal.is_proven_by(current):
-            yield from self._against_error(current)
+            yield from self._against_error(current, suspects)
 
     def _against_failure(self, current: Candidate) -> Iterator[Move]:
         """A model may have several nodes that fail, so getting past one of them is progress."""
@@ -97,23 +102,31 @@ class OtherForms(Moves):
             for other in self._reformed(current, [op.node for op in refused if op.type == op_type]):
                 yield Move(other, is_progress)
 
-    def _against_error(self, current: Candidate) -> Iterator[Move]:
+    def _against_error(self, current: Candidate, suspects: Iterable[Sequence[ir.Node]]) -> Iterator[Move]:
         def is_progress(other: Candidate) -> bool:
             return other.error < _GAIN * current.error and other.footprint.is_no_worse_than(current.footprint)
 
-        def suspects() -> Iterator[str]:
-            if current.measured.estimate <= _GAIN * current.error < _GAIN * _MOST_FROM_COARSE_OPS:
-                yield from (op_type for device in self.testbed.devices for op_type in device.chip.coarse_ops)
-            # Finding the others takes an emulator many runs, which a mere margin is not worth.
-            if not (self.goal.is_met_by(current) and self.testbed.source == "emulator"):
-                yield from self._erring_op_types(current)
-
-        for op_type in suspects():
-            others: Iterable[Candidate] = self._reformed(current, _of_type(op_type, current))
+        for nodes in suspects:
+            others: Iterable[Candidate] = self._reformed(current, nodes)
             if self.fitter.minimizes == "time":  # the quickest that helps will do
                 others = sorted(map(self.fitter.timed, others), key=lambda other: other.seconds)
             for other in others:
                 yield Move(other, is_progress)
+
+    def _suspected_op_types(self, current: Candidate) -> Iterator[str]:
+        if current.measured.estimate <= _GAIN * current.error < _GAIN * _MOST_FROM_COARSE_OPS:
+            yield from (op_type for device in self.testbed.devices for op_type in device.chip.coarse_ops)
+        # Finding the others takes an emulator many runs, which a mere margin is not worth.
+        if not (self.goal.is_met_by(current) and self.testbed.source == "emulator"):
+            yield from self._erring_op_types(current)
+
+    def _on_fixed_grids(self, current: Candidate) -> Iterator[list[ir.Node]]:
+        """By op type, the nodes whose results are far smaller than the grid that their kernel gives them."""
+        seen = current.recipe.scaled_statistics.get(Spread(), {})
+        for scheme in filter(None, (device.chip.integers for device in self.testbed.devices)):
+            for op_type, (_, top) in scheme.fixed_ranges.items():
+                extents = {node: seen.get(str(node.outputs[0].name)) for node in _of_type(op_type, current)}
+                yield [node for node, each in extents.items() if each and each.extent.peak < _SMALL_ON_A_GRID * top]
 
     def _reformed(self, current: Candidate, nodes: Sequence[ir.Node]) -> Iterator[Candidate]:
         """The candidate with these nodes, which are of one op type, in each form that was not yet tried."""

@@ -21,6 +21,8 @@ from passwright.verification.tolerance import is_float
 
 _GROWTH = 1.5
 """Steady growth doubles a number in twice the time, and a number that has settled gains nothing."""
+_BEYOND = 1.2
+"""A grid has at least this much headroom."""
 _LEAST_BOUND = 16
 """Well beyond where the curves that read a state go flat."""
 _SETTLING_STEPS = 24
@@ -55,7 +57,8 @@ class Stream:
         found, starts = LongRun(steps, past, {}, []), [past, *starts]
         for name in names:
             quarter, half, end = (each[name] for each in at_checkpoints)
-            if not (((half > _GROWTH * quarter) & (end > _GROWTH * half)) | np.isinf(end)).any():
+            growing = (half > _GROWTH * quarter) & (end > _GROWTH * half)
+            if np.isfinite(end).all() and not self._outgrows(name, growing, float(end.max(initial=0)), past):
                 continue
             if (bound := self._harmless_bound(name, found.held, starts, max_error * policy.COST_OF_HOLDING)) is None:
                 found.unbounded.append(name)
@@ -71,6 +74,17 @@ class Stream:
                 with contextlib.suppress(Failure):
                     pasts[name] = self._after(pasts.get(name, Past()), new)[1]
         return {name: past.values for name, past in pasts.items()}
+
+    def _outgrows(self, name: str, growing: np.ndarray, peak: float, last: Past) -> bool:
+        """Whether these elements go on growing once they are the state's largest. A slow average does not."""
+        reached = last.values[name]
+        if not growing.any() or not is_float(reached.dtype):
+            return bool(growing.any())
+        start = np.asarray(np.where(growing, np.copysign(_BEYOND * peak, reached), reached), reached.dtype)
+        past = Past(last.values | {name: start})
+        for number in range(OWN_STEPS):
+            past = self._after(past, self._script.step(number))[1]
+        return bool((np.abs(past.values[name]) > np.abs(start))[growing].any())
 
     def _harmless_bound(
         self, name: str, held: Mapping[str, float], starts: list[Past], max_error: float

@@ -17,6 +17,7 @@ from passwright.onnx.graph.walk import op_name
 from passwright.passes.errors import Unknown
 
 _LARGEST_SCANNED = 2**20
+_LARGEST_LOG = 700
 
 
 _ZERO, _UNIT, _SIGNED_UNIT = Interval(0, 0), Interval(0, 1), Interval(-1, 1)
@@ -36,8 +37,10 @@ def _product(a: Interval, b: Interval) -> Interval:
 _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "Abs": lambda a: Interval(0, a.peak),
     "Add": lambda a, b: Interval(a.low + b.low, a.high + b.high),
+    "Exp": lambda a: Interval(0, math.exp(a.high) if a.high < _LARGEST_LOG else math.inf),
     "Gelu": lambda a: Interval(-0.171, max(a.high, 0)),
     "HardSwish": lambda a: Interval(-0.375, max(a.high, 0)),
+    "Log": lambda a: Interval(*map(math.log, a)) if a.low > 0 else Interval(),
     "Max": lambda *each: Interval(*map(max, zip(*each))),
     "Min": lambda *each: Interval(*map(min, zip(*each))),
     "Mod": lambda a, b: Interval(-b.peak, b.peak),
@@ -45,6 +48,7 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "Neg": lambda a: Interval(-a.high, -a.low),
     "Range": lambda start, limit, _: _hull([start, limit]),
     "Relu": lambda a: Interval(max(a.low, 0), max(a.high, 0)),
+    "Sqrt": lambda a: Interval(0, math.sqrt(max(a.high, 0))),
     "Sub": lambda a, b: Interval(a.low - b.high, a.high - b.low),
 }
 
@@ -88,6 +92,11 @@ class Bounds:
         kind, facts, x = op_name(node), self._facts, optional_input(node, 0)
         if kind in _FIXED:
             return _FIXED[kind]
+        if (kind == "Mul" and x is node.inputs[1]) or (kind == "Pow" and self[node.inputs[1]] == (2, 2)):
+            return Interval(0, self[x].peak * self[x].peak)
+        if kind in ("Conv", "Gemm", "MatMul") and not {"alpha", "beta"} & node.attributes.keys():
+            if all(self[each].low >= 0 for each in node.inputs if each is not None):
+                return Interval(0, math.inf)
         if kind in _ARITHMETIC:
             return _ARITHMETIC[kind](*map(self.__getitem__, node.inputs))
         if kind in ("ArgMax", "ArgMin", "NonZero", "Shape") or (kind, position) == ("TopK", 1):

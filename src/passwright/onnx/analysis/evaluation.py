@@ -133,3 +133,12 @@ def move_of(node: ir.Node, facts: Facts) -> Callable[[np.ndarray], Sequence[np.n
     except (IndexError, Unknown):
         return None
     return lambda array: [np.asarray(kernel(array, *others))]
+
+
+def contents_of(value: ir.Value | None, facts: Facts) -> np.ndarray:
+    """The numbers in a constant, or in a value that simple nodes make of constants, but that is too large to fold."""
+    node = None if value is None or facts.tensor(value) is not None else value.producer()
+    if node is None or node.domain:
+        return facts.array(value)
+    kernel = numpy_kernel(node, facts)
+    return np.asarray(kernel(*(contents_of(each, facts) for each in node.inputs if each is not None)))

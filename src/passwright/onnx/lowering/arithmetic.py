@@ -235,6 +235,13 @@ def sigmoid_as_exp(node: ir.Node, op: Builder) -> Replacement:
     return op.Reciprocal(op.Add(op.Exp(op.Neg(*operands(node, op))), 1))
 
 
+@lowering_rule("Sigmoid", rounds=True)
+def sigmoid_by_small_exps(node: ir.Node, op: Builder) -> Replacement:
+    """Sigmoid(x) = Exp(Min(x, 0)) / (1 + Exp(-|x|)). No Exp overflows, and a small result keeps its digits."""
+    (x,) = operands(node, op)
+    return op.Div(op.Exp(op.Neg(op.Relu(op.Neg(x)))), op.Add(op.Exp(op.Neg(op.Abs(x))), 1))
+
+
 @lowering_rule("Softplus", rounds=True)
 def softplus_as_log(node: ir.Node, op: Builder) -> Replacement:
     """Softplus(x) = Relu(x) + Log(1 + e) with e = Exp(-|x|), plus the part of e that 1 + e rounds away."""

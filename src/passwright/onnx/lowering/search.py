@@ -38,7 +38,7 @@ _SIMPLIFIERS = (
 )
 _MOST_ROUNDS = 8
 _LAYERS = ("norms", "reductions", "products", "convolutions", "resampling", "spectra", "recurrent", "fused")
-_BASICS = ("ranks", "arithmetic", "logic", "movement", "indexing")
+_BASICS = ("ranks", "arithmetic", "logic", "movement", "indexing", "scattering")
 _TOPICS = (*_BASICS, *(f"layers.{name}" for name in _LAYERS), "control_flow", "spec_bodies")
 
 

@@ -7,6 +7,7 @@ from passwright.onnx import Builder, rule
 from passwright.onnx.analysis.facts import static
 from passwright.onnx.graph.operators import attribute
 from passwright.onnx.lowering.indexing import from_the_front
+from passwright.onnx.lowering.layers.convolutions import conv_transpose_as_conv
 from passwright.onnx.rewriting.builder import Replacement
 from passwright.onnx.rewriting.conditions import inputs
 
@@ -32,3 +33,9 @@ def gather_from_the_front(node: ir.Node, op: Builder) -> Replacement:
     if not op.is_constant(indices):
         return op.copy(node, table, from_the_front(indices, length, op))
     return op.copy(node, table, op.array(indices) % length) if op.array(indices).min(initial=0) < 0 else None
+
+
+@rule("ConvTranspose")
+def unstrided_conv_transpose_as_conv(node: ir.Node, op: Builder) -> Replacement:
+    """Its quantised kernel errs several times as much as that of Conv, and has one scale for all groups."""
+    return conv_transpose_as_conv.apply(node, op) if set(attribute(node, "strides", [1])) == {1} else None

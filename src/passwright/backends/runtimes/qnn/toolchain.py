@@ -77,9 +77,10 @@ class _Compiler(Provider):
         return HideShapes(nodes)
 
     def corrections(self, *, quantised: bool) -> Sequence[Rule]:
-        from passwright.backends.runtimes.qnn.corrections import gather_from_the_front, top_k_from_the_end
+        from passwright.backends.runtimes.qnn import corrections
 
-        return [top_k_from_the_end, gather_from_the_front] if quantised else [top_k_from_the_end]
+        for_integers = [corrections.gather_from_the_front, corrections.unstrided_conv_transpose_as_conv]
+        return [corrections.top_k_from_the_end, *(for_integers if quantised else ())]
 
 
 class Qnn(Accelerator):

@@ -87,7 +87,7 @@ class Calibration:
         scales = scales_for(matrices, integers.largest_weight, integers.block)
         if integers.activation_bits is not None and not integers.block:
             scales = np.maximum(scales, self._least_scales(layer, integers.activation_bits, scales))
-        if not integers.scheme.per_channel:
+        if not integers.is_per_channel(layer):
             scales = np.full_like(scales, scales.max())
         rows = self._rows(layer) if integers.weight_bits < 16 and self._fits_samples else None
         return rounded(matrices, scales, integers.largest_weight, rows, has_bias=layer.bias is not None)

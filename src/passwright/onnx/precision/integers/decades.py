@@ -13,26 +13,30 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.analysis.facts import Facts, static
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.operators import RESHAPES, optional_input
 from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.integers.layers import weight_position
 from passwright.onnx.precision.integers.observers import LEVELS, Histogram, Spread
-from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.conditions import inputs, made_by
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.passes.errors import Unknown
-from passwright.verification.observers import Statistics, Watch
+from passwright.verification.observers import Peaks, Statistics, Watch
 
 _MOVES = (*RESHAPES, "Gather", "Slice", "Transpose")
 _RATIO, _MOST_PIECES = 64, 6
 """Each ceiling is so many times the next, which leaves each piece at least 10 bits."""
-_QUIET_SHARE, _SPAN = 0.1, 2**11
-"""The finest piece ends within the second times the size below which this share of the numbers lie."""
+_QUIET_SHARE, _QUIET_SHARE_OF_LOGS = 0.1, 0.02
+"""So many of the numbers count as the quiet ones. Under a Log, those weigh as much as any."""
+_WIDEST_WHOLE, _WIDEST_PIECE = 2**11, 2**7
+"""How many times their size a sum may reach before it is split, and how far its finest piece then goes."""
 _LEAST_WEIGHT = 1 / 16
 """A filter bank's weights below this share of their median are at its fringe, where a clipped term hardly matters."""
 _DEEPEST = 12
+_STEPS, _HEADROOM = 2**16, 16
 
 
 def watch_sums_of_squares(facts: Facts) -> Watch:
@@ -49,8 +53,38 @@ class SplitDecades(Pass):
         editor, changed = Editor(model), False
         for node in list(_readers_of_sums(editor.facts)):
             seen = self.statistics.get(Spread(), {}).get(str(inputs(node)[0].name))
-            if seen is not None and (ceilings := _ceilings(seen)):
+            if seen is not None and (
+                ceilings := _ceilings(seen, _QUIET_SHARE_OF_LOGS if node.op_type == "Log" else _QUIET_SHARE)
+            ):
                 editor.replace(node.outputs[0], _in_pieces(node, ceilings, editor))
+                changed = True
+        editor.finish()
+        return changed
+
+
+def watch_logs(facts: Facts) -> Watch:
+    return {Peaks(): names_of(inputs(node)[0] for node in facts.model.graph if is_standard(node, "Log"))}
+
+
+@dataclass(frozen=True)
+class ScaleLogs(Pass):
+    """Bring the input of each Log into the range in which the chip's kernel works: Log(x) = Log(k * x) - Log(k)."""
+
+    statistics: Statistics = field(repr=False)
+    least: float
+    most: float
+
+    def run(self, model: ir.Model) -> bool:
+        editor, changed = Editor(model), False
+        bounds, best = Bounds(editor.facts), math.sqrt(self.least * _STEPS * self.most)
+        for node in [node for node in editor.nodes if is_standard(node, "Log")]:
+            x = inputs(node)[0]
+            peak = self.statistics[Peaks()].get(str(x.name), bounds[x]).high
+            if 0 < peak < math.inf and not self.least * _STEPS <= peak <= self.most / _HEADROOM:
+                factor = 2.0 ** round(math.log2(best / peak))
+                editor.replace(
+                    node.outputs[0], editor.op.Sub(editor.op.Log(editor.op.Mul(x, factor)), math.log(factor))
+                )
                 changed = True
         editor.finish()
         return changed
@@ -66,13 +100,15 @@ def _readers_of_sums(facts: Facts) -> Iterator[ir.Node]:
                 yield node
 
 
-def _ceilings(seen: Histogram) -> list[float]:
+def _ceilings(seen: Histogram, quiet_share: float) -> list[float]:
     """Those of all pieces but the coarsest, from the lowest up."""
     sizes, shares = LEVELS[len(LEVELS) // 2 :], np.cumsum(seen.shares[len(LEVELS) // 2 :])
     if not shares[-1]:
         return []
-    quiet, peak = float(sizes[np.searchsorted(shares, _QUIET_SHARE * shares[-1])]), seen.extent.high
-    count = min(math.ceil(math.log(peak / (quiet * _SPAN), _RATIO)), _MOST_PIECES - 1)
+    quiet, peak = float(sizes[np.searchsorted(shares, quiet_share * shares[-1])]), seen.extent.high
+    if peak <= _WIDEST_WHOLE * quiet:
+        return []
+    count = min(round(math.log(peak / (quiet * _WIDEST_PIECE), _RATIO)), _MOST_PIECES - 1)
     return [2.0 ** math.ceil(math.log2(peak)) / _RATIO**place for place in range(count, 0, -1)]
 
 
@@ -81,13 +117,15 @@ def _in_pieces(node: ir.Node, ceilings: list[float], editor: Editor) -> Any:
     sums = [*(op.Clip(_ceiled(total, each, editor), max=each) for each in ceilings), total]
     pieces = [op.like(node, sums[0], *others)]
     for floor, each in zip(ceilings, sums[1:]):
-        # A Relu gives an exact 0 below the floor. Rounding there would swamp the finer pieces.
+        # A Relu gives an exact 0 below the floor. Rounding there would swamp the finer pieces, unless they are logs.
         if others:
             pieces.append(op.like(node, op.Relu(op.Sub(each, floor)), others[0]))
+        elif node.op_type == "Sqrt":
+            pieces.append(op.Relu(op.Sub(op.Sqrt(each), math.sqrt(floor))))
         else:
-            at_floor = math.log(floor) if node.op_type == "Log" else math.sqrt(floor)
-            pieces.append(op.Relu(op.Sub(op.build(node.op_type, each), at_floor)))
-    return functools.reduce(op.Add, pieces)
+            pieces.append(op.Log(op.Mul(op.Clip(each, min=floor), 1 / floor)))
+    # Where a curve reads a layer, the sums that still lack the finer pieces need only a little more than its range.
+    return functools.reduce(op.Add, reversed(pieces) if others else pieces)
 
 
 def _ceiled(value: ir.Value, ceiling: float, editor: Editor) -> Any:
@@ -97,7 +135,7 @@ def _ceiled(value: ir.Value, ceiling: float, editor: Editor) -> Any:
         return value
     if _is_square(node, facts):
         root = math.sqrt(ceiling)
-        return op.Mul(clipped := op.Clip(node.inputs[0], min=-root, max=root), clipped)
+        return op.Mul(clipped := op.Clip(_anew(inputs(node)[0], editor), min=-root, max=root), clipped)
     gain = _least_gain(node, facts)
     assert gain is not None
     terms = [
@@ -105,6 +143,26 @@ def _ceiled(value: ir.Value, ceiling: float, editor: Editor) -> Any:
         for at, each in enumerate(inputs(node))
     ]
     return op.like(node, *terms)
+
+
+def _anew(value: ir.Value, editor: Editor) -> Any:
+    """If a first layer makes the value, as a Fourier transform does, compute it again, so that it gets a finer grid."""
+    chain, source = [], value
+    while (node := made_by(source, *_MOVES)) is not None:
+        chain.append(node)
+        source = inputs(node)[0]
+    layer = made_by(source, "Conv", "Gemm", "MatMul")
+    if layer is None or not _is_moved_input(inputs(layer)[0]):
+        return value
+    result = editor.op.like(layer, *layer.inputs)
+    for node in reversed(chain):
+        result = editor.op.like(node, result, *node.inputs[1:])
+    return result
+
+
+def _is_moved_input(value: ir.Value) -> bool:
+    node = made_by(value, "Pad", *_MOVES)
+    return value.is_graph_input() if node is None else _is_moved_input(inputs(node)[0])
 
 
 def _is_sum_of_squares(value: ir.Value, facts: Facts, depth: int) -> bool:

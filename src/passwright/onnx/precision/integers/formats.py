@@ -27,7 +27,7 @@ from passwright.onnx.precision.floats import RoundingFormat
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.integers.calibration import Calibration, watch_for_calibration
 from passwright.onnx.precision.integers.conversion import Quantise
-from passwright.onnx.precision.integers.decades import SplitDecades, watch_sums_of_squares
+from passwright.onnx.precision.integers.decades import ScaleLogs, SplitDecades, watch_logs, watch_sums_of_squares
 from passwright.onnx.precision.integers.equalising import EqualiseChannels, watch_channels
 from passwright.onnx.precision.integers.layers import Layer, layers_inside, layers_of, weight_position
 from passwright.onnx.precision.integers.observers import OpenScores
@@ -184,13 +184,8 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
     def watch(self, model: ir.Model) -> Watch:
         scores = (node.inputs[0] for node in model.graph if is_standard(node, *SOFTMAXES))
         facts = facts_about(model)
-        watches = (
-            watch_channels(layers_of(facts)),
-            watch_streams(facts),
-            watch_parts(facts),
-            watch_sums_of_squares(facts),
-        )
-        return joined([{OpenScores(): names_of(filter(None, scores))}, *watches])
+        watches = [watch(facts) for watch in (watch_streams, watch_parts, watch_sums_of_squares, watch_logs)]
+        return joined([{OpenScores(): names_of(filter(None, scores))}, watch_channels(layers_of(facts)), *watches])
 
     def scalings(self, statistics: Statistics) -> Sequence[Pass]:
         weight_bits = 8 if self.adapts else self.weight_bits  # the layers that matter get wider weights
@@ -202,10 +197,13 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
             scores = scores.hull(each)
         # The repair levels all that lies below half of the fill, which no open score may reach.
         fill = -2 * (_CLOSED + 2 * scores.hull(Interval(0, 0)).peak)
-        masks = [ShiftMasks(fill), RepairMasks(fill, BEYOND_SCORES)]
-        parts = [ScaleParts(statistics)] if self.scheme.converts_on_cpu else []
-        evening_out = [ScaleRows(), *parts, SplitDecades(statistics), equalising, TameStreams(statistics)]
-        return [*masks, TabulateAngles(statistics[Ranges()]), *evening_out]
+        passes = [ShiftMasks(fill), RepairMasks(fill, BEYOND_SCORES), TabulateAngles(statistics[Ranges()]), ScaleRows()]
+        if self.scheme.converts_on_cpu:
+            passes.append(ScaleParts(statistics))
+        passes.append(SplitDecades(statistics))
+        if self.scheme.log_inputs is not None:
+            passes.append(ScaleLogs(statistics, *self.scheme.log_inputs))
+        return [*passes, equalising, TameStreams(statistics)]
 
     def watch_scaled(self, model: ir.Model) -> Watch:
         return watch_for_calibration(facts_about(model))

@@ -107,7 +107,7 @@ def roomy_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, kind
 
     Rounding costs little there, so it has headroom. The kernels that read it err `noise` times as much as rounding.
     """
-    low, high = min(seen.extent.low, 0), max(seen.extent.high, 0)
+    low, high = min(seen.extent.low, 0), max(min(seen.extent.high, possible.high), 0)
     is_filled = low < possible.low < 0  # with a mask's fill, which says nothing of how high a score may get
     low = possible.low if is_filled else low
     steps = _typical_size(seen) * 2**16 / (high - low or 1) / noise

@@ -29,10 +29,8 @@ LEVELS = np.concatenate([-_SIZES, _SIZES])
 
 
 def _bins(numbers: np.ndarray) -> np.ndarray:
-    octaves = np.log2(np.maximum(np.abs(numbers), np.finfo(np.float32).tiny))
-    return np.asarray(
-        np.clip(np.rint(octaves * _BINS_PER_OCTAVE) + _BINS // 2, 0, _BINS - 1) + _BINS * (numbers > 0), int
-    )
+    quarters = np.log2(np.maximum(np.abs(numbers), _SIZES[0])) * _BINS_PER_OCTAVE
+    return np.asarray(np.minimum(np.rint(quarters) + _BINS // 2, _BINS - 1).astype(int) + _BINS * (numbers > 0))
 
 
 def _extent(numbers: np.ndarray) -> Interval:
@@ -45,14 +43,15 @@ class Spread(Observer):
 
     def measure(self, array: np.ndarray) -> Histogram:
         numbers = array.ravel()
-        if not np.isfinite(extent := _extent(numbers)).all():
+        if not all(map(math.isfinite, extent := _extent(numbers))):
             extent = _extent(numbers := numbers[np.isfinite(numbers)])
         if not numbers.size:
             return Histogram(EMPTY, np.zeros(len(LEVELS), np.float32))
         counted = numbers[:: numbers.size // _COUNTED | 1]  # an odd step meets every channel
-        shares = np.bincount(_bins(counted), minlength=len(LEVELS)) / counted.size
-        shares[_bins(np.array(extent))] += 1 / numbers.size
-        return Histogram(extent, shares.astype(np.float32))
+        shares = np.bincount(_bins(counted), minlength=len(LEVELS)).astype(np.float32) / counted.size
+        if counted.size < numbers.size:
+            shares[_bins(np.array(extent))] += 1 / numbers.size
+        return Histogram(extent, shares)
 
     def merge(self, first: Histogram, second: Histogram) -> Histogram:
         return Histogram(first.extent.hull(second.extent), first.shares + second.shares)

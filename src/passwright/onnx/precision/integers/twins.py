@@ -40,7 +40,7 @@ def between_dq_and_q(op: OnnxOp, integers: Widths) -> OnnxOp:
         if found[position] is Role.WEIGHT and (tensor := facts.tensor(value)):
             layer = Layer((node,), tensor, facts)
             attributes = integers.weight_attributes(layer)
-            shape = scale_shape = [layer.shape[layer.output_axis]] if integers.scheme.per_channel else []
+            shape = scale_shape = [layer.shape[layer.output_axis]] if integers.is_per_channel(layer) else []
             if block := integers.block:
                 shape = [size if axis == layer.output_axis else size // block for axis, size in enumerate(layer.shape)]
         elif found[position] is Role.BIAS:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
-from passwright.onnx.graph.operators import optional_input
+from passwright.onnx.graph.operators import attribute, optional_input
 from passwright.onnx.precision.integers.grids import IntType
 from passwright.onnx.precision.integers.layers import Layer
 from passwright.onnx.precision.integers.operands import Role
@@ -81,6 +81,11 @@ class Widths:
             return layer.is_table
         return not self.block or (layer.is_matrix and layer.width % self.block == 0)
 
+    def is_per_channel(self, layer: Layer) -> bool:
+        """Whether each channel has its own scale. In a grouped ConvTranspose, no axis runs over all channels."""
+        is_grouped = layer.op_type == "ConvTranspose" and attribute(layer.nodes[0], "group", 1) > 1
+        return self.scheme.per_channel and not is_grouped
+
     def size_of(self, layer: Layer) -> float:
         """The bytes that the layer's weight takes."""
         if layer.is_table:
@@ -108,7 +113,7 @@ class Widths:
     def weight_from(self, layer: Layer, rounded: Rounded, op: Builder) -> tuple[ir.Value, ...]:
         """The operands of the weight's DequantizeLinear."""
         dtype = self.type_for(Role.WEIGHT).dtype.numpy()
-        scales = rounded.scales.ravel() if self.scheme.per_channel else np.array(rounded.scales.max())
+        scales = rounded.scales.ravel() if self.is_per_channel(layer) else np.array(rounded.scales.max())
         if self.block:
             scales = np.ascontiguousarray(np.moveaxis(rounded.scales[0], 0, layer.output_axis))
         arrays = layer.from_matrices(rounded.levels).astype(dtype), scales, np.zeros(scales.shape, dtype)
