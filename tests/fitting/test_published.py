@@ -176,3 +176,17 @@ def test_a_compiler_that_crashes_on_several_nodes_gets_other_forms_or_a_verdict(
     with pytest.raises(pw.PasswrightError) as raised:
         pw.compile(model, pw.backends.Accelerator(Brittle("Sin", "Cos"), chip), inputs=feed, ranges={"x": (1, 9)})
     assert (raised.value.outcome.kind, raised.value.outcome.exit_status) == ("not_compiled", 1)
+
+
+def test_the_log_of_a_magnitude_keeps_its_digits_in_float16(tmp_path):
+    model = parse_model("""(float[1,64] x, float[1,64] z) => (y) <float eps = {1e-8}> {
+        a = Mul(x, x) b = Mul(z, z) p = Add(a, b) m = Sqrt(p) e = Add(m, eps) y = Log(e) }""")
+    levels = np.geomspace(1000, 0.01, 64, dtype=np.float32)
+    feeds = [{"x": normal(1, 64, seed=at) * levels, "z": normal(1, 64, seed=at + 9) * levels} for at in range(3)]
+    assert whole(model, QNN, feeds, tmp_path)[1] < 0.002
+
+
+def test_a_quantised_clip_keeps_a_floor_above_zero(tmp_path):
+    model = parse_model("(float[1,64] x) => (y) <float low = {0.25}> { q = Mul(x, x) c = Clip(q, low) y = Log(c) }")
+    result, error = whole(model, INTEGERS, samples(1, 64, count=9), tmp_path)
+    assert error < 0.005 and not any("another form" in note for note in result.notes)

@@ -18,6 +18,7 @@ from passwright.onnx.precision.angles import TabulateAngles
 from passwright.onnx.precision.bodies import inside
 from passwright.onnx.precision.epsilons import RepairEpsilons
 from passwright.onnx.precision.formats import Format, Limits
+from passwright.onnx.precision.magnitudes import RepairMagnitudes
 from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
 from passwright.onnx.precision.masks import RepairMasks
 from passwright.onnx.precision.scaling import FAINT, HEADROOM, OVERFLOWS, Rescale
@@ -90,7 +91,7 @@ class Float16(RoundingFormat):
     approximations = ("erf_by_quintic",)
 
     def repairs(self) -> Sequence[Pass]:
-        return [UnfoldMasks(), SplitFedMasks(), ShiftMasks(), RepairMasks()]
+        return [UnfoldMasks(), SplitFedMasks(), ShiftMasks(), RepairMasks(), RepairMagnitudes()]
 
     def watch(self, model: ir.Model) -> Watch:
         values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]

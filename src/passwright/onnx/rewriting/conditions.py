@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.operators import attribute
 from passwright.onnx.graph.walk import use_count
 from passwright.onnx.rewriting.builder import Builder
@@ -64,6 +65,16 @@ def scalar(value: ir.Value | None, op: Builder, *, beside: ir.Value) -> float | 
     if tensor is None or tensor.size != 1 or (len(tensor.shape) and len(tensor.shape) > len(op.dims(beside))):
         return None
     return float(op.array(value).flat[0])
+
+
+def squared(value: ir.Value | None, facts: Facts) -> ir.Value | None:
+    """The value whose square this one is, if any."""
+    if (product := made_by(value, "Mul")) and product.inputs[0] is product.inputs[1]:
+        return product.inputs[0]
+    if (power := made_by(value, "Pow")) is None or facts.tensor(power.inputs[1]) is None:
+        return None
+    is_same_shape = facts[power.outputs[0]].dims == facts[inputs(power)[0]].dims
+    return power.inputs[0] if is_same_shape and (facts.array(power.inputs[1]) == 2).all() else None
 
 
 def keeps_shape(node: ir.Node, value: ir.Value | None, op: Builder) -> bool:

@@ -1,5 +1,6 @@
 """Rewrites that make up for what Qualcomm's kernels do against the ONNX standard."""
 
+from passwright.onnx.graph.operators import optional_input
 import numpy as np
 import onnx_ir as ir
 
@@ -39,3 +40,13 @@ def gather_from_the_front(node: ir.Node, op: Builder) -> Replacement:
 def unstrided_conv_transpose_as_conv(node: ir.Node, op: Builder) -> Replacement:
     """Its quantised kernel errs several times as much as that of Conv, and has one scale for all groups."""
     return conv_transpose_as_conv.apply(node, op) if set(attribute(node, "strides", [1])) == {1} else None
+
+
+@rule("Clip")
+def clip_beside_zero_as_max(node: ir.Node, op: Builder) -> Replacement:
+    """It leaves a quantised Clip to the grid of the node before, and a grid always holds 0."""
+    x, low, high = (optional_input(node, at) for at in range(3))
+    if op.dtype(x) != ir.DataType.FLOAT or not ((low and op.array(low) > 0) or (high and op.array(high) < 0)):
+        return None
+    raised = op.Max(x, low) if low else x
+    return op.Min(raised, high) if high else raised

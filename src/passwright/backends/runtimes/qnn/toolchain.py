@@ -79,7 +79,11 @@ class _Compiler(Provider):
     def corrections(self, *, quantised: bool) -> Sequence[Rule]:
         from passwright.backends.runtimes.qnn import corrections
 
-        for_integers = [corrections.gather_from_the_front, corrections.unstrided_conv_transpose_as_conv]
+        for_integers = [
+            corrections.gather_from_the_front,
+            corrections.unstrided_conv_transpose_as_conv,
+            corrections.clip_beside_zero_as_max,
+        ]
         return [corrections.top_k_from_the_end, *(for_integers if quantised else ())]
 
 

@@ -20,7 +20,7 @@ from passwright.onnx.graph.operators import RESHAPES, optional_input
 from passwright.onnx.graph.walk import is_standard
 from passwright.onnx.precision.integers.layers import weight_position
 from passwright.onnx.precision.integers.observers import LEVELS, Histogram, Spread
-from passwright.onnx.rewriting.conditions import inputs, made_by
+from passwright.onnx.rewriting.conditions import inputs, made_by, squared
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.passes.errors import Unknown
@@ -123,7 +123,7 @@ def _in_pieces(node: ir.Node, ceilings: list[float], editor: Editor) -> Any:
         elif node.op_type == "Sqrt":
             pieces.append(op.Relu(op.Sub(op.Sqrt(each), math.sqrt(floor))))
         else:
-            pieces.append(op.Log(op.Mul(op.Clip(each, min=floor), 1 / floor)))
+            pieces.append(op.Log(op.Mul(op.Max(each, floor), 1 / floor)))
     # Where a curve reads a layer, the sums that still lack the finer pieces need only a little more than its range.
     return functools.reduce(op.Add, reversed(pieces) if others else pieces)
 
@@ -133,7 +133,7 @@ def _ceiled(value: ir.Value, ceiling: float, editor: Editor) -> Any:
     op, facts, node = editor.op, editor.facts, value.producer()
     if node is None or facts.tensor(value) is not None:
         return value
-    if _is_square(node, facts):
+    if squared(value, facts) is not None:
         root = math.sqrt(ceiling)
         return op.Mul(clipped := op.Clip(_anew(inputs(node)[0], editor), min=-root, max=root), clipped)
     gain = _least_gain(node, facts)
@@ -168,17 +168,10 @@ def _is_moved_input(value: ir.Value) -> bool:
 def _is_sum_of_squares(value: ir.Value, facts: Facts, depth: int) -> bool:
     if (node := value.producer()) is None or not depth:
         return False
-    if _is_square(node, facts):
+    if squared(value, facts) is not None:
         return True
     terms = [] if _least_gain(node, facts) is None else _terms(node, facts)
     return bool(terms) and all(_is_sum_of_squares(inputs(node)[at], facts, depth - 1) for at in terms)
-
-
-def _is_square(node: ir.Node, facts: Facts) -> bool:
-    if is_standard(node, "Pow") and facts.tensor(node.inputs[1]) is not None:
-        keeps_shape = facts[node.outputs[0]].dims == facts[inputs(node)[0]].dims
-        return keeps_shape and bool((facts.array(node.inputs[1]) == 2).all())
-    return is_standard(node, "Mul") and node.inputs[0] is node.inputs[1]
 
 
 def _terms(node: ir.Node, facts: Facts) -> list[int]:
