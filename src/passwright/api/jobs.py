@@ -37,6 +37,7 @@ OPTIMIZE = (
     exact.never_cut_more,
     exact.add_native_ops,
     exact.verify_as_written,
+    inexact.prepare_for_formats,
     inexact.fit,
     inexact.approximate,
     inexact.confirm_quantised,
@@ -64,6 +65,7 @@ COMPILE = (
     exact.add_native_ops,
     exact.verify,
     delivering.set_tail_aside,
+    inexact.prepare_for_formats,
     inexact.fit,
     inexact.approximate,
     inexact.confirm_quantised,
@@ -84,6 +86,7 @@ DIAGNOSE = (
     exact.run_original,
     exact.run_passes,
     exact.verify,
+    inexact.prepare_for_formats,
 )
 DELIVER = (delivering.write, recipes.save_recipe)
 """These take all graphs of a job together."""

@@ -23,10 +23,10 @@ from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.quantisation import has_grids
 from passwright.onnx.precision.bodies import with_peaks_inside
-from passwright.onnx.precision.centring import watch_means
 from passwright.onnx.precision.choices import Choices
 from passwright.onnx.precision.choosing import wanted_formats
 from passwright.onnx.precision.formats import Format
+from passwright.onnx.precision.repairs.centring import watch_means
 from passwright.onnx.recipe import Recipe, Traits
 from passwright.passes.base import Pass
 from passwright.passes.instrument import Instrument, Step

@@ -13,12 +13,12 @@ from passwright.onnx.lowering.forms import Correct, Reform, UntieWeights
 from passwright.onnx.lowering.quantised import copy_dequantize, for_refused_integer_ops
 from passwright.onnx.lowering.quicker import QuickerForm
 from passwright.onnx.lowering.search import Lower
-from passwright.onnx.precision.centring import Centre
 from passwright.onnx.precision.choices import Choices
 from passwright.onnx.precision.formats import Format
-from passwright.onnx.precision.holding import HoldState
 from passwright.onnx.precision.narrowing import StoreNarrow
-from passwright.onnx.precision.two_parts import SplitWeights
+from passwright.onnx.precision.repairs.centring import Centre
+from passwright.onnx.precision.repairs.holding import HoldState
+from passwright.onnx.precision.repairs.two_parts import SplitWeights
 from passwright.onnx.rules.cleanup import DeadCode
 from passwright.onnx.rules.control import inline_functions
 from passwright.passes.base import Pass

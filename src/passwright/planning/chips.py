@@ -34,6 +34,8 @@ class IntScheme(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """How many 4-bit weights of a channel may share a scale of their own, or 0."""
     fixed_ranges: dict[str, tuple[float, float]] = {}
     """By op type, the range that the grid of its result must have."""
+    least_widths: dict[str, float] = {}
+    """By op type, how wide the grid of its result must be at least."""
     largest_int16: Annotated[int, msgspec.Meta(ge=1, le=2**15 - 1)] = 2**15 - 1
     """The greatest magnitude that a symmetric 16-bit number may have."""
     saturates: bool = False

@@ -52,12 +52,11 @@ def choose_aim(build: Build, options: CompileOptions) -> Build:
 
 
 def make_way_for_formats(build: Build, options: Options) -> Build:
-    """Refuse a model that can't have the format which the user wants, and make the passes suit the formats."""
+    """Refuse a model that can't have the format which the user wants, and leave out the passes that hinder one."""
     if build.everywhere is not None and (obstacle := build.everywhere.obstacle(build.model)) is not None:
         raise InputError(obstacle)
     hindering = {name for each in build.formats_offered for name in each.hidden_by}
-    first = [each for offered in build.formats_offered for each in offered.preparations(build.model)]
-    pipeline = with_passes(build.pipeline, [*dict.fromkeys(first), *build.pipeline.passes])
+    pipeline = with_passes(build.pipeline, build.pipeline.passes)
     for name in hindering.intersection(each.name for each in passes_inside(pipeline)):
         pipeline.remove(name)
     return dataclasses.replace(build, pipeline=pipeline)
@@ -69,6 +68,16 @@ def offer_kernels(build: Build, options: OptimizeOptions) -> Build:
     if build.everywhere is None or not (options.native_ops and len(devices) == 1 and devices[0].has_runtime):
         return build
     return dataclasses.replace(build, everywhere=build.everywhere.with_kernels(devices[0].runtime.native_formats()))
+
+
+@in_phase("fitting")
+def prepare_for_formats(build: Build, options: Options) -> Build:
+    """Run the passes that let the formats reach the model's nodes. What they change counts toward the budget."""
+    passes = dict.fromkeys(each for offered in build.formats_offered for each in offered.preparations(build.model))
+    if not passes:
+        return build
+    build = dataclasses.replace(build, verifier=verifier_of(build, options), must_measure=True)
+    return build.after(build.runner.run(list(passes), build.frontend.clone(build.model), after=build.pipeline))
 
 
 @in_phase("fitting")

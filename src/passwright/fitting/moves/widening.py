@@ -12,7 +12,7 @@ from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.measuring.attribution import Share
 from passwright.onnx.analysis.inference import facts_about
 from passwright.onnx.graph.operators import selected_inputs
-from passwright.onnx.precision.two_parts import can_be_split
+from passwright.onnx.precision.repairs.two_parts import can_be_split
 
 _MOST_WIDENINGS, _MOST_NARROWED_AGAIN = 8, 12
 """Each widening takes an attribution of a hundred runs, and each node that is narrowed again a measurement."""

@@ -37,8 +37,18 @@ _SIMPLIFIERS = (
     algebra.cast_to_known_dtype,
 )
 _MOST_ROUNDS = 8
-_LAYERS = ("norms", "reductions", "products", "convolutions", "resampling", "spectra", "recurrent", "fused")
-_BASICS = ("ranks", "arithmetic", "logic", "movement", "indexing", "scattering")
+_LAYERS = (
+    "norms",
+    "reductions",
+    "products",
+    "convolutions",
+    "resampling",
+    "spectra",
+    "recurrent",
+    "scattering",
+    "fused",
+)
+_BASICS = ("ranks", "arithmetic", "logic", "movement", "indexing")
 _TOPICS = (*_BASICS, *(f"layers.{name}" for name in _LAYERS), "control_flow", "spec_bodies")
 
 

@@ -26,7 +26,7 @@ class Limits(NamedTuple):
 class Format:
     """A narrower dtype in which the nodes of an ONNX model can compute. A subclass must set `name` and `narrow`.
 
-    A model is fitted in this order: `preparations`, the exact passes, `repairs`, lowerings, one run over the samples
+    A model is fitted in this order: `preparations`, `repairs`, lowerings, one run over the samples
     for `watch`, `scalings`, another run for `watch_scaled`, `calibrated`, `limits`, `adjustments` and `conversion`.
     """
 
@@ -90,7 +90,7 @@ class Format:
         return True
 
     def preparations(self, model: ir.Model) -> Sequence[Pass]:
-        """Exact passes that must run before all others, so that the format can reach the model's nodes."""
+        """Passes that must run first, so that the format can reach the model's nodes."""
         return ()
 
     def repairs(self) -> Sequence[Pass]:

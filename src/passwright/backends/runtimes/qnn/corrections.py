@@ -1,12 +1,11 @@
 """Rewrites that make up for what Qualcomm's kernels do against the ONNX standard."""
 
-from passwright.onnx.graph.operators import optional_input
 import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx import Builder, rule
 from passwright.onnx.analysis.facts import static
-from passwright.onnx.graph.operators import attribute
+from passwright.onnx.graph.operators import attribute, optional_input
 from passwright.onnx.lowering.indexing import from_the_front
 from passwright.onnx.lowering.layers.convolutions import conv_transpose_as_conv
 from passwright.onnx.rewriting.builder import Replacement

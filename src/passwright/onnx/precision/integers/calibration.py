@@ -61,9 +61,13 @@ class Calibration:
             return kind.covering(stated)
         possible = self._bounds[value] if stated is None else Interval(-_FED_FILL, math.inf)
         counted = self._counted.get(value, Interval())
-        return self._observed_grid(
-            value, Interval(max(possible.low, counted.low), min(possible.high, counted.high)), kind
-        )
+        possible = Interval(max(possible.low, counted.low), min(possible.high, counted.high))
+        grid = self._observed_grid(value, possible, kind)
+        if maker := made_by(value, *self._scheme.least_widths):
+            return grid._replace(
+                scale=max(grid.scale, self._scheme.least_widths[maker.op_type] / 2**kind.dtype.bitwidth)
+            )
+        return grid
 
     def shape_read_by(self, layer: Layer) -> tuple[int, ...]:
         """The shape of the layer's input on a sample."""

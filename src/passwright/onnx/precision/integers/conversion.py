@@ -11,11 +11,11 @@ import onnx_ir as ir
 from passwright.base.interval import Interval
 from passwright.onnx.graph.walk import is_standard, subgraphs, use_count
 from passwright.onnx.precision.integers.calibration import LARGEST_BIAS, Calibration
+from passwright.onnx.precision.integers.evening.packed_edges import PartGrids, edge_factors
 from passwright.onnx.precision.integers.folding import MADE_UP_FOR
 from passwright.onnx.precision.integers.grids import Grid, IntType
 from passwright.onnx.precision.integers.layers import Layer, layers_inside, layers_of
 from passwright.onnx.precision.integers.operands import Role, float_outputs, keeps_grid, roles
-from passwright.onnx.precision.integers.packed_edges import PartGrids, edge_factors
 from passwright.onnx.precision.integers.rounding import rounded, scales_for
 from passwright.onnx.precision.integers.widths import LayerBuilder, Widths
 from passwright.onnx.rewriting.conditions import inputs, only_reader

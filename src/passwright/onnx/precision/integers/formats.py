@@ -21,30 +21,35 @@ from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.quantisation import has_grids, quantised_node
 from passwright.onnx.graph.walk import is_standard, label, subgraphs
 from passwright.onnx.io.runtime_traits import loads_opset
-from passwright.onnx.precision.angles import TabulateAngles
 from passwright.onnx.precision.choices import IN_FLOATS, Choices
 from passwright.onnx.precision.floats import RoundingFormat
 from passwright.onnx.precision.formats import Format
 from passwright.onnx.precision.integers.calibration import Calibration, watch_for_calibration
 from passwright.onnx.precision.integers.conversion import Quantise
-from passwright.onnx.precision.integers.decades import ScaleLogs, SplitDecades, watch_logs, watch_sums_of_squares
-from passwright.onnx.precision.integers.equalising import EqualiseChannels, watch_channels
-from passwright.onnx.precision.integers.layers import Layer, layers_inside, layers_of, weight_position
-from passwright.onnx.precision.integers.observers import OpenScores
-from passwright.onnx.precision.integers.operands import Role, is_quantisable, roles
-from passwright.onnx.precision.integers.packed_edges import ScaleParts, watch_parts
-from passwright.onnx.precision.integers.preparing import (
+from passwright.onnx.precision.integers.evening.decades import (
+    ScaleLogs,
+    SplitDecades,
+    watch_logs,
+    watch_sums_of_squares,
+)
+from passwright.onnx.precision.integers.evening.equalising import EqualiseChannels, watch_channels
+from passwright.onnx.precision.integers.evening.packed_edges import ScaleParts, watch_parts
+from passwright.onnx.precision.integers.evening.preparing import (
     ScaleRows,
     SplitNormScales,
     TransposeWeights,
     is_uncentred_mean_square,
 )
-from passwright.onnx.precision.integers.streams import TameStreams, watch_streams
+from passwright.onnx.precision.integers.evening.streams import TameStreams, watch_streams
+from passwright.onnx.precision.integers.layers import Layer, layers_inside, layers_of, weight_position
+from passwright.onnx.precision.integers.observers import OpenScores
+from passwright.onnx.precision.integers.operands import Role, is_quantisable, roles
 from passwright.onnx.precision.integers.twins import between_dq_and_q
 from passwright.onnx.precision.integers.widths import Widths, types_by_width
 from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
 from passwright.onnx.precision.masks import SOFTMAXES, RepairMasks
 from passwright.onnx.precision.narrowing import HALF_FLOATS, Widen
+from passwright.onnx.precision.repairs.angles import TabulateAngles
 from passwright.passes.base import Pass
 from passwright.planning.chips import Chip
 from passwright.verification.fills import BEYOND_SCORES

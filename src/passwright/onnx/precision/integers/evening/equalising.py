@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passwright.onnx.graph.walk import use_count
-from passwright.onnx.precision.integers.absorbing import absorbers, multiply
+from passwright.onnx.precision.integers.evening.absorbing import absorbers, multiply
 from passwright.onnx.precision.integers.layers import Layer, OperandPlace, layers_of
 from passwright.onnx.precision.integers.observers import ChannelPeaks, Channels, ChannelSizes
 from passwright.onnx.rewriting.conditions import inputs

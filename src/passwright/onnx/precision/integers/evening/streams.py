@@ -9,7 +9,7 @@ import onnx_ir as ir
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.walk import is_standard, use_count
-from passwright.onnx.precision.integers.absorbing import absorbers, multiply
+from passwright.onnx.precision.integers.evening.absorbing import absorbers, multiply
 from passwright.onnx.precision.integers.observers import Channels, ChannelSizes
 from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.editor import Editor

@@ -13,7 +13,7 @@ from passwright.onnx.analysis.facts import Facts, is_static, static
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.operators import attribute, optional_input
 from passwright.onnx.graph.walk import is_standard
-from passwright.onnx.precision.two_parts import can_be_split
+from passwright.onnx.precision.repairs.two_parts import can_be_split
 from passwright.onnx.rewriting.conditions import inputs, only_reader
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass

@@ -7,7 +7,7 @@ from passwright.onnx.analysis.arguments import permutation
 from passwright.onnx.graph import weights
 from passwright.onnx.graph.operators import optional_input
 from passwright.onnx.graph.walk import is_standard
-from passwright.onnx.precision.integers.absorbing import NORMS
+from passwright.onnx.precision.integers.evening.absorbing import NORMS
 from passwright.onnx.precision.integers.layers import layers_of
 from passwright.onnx.rewriting.conditions import inputs, made_by
 from passwright.onnx.rewriting.editor import Editor

@@ -1,0 +1,1 @@
+"""Small rewrites that let a narrow format hold what a model computes."""
