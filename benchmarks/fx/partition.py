@@ -1,6 +1,6 @@
 """Planning and fusing PyTorch graphs: passwright, its drop-in partitioner and torch's, in one run.
 
-usage: python benchmarks/fx_partition.py [--sizes 1000 10000 100000] [--torch-up-to 3000] [--no-llama]
+usage: python benchmarks/fx/partition.py [--sizes 1000 10000 100000] [--torch-up-to 3000] [--no-llama]
 
 Times are CPU seconds. torch's time and memory grow faster than the square of the size, so it stops early.
 """

@@ -1,6 +1,6 @@
 """Plant one wrong rewrite among the correct ones in an exported model, and see what is blamed.
 
-usage: python benchmarks/fx_blame.py [--faults 100] [--layers 4] [--seed 0]
+usage: python benchmarks/fx/blame.py [--faults 100] [--layers 4] [--seed 0]
 
 Every fault that is planted counts. None is planted where it provably changes nothing, as in joining a value to itself.
 Verification gets no inputs beyond the program's own example.
