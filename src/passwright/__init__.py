@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from passwright.api.jobs import Compilation, Diagnosis, Optimized, compile, diagnose, optimize
     from passwright.api.models import fuse, load, load_plan, partition, save
     from passwright.api.outcome import Outcome
+    from passwright.api.project import BuiltTarget, build
     from passwright.api.runner import Runner
+    from passwright.api.shipping.assessing import Assessment
+    from passwright.api.shipping.packing import pack
     from passwright.api.splitting import split
     from passwright.api.verifying import verify
     from passwright.backends.base import Backend
@@ -45,6 +48,9 @@ else:
             "api.models": "fuse load load_plan partition save",
             "api.verifying": "verify",
             "api.runner": "Runner",
+            "api.project": "BuiltTarget build",
+            "api.shipping.assessing": "Assessment",
+            "api.shipping.packing": "pack",
             "api.splitting": "split",
             "backends.base": "Backend",
             "backends.device": "Device",
@@ -72,13 +78,13 @@ else:
     )
 
 __all__ = [
-    "Accuracy", "Backend", "BudgetError", "Compilation", "Context", "CoverageError", "Culprit", "Device", "Diagnosis",
-    "Fault", "Format", "InconclusiveError", "InputError", "Integers", "Limits", "MismatchError", "Observer", "Op",
-    "Optimized", "OrderError", "Outcome", "Partition", "Pass", "PassError", "PasswrightError", "Pipeline", "Plan",
-    "Ranges", "Repeat", "RepeatWhile", "Result", "Rule", "Runner", "Sequence", "Support", "Tolerance", "Unknown",
-    "UnstableError", "UntilStable", "Verdict", "Verification", "compile", "diagnose", "dtypes", "fuse", "load",
-    "load_plan", "make_pass", "modules", "names", "ops", "optimize", "partition", "predicate", "save", "split", "table",
-    "verify",
+    "Accuracy", "Assessment", "Backend", "BudgetError", "BuiltTarget", "Compilation", "Context", "CoverageError",
+    "Culprit", "Device", "Diagnosis", "Fault", "Format", "InconclusiveError", "InputError", "Integers", "Limits",
+    "MismatchError", "Observer", "Op", "Optimized", "OrderError", "Outcome", "Partition", "Pass", "PassError",
+    "PasswrightError", "Pipeline", "Plan", "Ranges", "Repeat", "RepeatWhile", "Result", "Rule", "Runner", "Sequence",
+    "Support", "Tolerance", "Unknown", "UnstableError", "UntilStable", "Verdict", "Verification", "build", "compile",
+    "diagnose", "dtypes", "fuse", "load", "load_plan", "make_pass", "modules", "names", "ops", "optimize", "pack",
+    "partition", "predicate", "save", "split", "table", "verify",
 ]  # fmt: skip
 
 # onnxruntime reads this when it is first imported, by us or by anyone else.

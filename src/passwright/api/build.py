@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import time
@@ -22,7 +23,7 @@ from passwright.base.files_in_use import inputs_protected, note_output
 from passwright.base.progress import Deadline, OutOfTime, report_progress
 from passwright.base.wording import as_names
 from passwright.frontend.interface import Frontend, frontend_of
-from passwright.measuring.accuracy import Accuracy
+from passwright.measuring.accuracy import Accuracy, BudgetError
 from passwright.passes.catalog import Catalog
 from passwright.passes.instrument import Step
 from passwright.passes.pipeline import Pipeline, Result, pipeline_from
@@ -30,6 +31,7 @@ from passwright.passes.runner import PassRunner
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
 from passwright.verification.inputs.feeds import GENERATED, Feeds, read_feeds
+from passwright.verification.inputs.padding import Padding
 from passwright.verification.rewrite_checks import RewriteChecks
 from passwright.verification.verdict import Culprit, Shortfall, ShortfallError, Verification
 from passwright.verification.verifier import Verifier
@@ -52,6 +54,10 @@ class Fit(NamedTuple):
     measured: Measurement
     candidate: Candidate | None = None
     """What the search chose, if there was one."""
+    miss: BudgetError | None = None
+    """What to raise if it is over the budget."""
+    rounds: bool = True
+    """False if only integers were narrowed, which is exact within the ranges."""
 
 
 class Precedent(NamedTuple):
@@ -92,6 +98,8 @@ class Build:
     """When the work on this graph should be done, by `time.monotonic`."""
     scripts: Sequence[Script] = ()
     """The sequences that were derived from the samples before the cache was made static."""
+    padding: Padding | None = None
+    """How a shorter input is brought to the graph's fixed length, if that was seen to change nothing."""
     trace: Sequence[Step] = ()
     notes: Sequence[str] = ()
 
@@ -169,30 +177,44 @@ def run_job(
     phases: Iterable[Callable[[Build, _O], Build]],
     finishing: Iterable[Callable[[list[Build], _O], list[Build]]],
     options: _O,
+    graphs: Sequence[Graph],
+    after_miss: Callable[[list[Build], _O], object] = lambda builds, options: None,
 ) -> list[Build]:
-    """Run the `phases` on each of the job's graphs in turn, and then the `finishing` ones on all of them together."""
+    """Run the `phases` on each of the graphs in turn, and then the `finishing` ones on all of them together.
+
+    If one is over the budget, `after_miss` gets the work so far.
+    """
     builds: list[Build] = []
     with inputs_protected():
-        for what, path in options.files_written().items():
+        for what, path in options.files_written(graphs).items():
             # The model's own file may be replaced, once the result has passed.
             note_output(path, what, may_be_read=what == "the model" and is_same_file(options.model, path))
-        end, graphs, build = time.monotonic() + (options.time_limit or _USUAL_SECONDS), options.graphs(), None
+        end, build = time.monotonic() + (options.time_limit or _USUAL_SECONDS), None
         try:
             with _within(options.time_limit):
                 for graph in graphs:
-                    # The first graph is searched and the others follow it, so it gets twice the time of each of those.
-                    share = 1 / (len(graphs) - len(builds)) if builds else 2 / (len(graphs) + 1)
-                    ends_by = end - (1 - share) * (end - time.monotonic())
-                    build = _load(options, graph, builds[0] if builds else None, ends_by)
+                    lead = None if graph.is_apart else next((b for b in builds if not b.graph.is_apart), None)
+                    # A graph that is searched gets twice the time of each of those that follow it.
+                    left = len(graphs) - len(builds)
+                    share = 1 / left if lead else 2 / (left + 1)
+                    own = options.for_graph(graph)
+                    build = _load(own, graph, lead, end - (1 - share) * (end - time.monotonic()))
                     for phase in phases:
-                        build = phase(build, options)
+                        build = phase(build, own)
                     builds.append(build)
                 for finish in finishing:
                     builds = finish(builds, options)
         except MISSES as error:
             error.outcome = (Outcome() if build is None else build.outcome()).missed(error)
+            if isinstance(error, BudgetError) and build is not None:
+                after_miss([*builds, build], options)
             raise
     return builds
+
+
+def main_of(builds: Sequence[Build]) -> Build:
+    """The one that is written under the output's own name."""
+    return next(build for build in builds if not build.graph.name)
 
 
 @contextlib.contextmanager
@@ -211,6 +233,7 @@ def _load(options: Options, graph: Graph, first: Build | None, ends_by: float) -
     catalog = Catalog(frontend.name, options.plugins)
     devices = [] if options.backend is None else devices_from(options.backend)
     precision = options.precision or options.default_precision
+    _refuse_two_chips(devices)
     if precision == "float32":
         devices = [Device(each, formats=[]) for each in devices]
     everywhere = None if precision in ("auto", "float32") else _format(precision, frontend)
@@ -240,6 +263,17 @@ def _load(options: Options, graph: Graph, first: Build | None, ends_by: float) -
         ends_by=ends_by,
         notes=[] if options.freeze_inputs else frontend.advice(model),
     )
+
+
+def _refuse_two_chips(devices: Sequence[Device]) -> None:
+    """Several backends share the work on one device, and none has two chips of a vendor."""
+    chips = [(each.toolchain, each.chip.name) for each in devices if each.toolchain and each.chip.name]
+    for (first, one), (second, other) in itertools.combinations(chips, 2):
+        if type(first) is type(second) and one != other:
+            raise InputError(
+                f"one model can't be built for both the {one} and the {other}; "
+                "give each a target in passwright.toml, and run `passwright build`"
+            )
 
 
 def _format(precision: Format | str, frontend: Frontend) -> Format:

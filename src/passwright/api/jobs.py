@@ -1,15 +1,19 @@
 """`optimize`, `compile` and `diagnose`. Each is a list of phases."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from passwright.api import exporting
-from passwright.api.build import Build, run_job
-from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions
+from passwright.api import exporting, sourcing
+from passwright.api.build import Build, main_of, run_job
+from passwright.api.conditions import conditions_of
+from passwright.api.options import PREFILL, CompileOptions, DiagnoseOptions, OptimizeOptions
 from passwright.api.outcome import Outcome
-from passwright.api.phases import decoders, delivering, editing, exact, inexact, recipes
+from passwright.api.phases import decoders, delivering, editing, exact, inexact, recipes, sizes
+from passwright.api.shipping.built import Built, open_built
+from passwright.backends.targets import devices_from
 from passwright.base.declarations import takes
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
@@ -24,6 +28,9 @@ OPTIMIZE = (
     editing.aim_at_devices,
     editing.leave_out_skipped,
     editing.mend_export,
+    editing.cut_out,
+    sizes.fit_samples,
+    editing.samples_as_pixels,
     editing.edit,
     editing.freeze_weights,
     editing.store_weights,
@@ -39,6 +46,7 @@ OPTIMIZE = (
     exact.verify_as_written,
     inexact.prepare_for_formats,
     inexact.fit,
+    inexact.hold_to_budget,
     inexact.approximate,
     inexact.confirm_quantised,
     delivering.state_ranges,
@@ -49,11 +57,14 @@ COMPILE = (
     editing.aim_at_devices,
     editing.leave_out_skipped,
     editing.mend_export,
+    editing.cut_out,
+    sizes.fit_samples,
+    editing.samples_as_pixels,
     editing.edit,
     editing.freeze_weights,
     editing.store_weights,
     decoders.make_cache_static,
-    editing.fix_sample_shapes,
+    sizes.fix_sample_shapes,
     recipes.open_recipe,
     inexact.choose_aim,
     inexact.make_way_for_formats,
@@ -67,6 +78,7 @@ COMPILE = (
     delivering.set_tail_aside,
     inexact.prepare_for_formats,
     inexact.fit,
+    inexact.hold_to_budget,
     inexact.approximate,
     inexact.confirm_quantised,
     delivering.place,
@@ -77,10 +89,13 @@ COMPILE = (
 DIAGNOSE = (
     editing.leave_out_skipped,
     editing.mend_export,
+    editing.cut_out,
+    sizes.fit_samples,
+    editing.samples_as_pixels,
     editing.edit,
     editing.freeze_weights,
     decoders.make_cache_static,
-    editing.fix_sample_shapes,
+    sizes.fix_sample_shapes,
     inexact.make_way_for_formats,
     editing.settle_opset,
     exact.run_original,
@@ -88,7 +103,7 @@ DIAGNOSE = (
     exact.verify,
     inexact.prepare_for_formats,
 )
-DELIVER = (delivering.write, recipes.save_recipe)
+DELIVER = (delivering.describe, delivering.write, recipes.save_recipe)
 """These take all graphs of a job together."""
 
 
@@ -104,6 +119,8 @@ class Optimized(Result):
     """The error of the inexact changes against their budget, if any were made and measured."""
     prefill: Self | None = None
     """With `prefill`, the same for the graph that takes several tokens a call."""
+    others: Mapping[str, Self] = field(default_factory=dict)
+    """The same for each further graph, by the word in its file's name: "prefill", "encoder", or a size like "L16"."""
     outcome: Outcome = field(kw_only=True)
     """The verdict, with what it holds for."""
 
@@ -137,8 +154,9 @@ def optimize(options: OptimizeOptions) -> Optimized:
     default, and "auto" if `max_error` is given. Edits come first, so `inputs` and `shapes` describe the edited model.
     Raises a `MismatchError` if the results change, or miss the budget.
     """
-    options = recipes.following_recipe(options)
-    return _result(Optimized, run_job(OPTIMIZE, DELIVER, options), options)
+    options, source = sourcing.with_sources(recipes.following_recipe(options))
+    builds = run_job(OPTIMIZE, DELIVER, options, sourcing.graphs_of(options, source), recipes.save_recipe)
+    return _result(Optimized, builds, options, source.notes)
 
 
 @takes(CompileOptions)
@@ -148,13 +166,14 @@ def compile(options: CompileOptions) -> Compilation:
     The `precision` is "auto" by default. A PyTorch model is first exported to ONNX if the `output` is an ONNX file or,
     with no output, if the backend is an NPU. Raises a `MismatchError` if the results change, or miss the budget.
     """
-    notes = []
+    options, source = sourcing.with_sources(recipes.following_recipe(options))
+    notes = list(source.notes)
     if exporting.goes_through_onnx(options):
         options, note = exporting.exported(options)
         notes.append(note)
-    options = recipes.following_recipe(options)
-    *others, main = run_job(COMPILE, (delivering.precompile, *DELIVER), options)
-    return _result(Compilation, [*others, main.noting(*notes)], options)
+    graphs = sourcing.graphs_of(options, source)
+    builds = run_job(COMPILE, (delivering.precompile, *DELIVER), options, graphs, recipes.save_recipe)
+    return _result(Compilation, builds, options, notes)
 
 
 @takes(DiagnoseOptions)
@@ -162,17 +181,32 @@ def diagnose(options: DiagnoseOptions) -> Diagnosis:
     """Run an ONNX model on a backend, in the formats that it needs but without repairs, and say where it goes wrong.
 
     Without a backend, all that can be is computed in float16. The edits and the exact passes run first, as many
-    compilers fail without them.
+    compilers fail without them. A model that was built already is run as it is, by default on its own backend.
     """
+    options, source = sourcing.with_sources(options)
+    source.require_one_graph()
     if frontend_of(options.model).name != "onnx":
         raise InputError("diagnose is for ONNX models only")
-    (build,) = run_job(DIAGNOSE, (), options)
+    built = open_built(options.model)
+    if built.description is not None or built.is_precompiled:
+        options = dataclasses.replace(options, backend=options.backend or built.backends(), passes=[])
+    if built.is_precompiled:
+        return _diagnosis_of_compiled(built, options)
+    (build,) = run_job(DIAGNOSE, (), options, options.graphs())
     found, accuracy = inexact.diagnosis_of(build, options)
     causes = () if accuracy.is_within_budget else found.nodes[:1]
     outcome = dataclasses.replace(
         build.outcome(), accuracy=accuracy, causes=causes, remedies=[_advice_on(found)], notes=found.notes
     )
     return Diagnosis(**vars(found), outcome=outcome)
+
+
+def _diagnosis_of_compiled(built: Built, options: DiagnoseOptions) -> Diagnosis:
+    """Compiled code shows no inner values, so there is only its placement to tell."""
+    (device, *_), note = devices_from(options.backend), "compiled code has no nodes to rank; verify measures its error"
+    conditions = conditions_of([device], frontend_of(built.model).harness(built.model).inputs, None)
+    outcome = Outcome(is_checked=False, conditions=conditions, plan=built.plan_on(device), notes=[note])
+    return Diagnosis(device.name, math.nan, [], [], [], [], [note], outcome=outcome)
 
 
 def _advice_on(found: ErrorRanking) -> str:
@@ -186,9 +220,11 @@ def _advice_on(found: ErrorRanking) -> str:
 _R = TypeVar("_R", bound=Optimized)
 
 
-def _result(kind: type[_R], builds: Sequence[Build], options: OptimizeOptions) -> _R:
-    """The result for the last of the builds. One before it is its prefill graph."""
-    *others, build = builds
+def _result(kind: type[_R], builds: Sequence[Build], options: OptimizeOptions, notes: Sequence[str] = ()) -> _R:
+    """The result for the main one of the builds, or for the only one."""
+    build = builds[0] if len(builds) == 1 else main_of(builds)
+    others = {each.graph.name: _result(kind, [each], options) for each in builds if each is not build}
+    build = build.noting(*notes)
     planned: dict[str, Any] = {} if build.plan is None else {"plan": build.plan}
     return kind(
         model=build.frontend.close(build.model, options.model, in_place=build.graph.in_place),
@@ -198,7 +234,8 @@ def _result(kind: type[_R], builds: Sequence[Build], options: OptimizeOptions) -
         verification=build.verification,
         skipped=build.left_out,
         accuracy=build.fit.accuracy if build.fit else None,
-        prefill=_result(kind, others, options) if others else None,
+        prefill=others.get(PREFILL),
+        others=others,
         outcome=build.outcome(),
         **planned,
     )

@@ -17,6 +17,7 @@ from passwright.planning.plan import Plan, plan_from
 from passwright.planning.plan_files import read_plan
 from passwright.planning.planner import make_plan, with_inner_plans
 from passwright.planning.view import GraphView
+from passwright.sources.hub import model_file
 
 
 def load(path: StrPath, *, trust: bool = False) -> Any:
@@ -24,7 +25,7 @@ def load(path: StrPath, *, trust: bool = False) -> Any:
 
     A `.pt2` file that would run code of its own is refused, unless you `trust` it.
     """
-    frontend = frontend_of(path)
+    frontend = frontend_of(path := model_file(path))
     return frontend.close(frontend.open(path, private=True, trust=trust), path)
 
 
@@ -42,7 +43,7 @@ def partition(options: PartitionOptions) -> Plan:
     the backends are timed, on `inputs` or on generated ones. A dict of backends gives each a name.
     """
     target, frontend = options.target(devices_from(options.backend)), frontend_of(options.model)
-    view = frontend.view(frontend.open(options.model, private=False, trust=options.trust))
+    view = frontend.view(frontend.open(model_file(options.model), private=False, trust=options.trust))
     plan = make_plan(view, priced(target, view, options.inputs), require_all=options.require_all)
     return with_inner_plans(plan, target)
 

@@ -5,11 +5,16 @@ Each option is declared here, once. The functions' signatures, their docstrings 
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+import numpy as np
 
 from passwright.base.declarations import option
 from passwright.base.errors import InputError
@@ -29,29 +34,44 @@ _BACKEND = "A runtime, a table, TABLE@RUNTIME or a support rule; or several, in 
 _LARGEST_CACHE = 2**17
 
 
-def prefill_path(model: StrPath) -> Path:
-    """Where the prefill graph of a model with a static cache lies."""
-    return Path(model).with_suffix(f".prefill{Path(model).suffix}")
+_SETTINGS = """ranges state outputs keep_inputs set_inputs dynamic_shapes fix_shapes dims freeze_inputs channels_last
+    camera pixel_scale pixel_mean pixel_std pixel_order non_empty rename static_cache""".split()  # noqa: SIM905
+"""The options that say which inputs and outputs a built model has. Recipes and built models store them."""
+PREFILL = "prefill"
+
+
+def path_beside(model: StrPath, graph: str) -> Path:
+    """Where the graph of this name lies, if the job's main graph is at `model`."""
+    return Path(model).with_suffix(f".{graph}{Path(model).suffix}") if graph else Path(model)
 
 
 class Graph(NamedTuple):
     """One of the graphs that a job makes of its model."""
 
+    name: str = ""
+    """Empty for the main one. Any other has this in the name of its file."""
     output: StrPath | None = None
-    is_prefill: bool = False
-    """Whether it is the one for several tokens a call, beside a decoder's graph for one token."""
+    own_options: Mapping[str, Any] = {}
+    """Those that it has in place of the job's."""
+    is_alone: bool = True
+    is_apart: bool = False
+    """Whether it is made of another model, such as the encoder, and so shares no choices with the others."""
     prefill_tokens: int | None = None
-    """How many tokens that one takes, if there is one."""
+    """How many tokens the job's prefill graph takes, if there is one."""
+    sizes: Mapping[str, Mapping[str, int]] = {}
+    """If the job makes a graph for each of several sizes, the dimensions of each, by its name."""
     in_place: bool = False
     """Whether the user's own model is to become this one."""
 
 
 @dataclass(frozen=True)
 class _Subject:
-    model: Any = option(MISSING, None, "A path, a ModelProto, an ir.Model, or a torch program.")
+    model: Any = option(MISSING, None, "A path, hf:OWNER/NAME, a ModelProto, an ir.Model, or a torch program.")
     backend: object = option(None, "--backend -b B", _BACKEND)
     _: KW_ONLY
-    inputs: object = option(None, "--inputs PATH", "Real inputs to run the model on: one sample, several, or a folder.")
+    inputs: object = option(
+        None, "--inputs PATH", "Real inputs: arrays, lines of text, pictures or sound, or a folder."
+    )
     trust: bool = option(False, "--trust", "Let a .pt2 file run the code that it holds or names.")
 
 
@@ -85,6 +105,11 @@ class PartitionOptions(Demands, _Subject):
 class Options(_Subject):
     """The options of all three jobs. The edits, from `custom_ops` to `static_cache`, are made in that order."""
 
+    preprocess: str | Callable[[Any], Any] | None = option(
+        None,
+        "--preprocess FILE.py:FUNCTION",
+        "Makes the arrays of one sample from a line of text or a file's path, in place of the model's own processor.",
+    )
     passes: str | Pass | Iterable[object] = option("default", "--passes TEXT", "The pipeline of exact passes.")
     skip: str | Iterable[str] = option((), "--skip NAMES", "Leave out these passes, rules or lowerings.")
     plugins: Iterable[object] = option((), "--plugin FILE.py", "Run these files; their rules and passes become names.")
@@ -124,9 +149,24 @@ class Options(_Subject):
     fix_shapes: Mapping[str, Sequence[int]] | None = option(
         None, "--fix-shape NAME=1,3,224,224", "Give inputs fixed shapes."
     )
-    dims: Mapping[str, int] | None = option(None, "--dim NAME=SIZE", "Fix named dimensions everywhere.")
+    dims: Mapping[str, int | Sequence[int]] | None = option(
+        None,
+        "--dim NAME=SIZE",
+        "Fix named dimensions everywhere. With several sizes, as in L=16,64, there is a graph for each.",
+    )
     freeze_inputs: bool = option(False, "--freeze-inputs", "Make the inputs that have defaults constants.")
     channels_last: Sequence[str] = option((), "--channels-last NAME", "Take or give these images as NHWC.")
+    camera: Literal["rgb", "bgr"] | None = option(
+        None, "--camera rgb|bgr", "Take pictures as uint8 pixels in NHWC, with the channels in this order."
+    )
+    pixel_scale: float | None = option(
+        None, "--pixel-scale X", "The model expects (pixel * scale - mean) / std. By default, as its processor says."
+    )
+    pixel_mean: Sequence[float] | None = option(None, "--pixel-mean X,Y,Z", "That mean, for each channel.")
+    pixel_std: Sequence[float] | None = option(None, "--pixel-std X,Y,Z", "That deviation, for each channel.")
+    pixel_order: Literal["rgb", "bgr"] | None = option(
+        None, "--pixel-order rgb|bgr", "The order in which the model expects the channels; 'rgb' by default."
+    )
     non_empty: bool = option(False, "--non-empty", "Promise that no batch or sequence is empty, which fusions need.")
     rename: Mapping[str, str] | None = option(None, "--rename OLD=NEW", "Rename inputs or outputs.")
     opset: int | None = option(None, "--opset N", "Convert the model to this opset, newer or older.")
@@ -164,11 +204,42 @@ class Options(_Subject):
             raise InputError(f"a static cache holds from 2 to {_LARGEST_CACHE:,} tokens, not {self.static_cache}")
         if self.time_limit is not None and not self.time_limit > 0:
             raise InputError(f"the time limit must be a positive number of seconds, not {self.time_limit}")
+        if self.camera not in (None, "rgb", "bgr") or self.pixel_order not in (None, "rgb", "bgr"):
+            raise InputError("the order of a picture's channels is 'rgb' or 'bgr'")
+        if self.camera is None and any((self.pixel_scale, self.pixel_mean, self.pixel_std, self.pixel_order)):
+            raise InputError("a pixel's figures are for camera input; give --camera too")
         if self.strict and not self.verify:
             raise InputError("strict needs verification, which is turned off")
         if self.reproducer is not None and self.verify:
             check_folder(self.reproducer)
         budget_from(self.metric, self.max_error)
+
+    def settings(self) -> dict[str, Any]:
+        """The edits, the ranges and the state that were asked for, as JSON would give them back."""
+        given = {name: value for name in _SETTINGS if (value := getattr(self, name))}
+        if self.dims:  # a size and a list of that one size mean the same
+            given["dims"] = {name: [each[name] for each in self.sizes()] for name in self.dims}
+        return dict(json.loads(json.dumps(given, default=_as_builtin)))
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """The options with stored settings. The user's own ranges and state outrank those."""
+        stored = {name: value for name, value in settings.items() if name in _SETTINGS}
+        stored["ranges"] = {**stored.get("ranges", {}), **(self.ranges or {})}
+        stored["state"] = self.state or stored.get("state")
+        return dataclasses.replace(self, **stored)
+
+    def for_graph(self, graph: Graph) -> Self:
+        return dataclasses.replace(self, **graph.own_options) if graph.own_options else self
+
+    def sizes(self) -> list[dict[str, int]]:
+        """The fixed dimensions of each graph, the largest first. The nth sizes of several dimensions go together."""
+        lists = {name: [each] if np.isscalar(each) else list(each) for name, each in (self.dims or {}).items()}  # type: ignore[arg-type]
+        count = max(map(len, lists.values()), default=1)
+        for name, sizes in lists.items():
+            if len(sizes) not in (1, count):
+                raise InputError(f"'{name}' has {len(sizes)} sizes and another dimension {count}; give as many of each")
+        rows: set[tuple[Any, ...]] = {tuple(each[at % len(each)] for each in lists.values()) for at in range(count)}
+        return [dict(zip(lists, row)) for row in sorted(rows, reverse=True)]
 
     @property
     def budget(self) -> Budget:
@@ -176,9 +247,11 @@ class Options(_Subject):
 
     def graphs(self) -> list[Graph]:
         """Those that the job builds, in that order."""
+        if len(self.sizes()) > 1:
+            raise InputError("give each dimension one size here; only optimize and compile make several graphs")
         return [Graph()]
 
-    def files_written(self) -> dict[str, StrPath]:
+    def files_written(self, graphs: Sequence[Graph]) -> dict[str, StrPath]:
         """The paths that the job writes, by what each is for."""
         return {"the reproducer": self.reproducer} if self.reproducer and self.verify else {}
 
@@ -199,6 +272,18 @@ class DiagnoseOptions(Options):
     @property
     def default_precision(self) -> str:
         return "float16" if self.backend is None else "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(Options):
+    labels: StrPath | Sequence[Any] | None = option(
+        None, "--labels FILE", "The right answer for each sample, a line each. Folders by class give them too."
+    )
+    score: str | Callable[[dict[str, Any], Any], float] | None = option(
+        None,
+        "--score FILE.py:FUNCTION",
+        "In place of the accuracy, a function of one sample's outputs and its label, whose mean is given.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,27 +318,41 @@ class OptimizeOptions(Options):
             raise InputError("approximations are made only toward a backend; name one")
 
     def graphs(self) -> list[Graph]:
-        """A prefill graph is built first, as it sees more tokens."""
-        main = Graph(self.output, prefill_tokens=self.prefill, in_place=self.in_place)
-        return [Graph(self.output and prefill_path(self.output), True, self.prefill), main] if self.prefill else [main]
+        """The one that sees the most tokens is built first: the prefill graph, or that of the largest size."""
+        main, sizes = Graph("", self.output, prefill_tokens=self.prefill, in_place=self.in_place), self.sizes()
+        if self.prefill:
+            return [self.beside(main, PREFILL), main._replace(is_alone=False)]
+        if len(sizes) == 1:
+            return [main]
+        varying = [dim for dim in sizes[0] if len({each[dim] for each in sizes}) > 1]
+        names = ["_".join(re.sub(r"\W", "", dim) + str(each[dim]) for dim in varying) for each in sizes[1:]]
+        main = main._replace(is_alone=False, sizes=dict(zip(["", *names], sizes)))
+        graphs = [main, *(self.beside(main, name) for name in names)]
+        return [graph._replace(own_options={"dims": main.sizes[graph.name]}) for graph in graphs]
 
-    def files_written(self) -> dict[str, StrPath]:
-        paths = {"the prefill graph" if graph.is_prefill else "the model": graph.output for graph in self.graphs()}
+    def beside(self, main: Graph, name: str) -> Graph:
+        """A further graph, which is written beside the main one and shares its file of weights."""
+        if self.output is None:
+            return main._replace(name=name, is_alone=False, in_place=False)
+        check_writable(path := path_beside(self.output, name))
+        if is_same_file(self.model, self.output) or is_same_file(self.model, path):
+            raise InputError(f"{self.model} would be overwritten, and two graphs can't be; choose another output")
+        if self.external_data is False or Path(self.output).suffix.lower() == ".onnxtxt":
+            raise InputError("the two graphs share a file of weights, so they can't be text or hold their own")
+        return main._replace(name=name, output=path, is_alone=False, in_place=False)
+
+    def files_written(self, graphs: Sequence[Graph]) -> dict[str, StrPath]:
+        paths = {f"the {graph.name} graph" if graph.name else "the model": graph.output for graph in graphs}
         paths["the recipe"] = self.save_recipe
-        return super().files_written() | {what: path for what, path in paths.items() if path}
+        return super().files_written(graphs) | {what: path for what, path in paths.items() if path}
 
     def _check_prefill(self, tokens: int) -> None:
         if self.static_cache is None:
             raise InputError("a prefill graph needs a static cache; give --static-cache too")
         if not 1 <= tokens < self.static_cache:
             raise InputError(f"a prefill graph takes from 1 to {self.static_cache - 1} tokens here, not {tokens}")
-        if self.output is None:
-            return
-        check_writable(second := prefill_path(self.output))
-        if is_same_file(self.model, self.output) or is_same_file(self.model, second):
-            raise InputError(f"{self.model} would be overwritten, and two graphs can't be; choose another output")
-        if self.external_data is False or Path(self.output).suffix.lower() == ".onnxtxt":
-            raise InputError("the two graphs share a file of weights, so they can't be text or hold their own")
+        if len(self.sizes()) > 1:
+            raise InputError("a prefill graph can't go with several sizes; give each dimension one")
 
     @property
     def default_precision(self) -> str:
@@ -276,8 +375,6 @@ class CompileOptions(Demands, OptimizeOptions):
         super().__post_init__()
         if self.ir_version is not None and self.ir_version < 8:
             raise InputError("a fused model holds functions, which need IR version 8")
-        if self.precompiled and self.prefill and self.output is None:
-            raise InputError("two precompiled graphs share a file of compiled code, so they need an output")
 
     @property
     def plan_aim(self) -> str | None:
@@ -286,3 +383,9 @@ class CompileOptions(Demands, OptimizeOptions):
     @property
     def default_precision(self) -> str:
         return "auto"
+
+
+def _as_builtin(value: Any) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else list(value)

@@ -225,6 +225,8 @@ class Outcome(Displayable):
             yield "measured", measurement_in_words(accuracy)
         if accuracy is not None and accuracy.next_error and self.is_accepted:
             yield "next input", bound_in_words(accuracy)
+        if accuracy is not None and accuracy.task is not None:
+            yield accuracy.task.name, str(accuracy.task)
         if accuracy is not None and accuracy.cases_run:
             yield "cases", ", ".join(f"{count:,} on the {source}" for source, count in accuracy.cases_run.items())
         if accuracy is not None and accuracy.cost is not None:

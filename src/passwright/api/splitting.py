@@ -9,6 +9,7 @@ from passwright.api.verifying import verify
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath, atomic_folder, check_folder
 from passwright.frontend.interface import frontend_of
+from passwright.sources.hub import model_file
 from passwright.stages.manifest import FILE_NAME
 from passwright.stages.splitting import parse_size, write_stages
 from passwright.verification.verdict import Verification, refuse_unless_acceptable
@@ -52,6 +53,7 @@ def split_and_verify(
     timer = functools.partial(node_seconds, inputs=inputs) if balance == "time" else None
     limit = parse_size(max_size) if isinstance(max_size, str) else max_size
     check_folder(folder)
+    model = model_file(model)
     if (frontend := frontend_of(model)).name != "onnx":
         raise InputError("only ONNX models can be split")
     verdict = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from passwright.backends.piece import Piece
-from passwright.backends.toolchains.interface import Toolchain
+from passwright.backends.toolchains.interface import Loader, Toolchain
 from passwright.passes.rules import Rule
 from passwright.planning.support import Support, Verdict
 from passwright.planning.view import GraphView, Op
@@ -71,6 +71,10 @@ class Backend(Support):
     def native_fusions(self) -> Mapping[str, Sequence[Rule]]:
         """ONNX rules that may make the backend's own ops, by kind. `native_ops` uses the kinds that are faster."""
         return {}
+
+    def loader(self) -> Loader | None:
+        """What `pack` needs to run a model on the real device. None if it has no such script."""
+        return None if self.toolchain is None else self.toolchain.loader(self.chip)
 
     def for_model(self, view: GraphView) -> Support:
         """The backend, limited to what can be handed to it and to what its `refusals` leave."""

@@ -9,7 +9,6 @@ from passwright.backends import trials
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece, on_disk
 from passwright.backends.toolchains.interface import Artifact
-from passwright.onnx.graph.names import names_of
 from passwright.verification.executable import Executable, Values
 
 
@@ -32,8 +31,7 @@ class _InChild(Executable):
 @contextlib.contextmanager
 def in_child(runtime: Backend, model: Any, file: Path | None = None, *, is_whole: bool = False) -> Iterator[Loaded]:
     """Load a model for a block, from its `file` if it has one. With `is_whole`, the toolchain places the nodes."""
-    edges = names_of(model.graph.inputs), names_of(model.graph.outputs)
-    with contextlib.nullcontext(Piece(file.absolute(), *edges)) if file else on_disk(model) as piece:
+    with on_disk(model, file=file) as piece:
         artifact = runtime.call_in_child(trials.load_whole if is_whole else trials.load, piece)
     try:
         yield Loaded(_InChild(runtime, piece), artifact)

@@ -26,11 +26,15 @@ class Piece:
 
 
 @contextlib.contextmanager
-def on_disk(model: Any, threads: int | None = None) -> Iterator[Piece]:
-    """An ONNX model as a piece, whose file lasts for the block."""
+def on_disk(model: Any, threads: int | None = None, file: Path | None = None) -> Iterator[Piece]:
+    """An ONNX model as a piece. Unless it has a `file` already, it gets one that lasts for the block."""
     from passwright.onnx.graph.names import names_of
     from passwright.onnx.io.writer import write
 
+    edges = names_of(model.graph.inputs), names_of(model.graph.outputs)
+    if file is not None:
+        yield Piece(file.absolute(), *edges, threads)
+        return
     with tempfile.TemporaryDirectory(prefix="passwright-", ignore_cleanup_errors=True) as folder:
         write(model, path := Path(folder, "piece.onnx"))
-        yield Piece(path, names_of(model.graph.inputs), names_of(model.graph.outputs), threads)
+        yield Piece(path, *edges, threads)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import secrets
 import shutil
@@ -38,6 +39,11 @@ def read_text(path: StrPath) -> str:
         return Path(path).read_text(encoding="utf-8-sig")
 
 
+def read_lines(path: StrPath) -> list[str]:
+    """The lines of a text that are not blank, without the space around them."""
+    return list(filter(None, map(str.strip, read_text(path).split("\n"))))
+
+
 @contextlib.contextmanager
 def _reading(path: StrPath) -> Iterator[None]:
     note_input(path)
@@ -47,6 +53,18 @@ def _reading(path: StrPath) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def contents_digest(paths: Iterable[Path]) -> str:
+    """The SHA-256 of the files, one after another."""
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+    return digest.hexdigest()
 
 
 def is_same_file(first: object, second: StrPath) -> bool:
@@ -154,6 +172,8 @@ def atomic_folder(path: StrPath) -> Iterator[Path]:
         with writing_to(path):
             scratch.mkdir()
             yield scratch
+            if Path(path).is_dir():
+                Path(path).rmdir()  # Windows renames nothing onto a folder, even an empty one
             scratch.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

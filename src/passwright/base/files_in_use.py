@@ -22,9 +22,12 @@ class _Files(NamedTuple):
 _files: ContextVar[_Files | None] = ContextVar("files in use", default=None)
 
 
-def inputs_protected() -> contextlib.AbstractContextManager[None]:
-    """Open a block in which `note_input` and `note_output` refuse a file that the other has seen. Blocks may nest."""
-    return holding(_files, _files.get() or _Files(set(), set(), {}))
+def inputs_protected(*, anew: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Open a block in which `note_input` and `note_output` refuse a file that the other has seen.
+
+    Blocks may nest. An inner one knows what the outer has seen, unless it starts `anew`.
+    """
+    return holding(_files, (None if anew else _files.get()) or _Files(set(), set(), {}))
 
 
 def note_input(path: str | os.PathLike[str]) -> None:

@@ -17,6 +17,8 @@ from passwright.cli.startup import import_onnx_ir_without_sympy, prepare_process
 # Each command's module is imported only when it is called, as start-up time counts.
 _COMMANDS = {
     "compile": "optimizing",
+    "build": "shipping",
+    "pack": "shipping",
     "optimize": "optimizing",
     "partition": "partitioning",
     "diagnose": "diagnosing",

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import click
@@ -46,11 +47,26 @@ def _pairs(_: click.Context, parameter: click.Parameter, given: tuple[str, ...])
     return dict(pairs)
 
 
-def _sizes(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
-    pairs = _pairs(context, parameter, tuple(names_in(context, parameter, given)))
-    if not all(map(_NUMBER.fullmatch, pairs.values())):
-        raise click.BadParameter("write NAME=SIZE, with a whole number")
-    return {name: int(size) for name, size in pairs.items()}
+def _sizes(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, list[int]]:
+    entries = (entry for each in given for entry in re.split(r",(?=[^,]*=)", each))
+    pairs = {name: re.findall(r"[^\s,]+", text) for name, text in _pairs(context, parameter, tuple(entries)).items()}
+    if not all(sizes and all(map(_NUMBER.fullmatch, sizes)) for sizes in pairs.values()):
+        raise click.BadParameter("write NAME=SIZE, with a whole number, or NAME=16,64")
+    return {name: list(map(int, sizes)) for name, sizes in pairs.items()}
+
+
+def _fraction(_: click.Context, __: click.Parameter, given: str | None) -> float | None:
+    try:
+        return None if given is None else float(Fraction(given))
+    except (ValueError, ZeroDivisionError):
+        raise click.BadParameter("write a number, or a fraction such as 1/255") from None
+
+
+def _numbers(_: click.Context, __: click.Parameter, given: str | None) -> list[float] | None:
+    try:
+        return None if given is None else list(map(float, re.split(r"\s*[,\s]\s*", given.strip(" []()"))))
+    except ValueError:
+        raise click.BadParameter("write numbers, as in 0.485,0.456,0.406") from None
 
 
 def _ranges(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, list[float]]:
@@ -116,6 +132,8 @@ _SINGLE: dict[str, dict[str, Any]] = {
     "N": {"type": int},
     "SECONDS": {"type": float},
     "TEXT": {"callback": _text_or_file},
+    "X": {"callback": _fraction},
+    "X,Y,Z": {"callback": _numbers},
 }
 """The same for a flag that is given once. Any other placeholder stands for plain text."""
 

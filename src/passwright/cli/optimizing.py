@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import passwright
-from passwright.api.options import CompileOptions, OptimizeOptions, prefill_path
+from passwright.api.options import CompileOptions, OptimizeOptions, path_beside
 from passwright.api.outcome import MISSES, outcome_of
 from passwright.base.wording import printable
 from passwright.cli import options, terminal
@@ -90,7 +90,8 @@ def _summary_of(job: Callable[..., Any], given: dict[str, Any]) -> Summary:
     finally:
         for _, diff in diffs.records:
             click.echo("\n".join(map(printable, diff.splitlines())), err=True)
-    plan, prefill = result.outcome.plan, result.prefill
+    plan = result.outcome.plan
+    paths = {name: str(path_beside(given["output"], name)) for name in result.others}
     ops = frontend.count(result.model if plan is None else plan.placement.view.model)
     return Summary(
         result.outcome,
@@ -99,6 +100,6 @@ def _summary_of(job: Callable[..., Any], given: dict[str, Any]) -> Summary:
         first.ops or ops,
         ops,
         pass_rows(timing.records, result.trace),
-        prefill=prefill and Summary(prefill.outcome, given["model"], str(prefill_path(given["output"]))),
+        others={name: Summary(each.outcome, given["model"], paths[name]) for name, each in result.others.items()},
         why={why.rule: why.reasons for why in whys},
     )

@@ -18,6 +18,7 @@ from passwright.cli.progress import showing_progress
 from passwright.frontend.interface import frontend_of
 from passwright.planning.plan import Plan
 from passwright.report.summary import Summary
+from passwright.sources.hub import model_file
 from passwright.verification.inputs.feeds import read_feeds
 from passwright.verification.verdict import Verification, refuse_unless_acceptable
 from passwright.verification.verifier import Verifier
@@ -42,8 +43,8 @@ def partition_command(**given: Any) -> int:
     options.check_outputs(given["model"], given["output"], report=given["report"], plan=given["save_plan"])
     with showing_progress():
         report_progress(f"reading {given['model']}")
-        frontend = frontend_of(given["model"])
-        model = frontend.open(given["model"], private=True, trust=given["trust"])
+        frontend = frontend_of(file := model_file(given["model"]))
+        model = frontend.open(file, private=True, trust=given["trust"])
         devices = devices_from(given["backend"]) if given["backend"] else []
         conditions = conditions_of(devices, frontend.harness(model).inputs, None)
         outcome = Outcome(conditions=conditions, is_checked=bool(given["output"]))
@@ -72,7 +73,7 @@ def _write_fused(model: Any, plan: Plan, given: dict[str, Any]) -> Verification 
     frontend, verification = frontend_of(model), None
     with frontend.draft(fused := passwright.fuse(model, plan), given["output"]) as draft:
         if given["verify"]:
-            harness = frontend.harness(model, given["model"])
+            harness = frontend.harness(model, model_file(given["model"]))
             verifier = Verifier(harness, read_feeds(given["inputs"] or None, harness))
             refuse_unless_acceptable(verification := verifier.judge(fused, [draft.path]))
         draft.publish()

@@ -1,6 +1,7 @@
 """Showing how far a long job is, on stderr."""
 
 import contextlib
+import os
 import sys
 import threading
 from collections import deque
@@ -16,10 +17,22 @@ _QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 20, 60
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
-    """Show progress during the block. What a plugin prints goes to stderr, so stdout holds only the result."""
+    """Show progress during the block. What plugins and runtimes print goes to stderr, so stdout has only the result."""
     display = _live_line() if sys.stderr.isatty() else _occasional_lines()
-    with contextlib.redirect_stdout(sys.stderr), display as show, progress_shown(show):
+    with _native_output_on_stderr(), contextlib.redirect_stdout(sys.stderr), display as show, progress_shown(show):
         yield
+
+
+@contextlib.contextmanager
+def _native_output_on_stderr() -> Iterator[None]:
+    sys.stdout.flush()
+    own = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(own, 1)
+        os.close(own)
 
 
 @contextlib.contextmanager

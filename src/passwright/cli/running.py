@@ -19,10 +19,11 @@ from passwright.base.files import atomic_write
 from passwright.base.files_in_use import note_output
 from passwright.base.progress import report_progress
 from passwright.base.stopwatch import race
-from passwright.base.wording import counted
+from passwright.base.wording import counted, printable
 from passwright.cli import options, terminal
 from passwright.cli.flags import flags_of, keywords, together
 from passwright.cli.progress import showing_progress
+from passwright.fitting.description import description_of
 from passwright.planning import explain
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
@@ -30,6 +31,7 @@ from passwright.report.summary import plan_json
 from passwright.running import timing
 from passwright.running.compiled_plan import CompiledPlan
 from passwright.running.engine import Engine
+from passwright.running.whole import WholeEngine
 from passwright.stages.manifest import manifest_path
 from passwright.verification.inputs.sample_files import write_npz
 
@@ -58,7 +60,8 @@ _running_options = together(
 def run_command(**given: Any) -> None:
     """Run each partition on its backend, and the rest on the fallback.
 
-    IN is a model, or the manifest that `split` wrote. The default backend is onnxruntime.
+    IN is a model, or the manifest that `split` wrote. By default it runs on what it was built for, or else on
+    onnxruntime.
     """
     options.check_outputs(given["model"], None, results=given["output"], plan=given["save_plan"])
     is_split = manifest_path(given["model"]) is not None
@@ -94,26 +97,36 @@ def bench_command(**given: Any) -> None:
     with _notes() as notes, showing_progress():
         report_progress("checking")
         runner = _runner(given)
-        if not isinstance(engine := engine_of(runner), Engine):
+        engine, sample = engine_of(runner, given["inputs"])
+        if not isinstance(engine, Engine):
             raise InputError("bench times one model; give it a stage, or the model before it was split")
-        compiled, feed = engine.prepared(given["inputs"])
-        alone = _alone(engine, feed)
-        report_progress("timing")
-        plan, *others = race([functools.partial(s, feed) for s in (compiled, *alone.values())], given["runs"])
-        segments = timing.segment_times(compiled, feed, given["runs"])
+        for name in engine.emulated:
+            LOG.warning(printable(f"{name} runs on an emulator here, whose times say nothing of the chip's"))
+        if isinstance(engine, WholeEngine):
+            alone, segments = {}, []
+            plan, *others = race([functools.partial(engine, engine.harness.feed(sample))], given["runs"])
+        else:
+            compiled, feed = engine.prepared(sample)
+            alone = _alone(engine, feed)
+            report_progress("timing")
+            plan, *others = race([functools.partial(s, feed) for s in (compiled, *alone.values())], given["runs"])
+            segments = timing.segment_times(compiled, feed, given["runs"])
         if given["save_plan"]:
             runner.plan.save(given["save_plan"])
     steps = [(each.segment.backend, len(each.segment.members), each.seconds, each.on_fallback) for each in segments]
     if given["as_json"]:
         named = [dict(zip(("backend", "nodes", "seconds", "on_fallback"), step)) for step in steps]
         document = {"input": given["model"], "seconds": plan, "alone": dict(zip(alone, others)), "steps": named}
+        document["emulated"] = engine.emulated
         terminal.print_json(document | plan_json(runner.plan) | _findings(runner, notes))
         return
     _say_headline(runner.plan)
-    terminal.say()
-    rows = [(backend or "fallback", nodes, _ms(own), _ms(on_fallback)) for backend, nodes, own, on_fallback in steps]
-    terminal.print_table(("step", "nodes", "ms", "ms on the fallback"), rows)
-    totals = [("the plan", plan)]
+    if rows := [(backend or "fallback", nodes, _ms(own), _ms(other)) for backend, nodes, own, other in steps]:
+        terminal.say()
+        terminal.print_table(("step", "nodes", "ms", "ms on the fallback"), rows)
+    totals = [("the plan, on an emulator" if engine.emulated else "the plan", plan)]
+    if (description := description_of(engine.harness.model)) and description.cost and description.cost.seconds:
+        totals.append((description.cost.source, description.cost.seconds))
     if runner.plan.predicted_seconds is not None:
         totals.append(("the plan, as predicted", runner.plan.predicted_seconds))
     totals += [(_title(name, each), took) for (name, each), took in zip(alone.items(), others)]
@@ -132,7 +145,7 @@ def _runner(given: dict[str, Any]) -> Runner:
         note_output(Path(given["reproducer"], "FAULT"), "the reproducers")
     return Runner(
         given["model"],
-        given["backend"] or "onnxruntime",
+        given["backend"] or None,
         check=not given["no_check"],
         tolerance=options.tolerance(given),
         resident=False,

@@ -61,7 +61,7 @@ def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: boo
     status = conclude(summary.outcome, summary.as_json() if as_json else None)
     if not as_json:
         _print_details(summary, None if list_all else _LISTED)
-        written = summary.output, summary.prefill and summary.prefill.output, report, summary.reproducer
+        written = summary.output, *(each.output for each in summary.others.values()), report, summary.reproducer
         lines = [f"wrote {path}" for path in written if path]
         _paragraph([*lines, "no model was written"] if status else lines)
     for note in summary.notes:
@@ -71,8 +71,8 @@ def finish(summary: Summary, *, as_json: bool, report: str | None, list_all: boo
 
 def _print_details(summary: Summary, limit: int | None) -> None:
     outcome = summary.outcome
-    if summary.prefill is not None:
-        click.echo(f"\nThe prefill graph:\n{summary.prefill.outcome}")
+    for name, other in summary.others.items():
+        click.echo(f"\nThe {printable(name)} graph:\n{other.outcome}")
     if len(outcome.causes) > 1:
         say()
         print_causes(outcome.causes[:limit])

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import passwright
-from passwright.api.options import Options
+from passwright.api.options import Options, VerifyOptions
 from passwright.api.outcome import Outcome
 from passwright.base.progress import report_progress
 from passwright.cli import options, terminal
@@ -13,22 +13,31 @@ from passwright.cli.flags import flags_of, keywords
 from passwright.cli.progress import showing_progress
 from passwright.verification.reproducer import read_reproducer
 
-_VERIFYING = ("inputs", "shapes", "timeout", "custom_ops", "trust")
+_FOR_ANY = ("inputs", "preprocess", "shapes", "timeout", "custom_ops", "trust")
+_VERIFYING = (*_FOR_ANY, "backend", "max_error", "metric", "ranges", "state", "labels", "score")
 
 
 @click.command("verify")
 @click.argument("original", metavar="A")
 @click.argument("other", metavar="B")
-@flags_of(Options, *_VERIFYING)
+@flags_of(VerifyOptions, *_VERIFYING)
 @options.tolerance_options
 @options.json_option
 def verify_command(original: str, other: str, as_json: bool, **given: Any) -> int:
-    """Compare the results of two models, and name the first value where they part."""
+    """Compare the results of two models, and name the first value where they part.
+
+    If B was built within a budget, or one is given, B is held to that on its backend. B may be a folder from `pack`.
+    """
     with showing_progress():
         report_progress("verifying")
-        arguments = keywords(Options, given, *_VERIFYING)
+        arguments = keywords(VerifyOptions, given, *_VERIFYING)
         verification = passwright.verify(original, other, tolerance=options.tolerance(given), **arguments)
-    return _conclude(verification, as_json)
+    if not isinstance(verification, passwright.Assessment):
+        return _conclude(verification, as_json)
+    status = terminal.conclude(verification.verdict, verification.as_json() if as_json else None)
+    for note in verification.verdict.notes:
+        terminal.warn(note)
+    return status
 
 
 @click.command("replay")

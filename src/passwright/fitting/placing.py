@@ -1,16 +1,15 @@
 """Where the nodes of a fitted model run: as its runtime placed them, or else as the backend's rules say."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from passwright.backends.device import Device
+from passwright.backends.placed import AsPlaced
 from passwright.fitting.fitter import Candidate
 from passwright.onnx.graph.quantisation import CONVERSIONS
 from passwright.planning.assign import Target
 from passwright.planning.explain import HELPS_TO_KEEP_OFF
 from passwright.planning.plan import Plan
 from passwright.planning.planner import make_plan
-from passwright.planning.support import Support, Verdict
 from passwright.planning.view import GraphView, Op
 
 _NEGLIGIBLE_WORK = 0.001
@@ -22,7 +21,15 @@ def plan_as_measured(view: GraphView, target: Target[Device], fitted: Candidate,
     if fitted.measured.refusals is None:
         return _plan_without_preparation(view, target, require_all)
     (device,) = target.backends
-    placed = _AsPlaced(device, fitted.measured.refusals, fitted)
+    own = {node.name for node in fitted.prepared.model.graph}
+
+    def cause(op: Op) -> str | None:
+        if op.name in fitted.recipe.kept:
+            return "it stays in float32, as a narrower format would overflow or miss the budget"
+        is_added = op.name not in own and op.type not in CONVERSIONS
+        return HELPS_TO_KEEP_OFF if fitted.recipe.off_device and is_added else None
+
+    placed = AsPlaced(device, fitted.measured.refusals, cause)
     return make_plan(view, target.with_backends([placed]), require_all=require_all)
 
 
@@ -32,22 +39,6 @@ def _plan_without_preparation(view: GraphView, target: Target[Device], require_a
     if target.pin or not (ahead := _preparatory_nodes(plan)):
         return plan
     return make_plan(view, dataclasses.replace(target, exclude=[*target.exclude, *ahead]), require_all=require_all)
-
-
-class _AsPlaced(Support):
-    def __init__(self, device: Device, refusals: Mapping[str, str], fitted: Candidate) -> None:
-        self.name, self._device, self._refusals, self._recipe = device.name, device, refusals, fitted.recipe
-        self._own = {node.name for node in fitted.prepared.model.graph}
-
-    def check(self, op: Op) -> Verdict:
-        if (reason := self._refusals.get(op.node.outputs[0].name)) is None:
-            return Verdict(True, f"{self.name} takes {op.type}")
-        if op.name in self._recipe.kept:
-            return Verdict(False, "it stays in float32, as a narrower format would overflow or miss the budget")
-        if self._recipe.off_device and op.name not in self._own and op.type not in CONVERSIONS:
-            return Verdict(False, HELPS_TO_KEEP_OFF)
-        said = (self._device.restriction & self._device).check(op)  # they may know more than that the node was left
-        return Verdict(False, self._device.runtime.why_refused(op) or reason) if said else said
 
 
 def _preparatory_nodes(plan: Plan) -> list[str]:

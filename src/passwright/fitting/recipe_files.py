@@ -3,14 +3,17 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
 
 import msgspec
 import onnx_ir as ir
 
+from passwright.backends.device import Device
 from passwright.base.errors import InputError
 from passwright.base.file_formats import FileFormat, checked
 from passwright.base.files import StrPath
-from passwright.base.wording import counted, suggestion
+from passwright.base.wording import counted, listed, suggestion
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.precision.choices import Choices
@@ -26,34 +29,51 @@ class Subject(msgspec.Struct, frozen=True):
     nodes: int
     digest: str
     backends: list[str]
+    chips: list[str] | None = None
+    inputs: list[str] | None = None
+    """Each with its shape. Version 1 lacks these two."""
 
     def __str__(self) -> str:
-        return f"'{self.name}' ({counted(self.nodes, 'node')}) on {' and '.join(self.backends) or 'no backend'}"
+        devices = [f"{name}:{chip}" if chip else name for name, chip in zip_longest(self.backends, self.chips or ())]
+        return f"'{self.name}' ({counted(self.nodes, 'node')}) on {' and '.join(devices) or 'no backend'}"
 
 
-def subject_of(model: ir.Model, name: str, backends: Sequence[str]) -> Subject:
+def subject_of(model: ir.Model, name: str, devices: Sequence[Device]) -> Subject:
     ops = OnnxView(model).ops
     structure = [(op.name, op.type, [each and (each.dtype, each.shape) for each in op.inputs]) for op in ops]
-    return Subject(name, len(ops), hashlib.sha256(json.dumps(structure).encode()).hexdigest()[:32], list(backends))
+    digest = hashlib.sha256(json.dumps(structure).encode()).hexdigest()[:32]
+    chips = [each.chip.name if each.has_runtime else "" for each in devices]
+    inputs = [f"{value.name}{value.shape or ''}" for value in model.graph.inputs if not value.is_initializer()]
+    return Subject(name, len(ops), digest, [each.name for each in devices], chips, inputs)
 
 
 class StoredRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     subject: Subject
     precision: str
     max_error: float | None
-    """None for a budget in another metric, which must be given again."""
+    """None for a budget in another metric."""
     fusions: list[str] | None
     """The kinds of the backend's own fusions that were kept, if it was asked for those."""
     approximate: bool
     choices: Choices
-    ranges: dict[str, tuple[float, float]] = {}
-    """Those that the user stated. Version 1 lacks this and the next."""
-    state: dict[str, str] = {}
+    metric: str | None = None
+    """As `--metric` takes it. Version 1 lacks this and the next."""
+    settings: dict[str, Any] | None = None
+    """The edits, the ranges and the state that the user stated."""
 
     def check_is_for(self, subject: Subject, path: StrPath) -> None:
-        if (self.subject.digest, self.subject.backends) != (subject.digest, subject.backends):
-            what = "graph, or other edits or shapes" if self.subject.backends == subject.backends else "backend"
-            raise InputError(f"{path} is a recipe for {self.subject}, and {subject} has another {what}")
+        own = self.subject
+        if own.backends != subject.backends:
+            what = "backend"
+        elif own.chips is not None and own.chips != subject.chips:
+            what = "chip"
+        elif own.inputs is not None and own.inputs != subject.inputs:
+            what = f"interface: it takes {listed(subject.inputs or [], 4)}, and not {listed(own.inputs, 4)}"
+        elif own.digest != subject.digest:
+            what = "graph" if self.settings is not None else "graph, or other edits or shapes"
+        else:
+            return
+        raise InputError(f"{path} is a recipe for {own}, and {subject} has another {what}")
 
     def write(self, path: StrPath) -> None:
         RECIPE.write(path, msgspec.to_builtins(self, order="deterministic"))

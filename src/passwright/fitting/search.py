@@ -17,7 +17,7 @@ from passwright.fitting.moves.forms import OtherForms
 from passwright.fitting.moves.harm import WithoutHarm
 from passwright.fitting.moves.savings import Savings, WithoutQuickerForms
 from passwright.fitting.moves.widening import MoreDigits, Wider, WithoutRepairs
-from passwright.measuring.accuracy import Accuracy
+from passwright.measuring.accuracy import Accuracy, BudgetError
 from passwright.onnx.precision.choices import Choices
 
 _AT_ITS_LIMIT = "at its time limit"
@@ -112,15 +112,16 @@ class Search:
         self._notes.append("the two graphs needed different recipes, so they share fewer weights")
         return self.best()
 
-    def accepted(self, best: Candidate) -> Accuracy:
-        """Its accuracy, if it is within the budget. Else raise an error with the causes, and what would help."""
-        causes = self._climb.causes if self._climb else []
-        accuracy = self.testbed.accepted(best.measured, best.kept, causes, list(self._remedies()))
+    def judged(self, best: Candidate) -> tuple[Accuracy, BudgetError | None]:
+        """Its accuracy and, if that is over the budget, an error with the causes and what would help."""
+        accuracy = self.testbed.accuracy(best.measured, best.kept)
         accuracy = dataclasses.replace(accuracy, cost=self._fitter.timed(best).cost)
-        if not best.recipe.is_fixed_point:
-            return accuracy
-        scores = self.testbed.scores(best.result.model)
-        return dataclasses.replace(self.with_layers(accuracy, best), scores=scores, scored_on=self.testbed.scored_on)
+        if best.recipe.is_fixed_point:
+            accuracy = self.with_layers(accuracy, best)
+        if best.recipe.is_fixed_point or not accuracy.is_within_budget:
+            accuracy = self.testbed.with_scores(accuracy, best.result.model)
+        causes = self._climb.causes if self._climb else []
+        return accuracy, self.testbed.miss(best.measured, accuracy, causes, list(self._remedies()))
 
     def with_layers(self, accuracy: Accuracy, candidate: Candidate) -> Accuracy:
         return dataclasses.replace(accuracy, layers=self._bits.layers_of(candidate), attempts=self._bits.attempts)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from passwright.backends.toolchains.interface import Cost
 from passwright.base.interval import Interval
 from passwright.base.wording import counted, listed
-from passwright.measuring.metrics import Scores
+from passwright.measuring.metrics import Scores, TaskScore
 from passwright.verification.diagnosis import Attempt, ErrorSource, LayerFormat
 from passwright.verification.verdict import MismatchError, Verification, finite
 
@@ -66,6 +66,8 @@ class Accuracy:
     """The cases and the source of the `scores`."""
     cost_as_given: Cost | None = None
     """The `cost` of the model as it was given, if the chip takes all of that."""
+    task: TaskScore | None = None
+    """From `verify` with labels: the score of the `original` and of the `other` model, each with its interval."""
 
     @property
     def is_within_budget(self) -> bool:
@@ -94,9 +96,15 @@ class Accuracy:
             "cost": self.cost and vars(self.cost),
             "cost_as_given": self.cost_as_given and vars(self.cost_as_given),
             "scores": {name: each._asdict() | {"snr": finite(each.snr)} for name, each in self.scores.items()},
+            "task": self.task and _task_as_json(self.task),
             "layers": [each._asdict() | {"error": finite(each.error)} for each in self.layers],
             "attempts": [each._asdict() | {"error": finite(each.error)} for each in self.attempts],
         }
+
+
+def _task_as_json(task: TaskScore) -> dict[str, Any]:
+    estimates = {"original": task.original, "other": task.other}
+    return task._asdict() | {key: dict(zip(each._fields, map(finite, each))) for key, each in estimates.items()}
 
 
 class BudgetError(MismatchError):

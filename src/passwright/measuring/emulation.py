@@ -39,12 +39,12 @@ class _OnEmulator(Testbed):
     def quick(self) -> Testbed:
         return _StandIn(self.devices[0], self.original, self.cases, self.judge)
 
-    def measure(self, model: Any) -> Measurement:
+    def measure(self, model: Any, file: Path | None = None) -> Measurement:
         report_progress(f"compiling for {self.name}")
         view = OnnxView(model)
         within_reach = int(policy.EMULATED_WORK / _emulated_work(view))
         try:
-            with self.trial(model) as trial:
+            with Trial(self.original, self.judge, model, self.load, self.source, file) as trial:
                 return self._measure(model, trial, within_reach)
         except Failure as failure:
             return Measurement(failure=failure.detail)

@@ -49,7 +49,8 @@ class Evidence:
     """Gathers errors one by one, and keeps only the worst cases."""
 
     def __init__(self, budget: Budget, cases: Cases, *, is_fixed_point: bool) -> None:
-        self._budget, self._samples, self._is_fitted = budget, cases.independent_count, bool(cases.held_out)
+        self._budget, self._samples, self._are_unseen = budget, cases.independent_count, cases.are_unseen
+        self._is_fitted = bool(cases.held_out) and not cases.are_unseen
         self._least_spread = policy.LEAST_SPREAD_OF_GRIDS if is_fixed_point else policy.LEAST_SPREAD_OF_FLOATS
         self._is_stream = cases.is_stream
         self._worst: dict[float, CaseError] = {}
@@ -59,7 +60,7 @@ class Evidence:
 
     def add(self, found: CaseError, expected_error: float | None = None) -> None:
         """The bound rests on the `expected_error`, if the device is known to err more than where this ran."""
-        case = found.case
+        case = found.case._replace(is_held_out=False) if self._are_unseen else found.case
         if self._budget.is_pooled and math.isfinite(found.error):
             if case.kind not in ("sample", "step", "run"):  # a choice may well change on an input that nobody labels
                 return
@@ -124,7 +125,7 @@ class Evidence:
         if not self._budget.limit:
             return 0.0
         growth = samples / self._samples
-        if not self._is_fitted and samples >= policy.HELD_OUT_ONE_IN:
+        if not self._is_fitted and not self._are_unseen and samples >= policy.HELD_OUT_ONE_IN:
             growth /= policy.HELD_OUT_ONE_IN
         return _highest_share(round(wrong * growth), round(count * growth))
 

@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -72,10 +73,12 @@ def steps_along(cases: Cases, model: Executable) -> Iterator[tuple[Case, Values]
 class Trial(contextlib.ExitStack):
     """Gives a model's error on one case after another, and forgives the decisions that it turns at ties."""
 
-    def __init__(self, original: OnnxHarness, judge: Judge, model: Any, load: Loader, source: Source) -> None:
+    def __init__(
+        self, original: OnnxHarness, judge: Judge, model: Any, load: Loader, source: Source, file: Path | None = None
+    ) -> None:
         super().__init__()
         self._judge, self._original, self._model, self._load, self._source = judge, original, model, load, source
-        self._run, self.artifact = self.enter_context(load(model))
+        self._run, self.artifact = self.enter_context(load(model, file))
         self.count = 0
         """How many cases it has run."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -27,7 +28,7 @@ from passwright.measuring.evidence import CaseError, Evidence
 from passwright.measuring.inputs.cases import Case, Cases
 from passwright.measuring.judge import Judge
 from passwright.measuring.measurement import Loader, Measurement, Trial, steps_along
-from passwright.measuring.metrics import Scores, scores_of
+from passwright.measuring.metrics import scores_of
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.io.child_session import CUSTOM_OP_LIBRARIES
@@ -75,35 +76,32 @@ class Testbed:
         """Where many runs are affordable."""
         return self
 
-    @property
-    def scored_on(self) -> str:
-        """What the `scores` are measured on, in words."""
-        count = min(len(self.cases.held_out) or self.cases.sample_count, _SCORED)
-        cases = counted(count, "held-out sample" if self.cases.held_out else "sample")
-        if self.cases.runs:
-            cases = counted(sum(len(run.steps) for run in self.cases.runs), "step")
-        return f"{cases} on the {self.quick.source}"
-
-    def scores(self, model: ir.Model) -> dict[str, Scores]:
+    def with_scores(self, accuracy: Accuracy, model: ir.Model, file: Path | None = None) -> Accuracy:
         """Score each float output but the state: along the runs, or else on the held-out samples if there are any."""
+        if math.isinf(accuracy.error):
+            return accuracy
         numbers = (self.cases.held_out or range(self.cases.sample_count))[:_SCORED]
-        with self.quick.load(model) as (run, _):
+        with self.quick.load(model, file) as (run, _):
             samples = ((case, run(case.feed)) for case in map(self.cases.__getitem__, numbers))
             pairs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
             for case, got in steps_along(self.cases, run) if self.cases.runs else samples:
                 for name, want in case.expected.items():
                     if isinstance(want, np.ndarray) and is_float(want.dtype):
                         pairs.setdefault(name, []).append((want, got[name]))
-        return {name: scores_of(each) for name, each in pairs.items()}
+        cases = counted(len(numbers), "held-out sample" if self.cases.held_out else "sample")
+        if self.cases.runs:
+            cases = counted(sum(len(run.steps) for run in self.cases.runs), "step")
+        scores = {name: scores_of(each) for name, each in pairs.items()}
+        return dataclasses.replace(accuracy, scores=scores, scored_on=f"{cases} on the {self.quick.source}")
 
-    def measure(self, model: Any) -> Measurement:
-        """Find the worst error of a model over the cases."""
+    def measure(self, model: Any, file: Path | None = None) -> Measurement:
+        """Find the worst error of a model over the cases. With a `file`, that is what is loaded."""
         report_progress(doing := f"measuring the error on {self.name}")
         measurements = []
         try:
             for load in self._loaders:
                 evidence = self.evidence()
-                with Trial(self.original, self.judge, model, load, self.source) as trial:
+                with Trial(self.original, self.judge, model, load, self.source, file) as trial:
                     evidence.extend(map(trial.error, with_progress(doing, self.cases, len(self.cases))))
                     evidence.extend(trial.errors_along(self.cases))
                 errors, counts = evidence.errors, {self.source: trial.count}
@@ -181,18 +179,26 @@ class Testbed:
         return accuracy
 
     def accepted(
-        self,
-        measured: Measurement,
-        kept: Sequence[str] = (),
-        causes: Sequence[ErrorSource] = (),
-        remedies: Sequence[str] = (),
+        self, measured: Measurement, causes: Sequence[ErrorSource] = (), remedies: Sequence[str] = ()
     ) -> Accuracy:
         """The accuracy of a model within the budget. For any other, raise an error that names the `causes`."""
-        if (accuracy := self.accuracy(measured, kept)).is_within_budget:
-            return accuracy
+        if (miss := self.miss(measured, accuracy := self.accuracy(measured), causes, remedies)) is not None:
+            raise miss
+        return accuracy
+
+    def miss(
+        self, measured: Measurement, accuracy: Accuracy, causes: Sequence[ErrorSource], remedies: Sequence[str]
+    ) -> BudgetError | None:
+        """The error for a model that is over the budget. What the measurement suggests goes before `remedies`."""
+        if accuracy.is_within_budget:
+            return None
         if next(each for each in measured.errors if each.error > self.budget.limit).case.kind == "edge":
             remedies = ["if the inputs never get there, state a narrower --range", *remedies]
-        raise BudgetError(accuracy, causes, remedies)
+        scores = accuracy.scores.values()
+        if self.budget.function is None and scores and all(each.top1 == 1 for each in scores):
+            agreeing = f"all {sum(each.choices for each in scores):,} top choices agree"
+            remedies = [f"{agreeing}, so if only those matter, judge them with --metric top1=0.95", *remedies]
+        return BudgetError(accuracy, causes, remedies)
 
     @contextlib.contextmanager
     def _load_on_reference(self, model: Any, file: Path | None = None) -> Iterator[Loaded]:

@@ -3,9 +3,10 @@
 import inspect
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from passwright.base.entry_points import installed, load_installed
 from passwright.base.errors import InputError, first_line
@@ -75,6 +76,19 @@ def load_plugin(path: StrPath) -> ModuleType:
     except Exception as error:
         raise InputError(f"the plugin {path} does not load: {type(error).__name__}: {first_line(error)}") from error
     return module
+
+
+def function_named(text: str) -> Callable[..., Any]:
+    """Load the function that `FILE.py:FUNCTION` names."""
+    path, _, name = text.rpartition(":")
+    if not path or not name.isidentifier():
+        raise InputError(f"name a function as FILE.py:FUNCTION, not as {text!r}")
+    functions: dict[str, Callable[..., Any]] = {
+        k: each for k, each in vars(load_plugin(path)).items() if callable(each)
+    }
+    if name not in functions:
+        raise InputError(f"{path} has no function '{name}'{suggestion(name, functions)}")
+    return functions[name]
 
 
 def _offered(plugin: object) -> Iterator[tuple[str, object]]:

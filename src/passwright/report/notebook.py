@@ -17,7 +17,7 @@ _WIDTH = 600
 
 def as_html(shown: Plan | Result | Verification | Outcome) -> str:
     if isinstance(shown, Verification):
-        shown = Outcome(is_accepted=bool(shown), verification=shown)
+        shown = getattr(shown, "verdict", None) or Outcome(is_accepted=bool(shown), verification=shown)
     if isinstance(shown, Outcome):
         return render("notebook_outcome.html", outcome=shown)
     return _plan_html(shown) if isinstance(shown, Plan) else _result_html(shown)

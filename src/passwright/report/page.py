@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from passwright.api.jobs import Diagnosis
+from passwright.api.project import BuiltTarget
 from passwright.base.files import StrPath, write_text
 from passwright.base.wording import printable
 from passwright.planning.plan import Plan
@@ -44,6 +45,10 @@ def write_page(summary: Summary, path: StrPath) -> None:
 def write_diagnosis(model: str, diagnosis: Diagnosis, path: StrPath) -> None:
     values = {"outcome": diagnosis.outcome, "notes": diagnosis.notes, "diagnosis": diagnosis}
     _write(path, "diagnosis.html", _DIAGNOSIS_SCRIPTS, title=PurePath(model).name, **values)
+
+
+def write_project(file: str, targets: Sequence[BuiltTarget], path: StrPath) -> None:
+    _write(path, "project.html", (), title=PurePath(file).name, targets=targets)
 
 
 def _write(path: StrPath, template: str, scripts: Sequence[str], **values: object) -> None:

@@ -37,16 +37,17 @@ class Summary:
     """None if no pass ran to the end."""
     passes: list[PassRow] = field(default_factory=list)
     reproducer: str | None = None
-    prefill: Summary | None = None
-    """That of a decoder's second graph."""
+    others: dict[str, Summary] = field(default_factory=dict)
+    """Those of the job's further graphs, by name."""
     why: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each rule that was asked about, the reason that it left each node alone."""
 
     @property
     def notes(self) -> list[str]:
-        """Those of both graphs, each once."""
-        own, other = self.outcome.notes, () if self.prefill is None else self.prefill.notes
-        return list(dict.fromkeys([*own, *(f"prefill: {note}" for note in other if note not in own)]))
+        """Those of all graphs, each once."""
+        own = self.outcome.notes
+        others = (f"{name}: {note}" for name, each in self.others.items() for note in each.notes if note not in own)
+        return list(dict.fromkeys([*own, *others]))
 
     @property
     def plan_notes(self) -> list[str]:
@@ -74,8 +75,9 @@ class Summary:
             document |= plan_json(outcome.plan)
         if outcome.kind == "not_placed":
             document["error"] = "; ".join([outcome.verdict, str(outcome.next_step)])
-        if self.prefill is not None:
-            document["prefill"] = self.prefill.as_json()
+        for name, each in self.others.items():
+            graphs = document if name == "prefill" else document.setdefault("others", {})
+            graphs[name] = each.as_json()
         return document | ({"why": self.why} if self.why else {}) | {"notes": self.notes}
 
 

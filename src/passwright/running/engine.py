@@ -1,7 +1,6 @@
 """Preparing a model for running, on its first call."""
 
 import dataclasses
-import functools
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,6 @@ from passwright.running.checking import Checker, Settings
 from passwright.running.compiled_plan import CompiledPlan
 from passwright.running.costs import measured_costs
 from passwright.running.faults import Fault, magnitudes
-from passwright.running.streaming import Pending
 from passwright.running.timing import tuned
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness
@@ -60,16 +58,18 @@ class Engine:
     def faults(self) -> list[Fault]:
         return list(dict.fromkeys(fault for checker in self._checkers.values() for fault in checker.faults))
 
+    @property
+    def emulated(self) -> list[str]:
+        """The names of its backends that run on an emulator."""
+        devices = self._settings.target.backends
+        return [each.name for each in devices if each.toolchain and each.toolchain.runs_on == "emulator"]
+
     def __call__(self, given: object) -> Values:
         compiled, arguments = self.prepared(given)
         return compiled.handover.harness.results(compiled(arguments))
 
     def state(self, pairs: Mapping[str, str]) -> State | None:
         return self.harness.state(pairs)
-
-    def submit(self, given: object) -> Pending:
-        """Put off a call until its result is asked for. A whole model has no stages to overlap."""
-        return functools.partial(self, given)
 
     def close(self) -> None:
         """Do nothing: an engine holds only memory."""

@@ -53,6 +53,10 @@ class InputSpec:
     sets_sizes: bool = False
     """Whether its values decide how large some tensor is, or how long a loop runs."""
 
+    @property
+    def is_static(self) -> bool:
+        return self.dims is not None and all(isinstance(dim, int) for dim in self.dims)
+
 
 class Threshold(NamedTuple):
     """A number at which a node changes what it does."""

@@ -12,9 +12,9 @@ from passwright.base.wording import listed
 
 @dataclass(frozen=True)
 class Verification(Displayable):
-    """The verdict on two models. It is true only if they were shown to be equal."""
+    """The verdict on two models. It is true only if they were shown to be equal, or within a budget."""
 
-    outcome: Literal["equal", "different", "inconclusive"]
+    outcome: Literal["equal", "within_budget", "different", "inconclusive"]
     reason: str
     sensitive: bool = False
     """The outputs differ, but so do the original's under rounding, and the models agree value by value."""
@@ -30,7 +30,7 @@ class Verification(Displayable):
     """What no input exercised: bounds that were never crossed, branches never taken, rewrites not checked alone."""
 
     def __bool__(self) -> bool:
-        return self.outcome == "equal"
+        return self.outcome in ("equal", "within_budget")
 
     def __str__(self) -> str:
         where = f"; they first part at '{self.first_value}', made by '{self.first_node}'" if self.first_value else ""

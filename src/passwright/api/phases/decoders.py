@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from passwright.api.build import Build
-from passwright.api.options import Options
+from passwright.api.options import PREFILL, Options
 from passwright.api.phases.editing import edited
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
@@ -51,7 +51,7 @@ def make_cache_static(build: Build, options: Options) -> Build:
                 scripts = scripts_from(prompts, state, run, count, options.static_cache)
         except Failure as failure:
             raise InputError(f"the original can't make {options.static_cache} steps: {failure.detail}") from failure
-    prefill, is_prefill = build.graph.prefill_tokens, build.graph.is_prefill
+    prefill, is_prefill = build.graph.prefill_tokens, build.graph.name == PREFILL
     pair = f"{options.static_cache} {prefill} {original.digest()}" if prefill else None
     width = prefill if prefill and is_prefill else 1
     edit = StaticCache(options.static_cache, width, prompts[0], scripts[0], pairs, is_prefill, pair)

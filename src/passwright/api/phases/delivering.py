@@ -1,9 +1,14 @@
 """The phases that place a model on its devices, and write it."""
 
-import dataclasses
-from pathlib import Path
+from __future__ import annotations
 
-from passwright.api.build import Build
+import dataclasses
+import os
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from passwright.api.build import Build, main_of
 from passwright.api.models import priced
 from passwright.api.options import CompileOptions, OptimizeOptions
 from passwright.backends.device import Device
@@ -17,6 +22,9 @@ from passwright.planning.planner import CoverageError, make_plan, with_inner_pla
 from passwright.verification.inputs import stated_ranges
 from passwright.verification.verdict import MismatchError
 
+if TYPE_CHECKING:
+    from passwright.fitting.description import Description
+
 
 def take_demands(build: Build, options: CompileOptions) -> Build:
     """Add what the user demands of the plan to the target, and refuse now what can't be delivered."""
@@ -26,8 +34,10 @@ def take_demands(build: Build, options: CompileOptions) -> Build:
         raise InputError("a precompiled model needs an ONNX model and one backend that compiles, such as qnn")
     if options.precompiled and devices[0].toolchain and (suffix := devices[0].toolchain.suffix) != ".onnx":
         raise InputError(f"{devices[0].name} compiles to {suffix} files; give an output of that name instead")
-    if options.prefill and _is_vendor_file(build):
-        raise InputError("a prefill graph needs an .onnx output")
+    if not build.graph.is_alone and _is_vendor_file(build):
+        raise InputError("several graphs, such as a prefill graph beside the main one, need an .onnx output")
+    if not build.graph.is_alone and options.precompiled and options.output is None:
+        raise InputError("two precompiled graphs share a file of compiled code, so they need an output")
     rounds = build.frontend.name == "onnx" and any(
         each.rounds_to or each.chip.name for each in devices if each.has_runtime
     )
@@ -119,10 +129,54 @@ def precompile(builds: list[Build], options: CompileOptions) -> list[Build]:
     return [dataclasses.replace(b, model=new, file=None, is_checked=is_checked) for b, new in zip(builds, compiled)]
 
 
+def describe(builds: list[Build], options: OptimizeOptions) -> list[Build]:
+    """Write into each ONNX model what it was built for, if it is inexact, or padded, or one of several sizes."""
+    for build in builds:
+        if build.frontend.name == "onnx" and (build.fit or build.padding or build.graph.sizes):
+            _description(build, options.for_graph(build.graph)).write(build.model)
+    return builds
+
+
+def _description(build: Build, options: OptimizeOptions) -> Description:
+    from passwright.fitting import description
+
+    devices, fit, graph, promise = build.target.backends, build.fit, build.graph, None
+    if fit is not None and fit.rounds:
+        cases, accuracy = fit.testbed.cases, fit.accuracy
+        promise = description.Promise(
+            metric=options.metric if isinstance(options.metric, str) else None,
+            unit=accuracy.metric,
+            max_error=accuracy.max_error,
+            error=accuracy.error,
+            holds_for=accuracy.variations,
+            holds_whole_ranges=accuracy.holds_whole_ranges,
+            is_quantised=fit.testbed.judge.is_fixed_point,
+            samples=None if accuracy.on_generated_inputs else description.samples_digest(cases),
+        )
+    original = build.frontend.open(options.model, private=False)
+    compilers = {each.runtime.name: each.runtime.version for each in devices if each.has_runtime}
+    return description.Description(
+        structure=description.structure_digest(build.model),
+        original=description.original_digest(original, is_file=isinstance(options.model, str | os.PathLike)),
+        devices=[
+            f"{each.name} on {each.chip}" if each.has_runtime and each.chip.name else each.name for each in devices
+        ],
+        backends=description.designations(devices, options.backend),
+        versions={"passwright": metadata.version("passwright"), **{k: v for k, v in compilers.items() if v}},
+        settings=options.settings(),
+        promise=promise,
+        cost=fit.accuracy.cost if fit else None,
+        padding=build.padding,
+        graph=graph.name,
+        prefill_tokens=graph.prefill_tokens,
+        sizes={name: dict(sizes) for name, sizes in graph.sizes.items()},
+    )
+
+
 @in_phase("writing")
 def write(builds: list[Build], options: OptimizeOptions) -> list[Build]:
     """Write the graphs to drafts, check those files, and rename them to the outputs. With none, check the models."""
-    main = builds[-1]
+    main = main_of(builds)
     if main.is_written:
         return builds
     if options.output is None:
@@ -145,7 +199,7 @@ def write(builds: list[Build], options: OptimizeOptions) -> list[Build]:
     else:
         from passwright.onnx.io.sharing import drafted_together
 
-        by_path = {Path(build.graph.output or ""): build for build in reversed(builds)}
+        by_path = {Path(build.graph.output or ""): build for build in (main, *builds)}
         with drafted_together({path: build.model for path, build in by_path.items()}) as drafts:
             for path, build in by_path.items():
                 _check(build, drafts.path_of(path))

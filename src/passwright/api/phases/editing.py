@@ -11,7 +11,7 @@ from passwright.api.options import OptimizeOptions, Options
 from passwright.base.errors import InputError
 from passwright.base.files import as_paths
 from passwright.base.progress import in_phase
-from passwright.base.wording import as_names, counted, listed
+from passwright.base.wording import as_names, counted
 from passwright.passes.base import Pass
 from passwright.passes.errors import PassError
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
@@ -67,8 +67,29 @@ def mend_export(build: Build, options: Options) -> Build:
 
 
 @in_phase("editing")
+def cut_out(build: Build, options: Options) -> Build:
+    """Make the edits of the options that settle which part of the model is wanted, and which sizes it takes."""
+    for each in _cutting_edits(build, options):
+        build = edited(build, each, options)
+    return build
+
+
+def samples_as_pixels(build: Build, options: Options) -> Build:
+    """For camera input, turn the samples that are for the model as it was given into pixels."""
+    if not options.camera:
+        return build
+    camera, specs = _camera_edit(build, options), {s.name: s for s in build.frontend.harness(build.model).inputs}
+    try:
+        feeds = build.feeds.conformed(list(specs.values()))
+    except InputError:
+        return build
+    feeds = feeds.mapped(lambda feed: {name: camera.as_pixels(each, specs[name]) for name, each in feed.items()})
+    return dataclasses.replace(build, feeds=feeds)
+
+
+@in_phase("editing")
 def edit(build: Build, options: Options) -> Build:
-    """Make the edits of the options, and those in the pipeline. Each is checked against the model before it."""
+    """Make the other edits of the options, and those in the pipeline. Each is checked against the model before it."""
     passes = build.pipeline.passes
     edits = [*_requested_edits(build, options), *(each for each in passes if each.changes_interface)]
     exact = with_passes(build.pipeline, [each for each in passes if not each.changes_interface])
@@ -91,7 +112,7 @@ def freeze_weights(build: Build, options: Options) -> Build:
     if not (frozen := optional - fed):
         return build
     build = dataclasses.replace(build, notes=[each for each in build.notes if "--freeze-inputs" not in each])
-    build = edited(build, _edit_named(build, "freeze_inputs", tuple(sorted(optional & fed))), options)
+    build = edited(build, edit_named(build, "freeze_inputs", tuple(sorted(optional & fed))), options)
     return build.noting(f"made constants of {counted(len(frozen), 'input')} with defaults, which no sample feeds")
 
 
@@ -99,7 +120,7 @@ def store_weights(build: Build, options: OptimizeOptions) -> Build:
     """Put the weights beside the model or in it, if the user says which."""
     if options.external_data is None:
         return build
-    return edited(build, _edit_named(build, "store_weights", options.external_data), options)
+    return edited(build, edit_named(build, "store_weights", options.external_data), options)
 
 
 @in_phase("editing")
@@ -115,40 +136,12 @@ def settle_opset(build: Build, options: Options) -> Build:
     try:
         if wanted < needed:
             raise InputError(f"quantising needs opset {needed} or later, not {wanted}")
-        edit = _edit_named(build, "downgrade_opset" if wanted < present else "upgrade_opset", wanted)
+        edit = edit_named(build, "downgrade_opset" if wanted < present else "upgrade_opset", wanted)
         return build if wanted == present else edited(build, edit, options)
     except (InputError, InconclusiveError, MismatchError, PassError):
         if build.alternative is None:
             raise
         return settle_opset(dataclasses.replace(build, alternative=None), options)
-
-
-@in_phase("fixing shapes")
-def fix_sample_shapes(build: Build, options: Options) -> Build:
-    """For a device that needs fixed shapes, give the inputs those of the samples."""
-    devices = build.target.backends
-    is_wanted = bool(devices) and devices[0].needs_static_shapes and build.frontend.name == "onnx"
-    if not is_wanted or build.feeds.origin == "generated" or options.dynamic_shapes:
-        return build
-    harness = build.frontend.harness(build.model)
-    dynamic = [spec for spec in harness.inputs if spec.dims is None or not all(isinstance(d, int) for d in spec.dims)]
-    seen: dict[str, set[tuple[int, ...]]] = {spec.name: set() for spec in dynamic if spec.dtype is not None}
-    if not seen:
-        return build
-    for feed in build.feeds.for_model(harness):
-        for name in seen.keys() & feed.keys():
-            seen[name].add(feed[name].shape)
-    for name in [name for name, shapes in seen.items() if len(shapes) > 1]:
-        first, second, *_ = map(list, sorted(seen[name]))
-        raise InputError(
-            f"{devices[0].name} needs fixed shapes, and the samples give '{name}' both {first} and {second}; "
-            "pad them to one shape"
-        )
-    if not (fixed := {name: shapes.pop() for name, shapes in seen.items() if shapes}):
-        return build
-    shapes = listed([f"{name} to {list(shape)}" for name, shape in fixed.items()], 8)
-    build = edited(build, _edit_named(build, "fix_shapes", fixed), options)
-    return build.noting(f"{devices[0].name} needs fixed shapes, so they were fixed as in the samples: {shapes}")
 
 
 def edited(build: Build, edit: Pass, options: Options) -> Build:
@@ -165,15 +158,24 @@ def edited(build: Build, edit: Pass, options: Options) -> Build:
     return build.after(result, owns_model=True)
 
 
-def _edit_named(build: Build, name: str, *arguments: object) -> Any:
+def edit_named(build: Build, name: str, *arguments: object) -> Any:
     if (kind := build.catalog.entries().get(name)) is None:
         raise InputError(f"'{name}' is for ONNX models only")
     return kind(*arguments)  # type: ignore[operator]
 
 
-def _requested_edits(build: Build, options: Options) -> Iterator[Pass]:
-    """The passes for the edit options, in an order in which each refers to the original's names and axes."""
-    made = functools.partial(_edit_named, build)
+def _camera_edit(build: Build, options: Options) -> Any:
+    scale, swap = (
+        1 / 255 if options.pixel_scale is None else options.pixel_scale,
+        options.camera != (options.pixel_order or "rgb"),
+    )
+    return edit_named(
+        build, "camera_input", scale, tuple(options.pixel_mean or [0]), tuple(options.pixel_std or [1]), swap
+    )
+
+
+def _cutting_edits(build: Build, options: Options) -> Iterator[Pass]:
+    made = functools.partial(edit_named, build)
     if libraries := as_paths(options.custom_ops):
         yield made("use_custom_ops", libraries)
     if options.outputs is not None:
@@ -184,14 +186,21 @@ def _requested_edits(build: Build, options: Options) -> Iterator[Pass]:
         yield made("set_inputs", dict(options.set_inputs))
     if options.dynamic_shapes:
         yield made("dynamic_shapes", {name: tuple(shape) for name, shape in options.dynamic_shapes.items()})
+
+
+def _requested_edits(build: Build, options: Options) -> Iterator[Pass]:
+    """In an order in which each refers to the original's names and axes."""
+    made = functools.partial(edit_named, build)
     if options.fix_shapes:
         yield made("fix_shapes", {name: tuple(map(int, shape)) for name, shape in options.fix_shapes.items()})
     if options.dims:
-        yield made("fix_dimensions", dict(options.dims))
+        yield made("fix_dimensions", *options.sizes())
     if options.freeze_inputs:
         yield made("freeze_inputs")
     if options.channels_last:
         yield made("channels_last", as_names(options.channels_last))
+    if options.camera:
+        yield _camera_edit(build, options)
     if options.non_empty:
         yield made("assume_non_empty")
     if options.rename:

@@ -125,7 +125,7 @@ def verify(build: Build, options: Options) -> Build:
 
 def verify_as_written(build: Build, options: OptimizeOptions) -> Build:
     """Like `verify`. If no later phase can change the model, write it now and verify the file, which saves a run."""
-    is_final = not (build.narrows or options.approximate or options.prefill)
+    is_final = not (build.narrows or options.approximate or build.padding) and build.graph.is_alone
     return _verified(build, options, options.output if is_final else None)
 
 

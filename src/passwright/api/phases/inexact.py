@@ -6,22 +6,22 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from passwright.api.build import Build, Fit
 from passwright.api.options import CompileOptions, DiagnoseOptions, OptimizeOptions, Options
 from passwright.api.phases.exact import verifier_of
-from passwright.backends.device import Device
 from passwright.base.errors import InputError
 from passwright.base.progress import in_phase
 from passwright.measuring.accuracy import Accuracy
 from passwright.measuring.inputs.cases import Sequences, cases_for, script_count
 from passwright.measuring.judge import Judge
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
+from passwright.planning.assign import Target
 from passwright.verification.diagnosis import ErrorRanking, ErrorSource
+from passwright.verification.inputs.stated_ranges import InputRanges
 from passwright.verification.verdict import Shortfall
-from passwright.verification.verifier import Verifier
 
 if TYPE_CHECKING:
     from passwright.fitting.fitter import Candidate, Fitter
@@ -31,6 +31,13 @@ if TYPE_CHECKING:
 
 _AFTER_SEARCH = 0.2
 """This share of the time left is kept for measuring, placing and writing what a search has found."""
+
+
+class _Found(NamedTuple):
+    search: Search
+    best: Candidate
+    known: dict[str, Any]
+    """Fields of its accuracy that were found elsewhere, for where the search itself has none."""
 
 
 def choose_aim(build: Build, options: CompileOptions) -> Build:
@@ -94,13 +101,29 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
         chosen = formats
         if build.alternative is not None and route == build.alternative.name:
             chosen = [*(each for each in formats if each.is_exact), build.alternative]
-        testbed = _testbed(build, verifier, options, build.target.backends, chosen, rounds=rounds, needs_ranges=rounds)
+        grids = any(each.is_fixed_point for each in chosen)
+        testbed = testbed_of(build, options, gets_grids=grids, rounds=rounds, needs_ranges=rounds)
         return dataclasses.replace(_fitter(build, testbed, chosen), approximate=options.approximate)
 
     end = build.ends_by - _AFTER_SEARCH * (build.ends_by - time.monotonic())
-    search, best, accuracy = (_as_settled if build.precedent else _searched)(build, fitter_for, end)
-    fitted, shortfall = Fit(accuracy, search.testbed, best.measured, best), search.testbed.cases.shortfall
-    return build.after(best.result, fit=fitted, shortfall=shortfall).noting(*search.notes_on(best))
+    search, best, known = (_as_settled if build.precedent else _searched)(build, fitter_for, end)
+    accuracy, miss = search.judged(best)
+    accuracy = dataclasses.replace(accuracy, **{key: each for key, each in known.items() if not getattr(accuracy, key)})
+    if miss is not None:
+        miss.accuracy = accuracy
+    fitted = Fit(accuracy, search.testbed, best.measured, best, miss, rounds)
+    return build.after(best.result, fit=fitted, shortfall=search.testbed.cases.shortfall).noting(*search.notes_on(best))
+
+
+def hold_to_budget(build: Build, options: OptimizeOptions) -> Build:
+    """End the job if the best model that the search found is over the budget."""
+    if build.fit is None or (miss := build.fit.miss) is None:
+        return build
+    accuracy = miss.accuracy
+    if options.save_recipe is not None and math.isfinite(error := max(accuracy.error, accuracy.next_error)):
+        budget = f"--max-error {error * 1.05:.2g}" if accuracy.metric == "l2" else "a looser --metric"
+        miss.remedies = [*miss.remedies, f"--recipe {options.save_recipe} with {budget} builds it with no new search"]
+    raise miss
 
 
 def confirm_quantised(build: Build, options: OptimizeOptions) -> Build:
@@ -116,7 +139,7 @@ def confirm_quantised(build: Build, options: OptimizeOptions) -> Build:
     return dataclasses.replace(build, shortfall=Shortfall("not_quantised", text, next_step))
 
 
-def _searched(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> tuple[Search, Candidate, Accuracy]:
+def _searched(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> _Found:
     from passwright.fitting.routes import as_given, best_route
 
     own, rival = fitter_for(route := "auto" if build.alternative else ""), None
@@ -126,10 +149,10 @@ def _searched(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> 
             rival = fitter_for(build.alternative.name)
     given = as_given(own)
     search, best = best_route(own, rival, given if build.everywhere is None else None, end, route)
-    return search, best, dataclasses.replace(search.accepted(best), cost_as_given=given.cost if given else None)
+    return _Found(search, best, {"cost_as_given": given.cost if given else None})
 
 
-def _as_settled(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> tuple[Search, Candidate, Accuracy]:
+def _as_settled(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> _Found:
     """Take the choices of a stored recipe, or follow those of the job's first graph."""
     from passwright.fitting.recipe_files import rebuilt
     from passwright.fitting.search import Search
@@ -138,16 +161,14 @@ def _as_settled(build: Build, fitter_for: Callable[[str], Fitter], end: float) -
     assert build.precedent is not None
     if (stored := build.precedent.choices) is not None:
         search = Search(fitter := fitter_for(stored.route), 0)
-        return search, (best := fitter.measured(rebuilt(stored, fitter))), search.accepted(best)
+        return _Found(search, fitter.measured(rebuilt(stored, fitter)), {})
     if (lead := build.precedent.fit) is None or lead.candidate is None:
         return _searched(build, fitter_for, end)
     recipe = lead.candidate.recipe
     fitter = dataclasses.replace(fitter_for(recipe.choices.route), lead=recipe)
     search = Search(fitter, end - time.monotonic(), Choices(route=recipe.choices.route))
-    accuracy = search.accepted(best := search.following(lead.candidate))
-    if not accuracy.layers:
-        accuracy = dataclasses.replace(accuracy, layers=lead.accuracy.layers, attempts=lead.accuracy.attempts)
-    return search, best, accuracy
+    known = {"layers": lead.accuracy.layers, "attempts": lead.accuracy.attempts}
+    return _Found(search, search.following(lead.candidate), known)
 
 
 @in_phase("fitting")
@@ -155,12 +176,11 @@ def approximate(build: Build, options: OptimizeOptions) -> Build:
     """Make the approximations, for either IR, if fitting has not. Their error is measured on the reference."""
     if not options.approximate or build.fit is not None:
         return build
-    verifier = verifier_of(build, options)
     lowering = parse_pipeline("lower(approximate=True)", build.catalog)
     result = build.runner.run(lowering, build.frontend.clone(build.model), after=build.pipeline)
     if not result.changed:
         return build
-    testbed = _testbed(build, verifier, options, [], [], rounds=True, needs_ranges=True)
+    testbed = testbed_of(dataclasses.replace(build, target=Target([])), options, gets_grids=False, needs_ranges=True)
     measured = testbed.measure(result.model)
     made = [step for step in result.trace if step.node and getattr(step.owner, "is_lowering", False)]
     causes = [ErrorSource(step.name, (str(step.node),), math.nan) for step in made]
@@ -173,9 +193,9 @@ def diagnosis_of(build: Build, options: DiagnoseOptions) -> tuple[ErrorRanking, 
     """Run the model in the formats that the devices need, on the cases of `fit`, and rank its nodes by their error."""
     from passwright.fitting.diagnosing import diagnosis, diagnosis_of_layers
 
-    verifier, formats = verifier_of(build, options), _formats(build)
+    formats = _formats(build)
     has_grids = any(each.is_fixed_point for each in formats)
-    testbed = _testbed(build, verifier, options, build.target.backends, formats, rounds=True, needs_ranges=has_grids)
+    testbed = testbed_of(build, options, gets_grids=has_grids, needs_ranges=has_grids)
     found, accuracy = (diagnosis_of_layers if has_grids else diagnosis)(
         _fitter(build, testbed, formats), options.ranked
     )
@@ -190,23 +210,23 @@ def _formats(build: Build) -> list[Format]:
     return formats_needed(build.model, build.target, build.everywhere)
 
 
-def _testbed(
+def testbed_of(
     build: Build,
-    verifier: Verifier,
     options: Options,
-    devices: Sequence[Device],
-    formats: Sequence[Format],
     *,
-    rounds: bool,
+    gets_grids: bool,
     needs_ranges: bool,
+    rounds: bool = True,
+    made_for: InputRanges | None = None,
 ) -> Testbed:
+    """Make the cases and the judge for inexact forms of the build's model. The keywords are those of `cases_for`."""
     from passwright.measuring.emulation import testbed_for
     from passwright.onnx.graph.quantisation import has_grids
 
-    original, samples = verifier.harness, verifier.samples
+    verifier, devices = verifier_of(build, options), build.target.backends
+    original, samples, sequences = verifier.harness, verifier.samples, None
     if not samples:
         raise InputError(f"the error of inexact changes can't be measured: {verifier.baseline.doubt}")
-    gets_grids, sequences = any(each.is_fixed_point for each in formats), None
     if (state := original.state(options.state or {}, samples[0].feed)) is not None:
         is_demanded = bool(options.state or build.scripts)
         sequences = Sequences(
@@ -221,6 +241,7 @@ def _testbed(
         is_fixed_point=gets_grids,
         needs_ranges=needs_ranges,
         sequences=sequences,
+        made_for=made_for,
     )
     is_quantised = build.frontend.name == "onnx" and has_grids(build.model)
     judge = Judge(options.budget, cases, original.quantised_outputs(), has_grids=is_quantised, gets_grids=gets_grids)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from passwright.api.build import Build, Precedent
 from passwright.api.options import OptimizeOptions
@@ -15,7 +15,7 @@ _O = TypeVar("_O", bound=OptimizeOptions)
 
 
 def following_recipe(options: _O) -> _O:
-    """The options with those that a recipe settles. Its budget and its ranges count unless others are given."""
+    """The options with those that a recipe settles. Its budget, ranges and state count unless others are given."""
     if options.recipe is None:
         return options
     from passwright.fitting.recipe_files import read_recipe
@@ -24,16 +24,20 @@ def following_recipe(options: _O) -> _O:
     if options.precision is not None and getattr(options.precision, "name", options.precision) != stored.precision:
         raise InputError(f"{options.recipe} is a recipe for the precision {stored.precision}")
     has_budget = options.max_error is not None or options.metric is not None
-    if stored.max_error is None and not has_budget:
+    if stored.max_error is None and stored.metric is None and not has_budget:
         raise InputError(f"{options.recipe} was made for a --metric, which must be given again")
+    if stored.settings is not None:
+        for name, given in options.settings().items():
+            if name not in ("ranges", "state") and given != (own := stored.settings.get(name)):
+                made = "without it" if own is None else f"with {own}"
+                raise InputError(f"'{name}' is given as {given}, and {options.recipe} was made {made}")
+    budget: dict[str, Any] = {} if has_budget else {"max_error": stored.max_error, "metric": stored.metric}
     return dataclasses.replace(
-        options,
+        options.with_settings(stored.settings or {}),
         precision=options.precision or stored.precision,
-        max_error=options.max_error if has_budget else stored.max_error,
         native_ops=stored.fusions is not None,
         approximate=stored.approximate,
-        ranges={**stored.ranges, **(options.ranges or {})},
-        state=options.state or stored.state,
+        **budget,
     )
 
 
@@ -46,7 +50,7 @@ def open_recipe(build: Build, options: OptimizeOptions) -> Build:
     from passwright.fitting.recipe_files import read_recipe, subject_of
 
     name = Path(options.model).name if isinstance(options.model, str | os.PathLike) else build.model.graph.name
-    subject = subject_of(build.model, name or "the model", [each.name for each in build.target.backends])
+    subject = subject_of(build.model, name or "the model", build.target.backends)
     if options.recipe is None:
         return dataclasses.replace(build, subject=subject)
     (stored := read_recipe(options.recipe)).check_is_for(subject, options.recipe)
@@ -54,19 +58,22 @@ def open_recipe(build: Build, options: OptimizeOptions) -> Build:
 
 
 def save_recipe(builds: list[Build], options: OptimizeOptions) -> list[Build]:
-    """Write the recipe, once the model is known to be good."""
+    """Write the recipe of the best model that was found, whether or not that is within the budget."""
     if options.save_recipe is None or (first := builds[0]).subject is None:
         return builds
     from passwright.fitting.recipe_files import StoredRecipe
     from passwright.onnx.precision.choices import Choices
 
-    precision, budget = options.precision or options.default_precision, options.budget
-    name, max_error = (
+    precision, metric = options.precision or options.default_precision, options.metric
+    stored = StoredRecipe(
+        first.subject,
         precision if isinstance(precision, str) else precision.name,
-        None if budget.function else budget.limit,
+        None if metric else options.budget.limit,
+        first.fusions,
+        options.approximate,
+        first.fit.candidate.recipe.choices if first.fit and first.fit.candidate else Choices(start="floats"),
+        metric if isinstance(metric, str) else None,
+        options.settings(),
     )
-    choices = first.fit.candidate.recipe.choices if first.fit and first.fit.candidate else Choices(start="floats")
-    ranges = {key: (float(low), float(high)) for key, (low, high) in (options.ranges or {}).items()}
-    settings = name, max_error, first.fusions, options.approximate
-    StoredRecipe(first.subject, *settings, choices, ranges, dict(options.state or {})).write(options.save_recipe)
+    stored.write(options.save_recipe)
     return builds

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from passwright.backends.base import Backend
 from passwright.backends.piece import Piece
-from passwright.backends.toolchains.interface import Artifact, Toolchain
+from passwright.backends.toolchains.interface import Artifact, Loader, Toolchain
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath
 from passwright.base.wording import suggestion
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from passwright.onnx.precision.formats import Format
 
 PROVIDER_SUFFIX = "ExecutionProvider"
+LOADER = Path(__file__).with_name("onnxruntime_loader.py")
 _CPU, _DIRECT_ML = "CPUExecutionProvider", "DmlExecutionProvider"
 _TF32_BY_DEFAULT = ("CUDAExecutionProvider",)
 
@@ -72,6 +73,13 @@ class OnnxRuntime(Backend):
 
         return CPU_FORMATS if self.provider == _CPU else ()
 
+    def loader(self) -> Loader | None:
+        return None if self.library else Loader(LOADER, {"provider": self.provider, "options": self.options_as_text})
+
+    @property
+    def options_as_text(self) -> dict[str, str]:
+        return {key: str(int(value) if isinstance(value, bool) else value) for key, value in self.options.items()}
+
     def settings(self, *, optimize: bool) -> Any:
         """New session options."""
         settings = _runtime().SessionOptions()
@@ -87,8 +95,7 @@ class OnnxRuntime(Backend):
         if self.library is None:
             providers = [(self.provider, self.options), *([] if self.provider == _CPU else [_CPU])]
         else:
-            options = {key: str(int(v) if isinstance(v, bool) else v) for key, v in self.options.items()}
-            settings.add_provider_for_devices(_devices(self.provider, str(self.library)), options)
+            settings.add_provider_for_devices(_devices(self.provider, str(self.library)), self.options_as_text)
         session = _runtime().InferenceSession(model, settings, providers=providers, enable_fallback=False)
         if _short(self.provider) not in map(_short, session.get_providers()):
             raise RuntimeError(f"{self.provider} is installed, but does not start")

@@ -45,6 +45,19 @@ class Artifact:
     """Whatever `load` needs. It stays in the process that compiled the model."""
 
 
+@dataclass(frozen=True)
+class Loader:
+    """How a packed folder loads its model on the device.
+
+    The `script` defines `Model(folder, **settings)`, which is called with a feed and gives the outputs in order. It
+    has `ran_on` and `placement` in words, and says whether it `is_device`, and whether it `is_placed` there.
+    """
+
+    script: StrPath
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """They are stored as JSON."""
+
+
 class Toolchain:
     """A vendor's compiler. It is given whole models, and leaves the nodes that its chip lacks to the CPU.
 
@@ -79,6 +92,10 @@ class Toolchain:
     def load(self, artifact: Artifact) -> Compiled:
         """Make a compiled model callable. It is needed only with `runs_on`."""
         raise NotImplementedError
+
+    def loader(self, chip: Chip) -> Loader | None:
+        """What `pack` needs to run a model on the real device. None if it has no such script."""
+        return None
 
     def keeping_off(self, nodes: Collection[str]) -> Pass | None:
         """A pass after which the compiler leaves the nodes of these names to the CPU. None if it has no such means."""

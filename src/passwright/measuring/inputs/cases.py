@@ -125,6 +125,8 @@ class Cases:
         self.runs: list[Run] = []
         self.held_out: list[int] = []
         """The numbers of the samples that calibration does not see."""
+        self.are_unseen = False
+        """Whether the model was made without any of the samples, so that all of them can vouch for it."""
         self.notes: list[str] = []
         self.variations: dict[str, None] = {}
         """In words, the ways in which the samples were varied."""
@@ -398,11 +400,20 @@ class Cases:
             return None
 
 
+def feed_digest(feed: Values) -> bytes:
+    """Equal for equal feeds, however they were read."""
+    digest = hashlib.sha256()
+    for name, value in sorted(feed.items()):
+        is_plain = isinstance(value, np.ndarray) and value.dtype.kind != "O"
+        digest.update(f"{name} {value.shape}".encode() + value.tobytes() if is_plain else pickle.dumps((name, value)))
+    return digest.digest()
+
+
 def _distinct(samples: Samples) -> Iterator[tuple[int, Sample]]:
     """Number the samples, and leave out empty ones and repeated ones, which might be held out and seen at once."""
     seen = set[bytes]()
     for number, sample in enumerate(samples.ordinary, 1):
-        digest = hashlib.sha256(pickle.dumps(sorted(sample.feed.items()))).digest()
+        digest = feed_digest(sample.feed)
         if digest not in seen and (any(map(np.size, sample.feed.values())) or not sample.feed):
             seen.add(digest)
             yield number, sample
@@ -418,16 +429,18 @@ def cases_for(
     is_fixed_point: bool,
     needs_ranges: bool,
     sequences: Sequences | None = None,
+    made_for: InputRanges | None = None,
 ) -> Cases:
     """Settle the ranges, and make the cases. With `needs_ranges`, an input whose range is unknown is refused.
 
     Without `rounds`, only the ranges of integers matter. With `is_lenient`, inputs that no user brings need only not
     break the model, unless the user has stated the ranges. With `is_fixed_point`, the corners of stated ranges are
-    cases too, as grids clip.
+    cases too, as grids clip. `made_for` are the ranges of a model that is built already.
     """
     fed = {name for sample in samples.ordinary for name in sample.feed} if samples.are_typical else set()
     specs = [spec for spec in original.inputs if spec.default is None or spec.name in fed or spec.name in given]
-    stated: dict[str, Interval] = original.stated_ranges() | checked_ranges(given, original.inputs)
+    stated: dict[str, Interval] = {**original.stated_ranges(), **(made_for or {})}
+    stated |= checked_ranges(given, original.inputs)
     if sequences is not None:
         # A cache holds inner values of the model, which have no stated range either.
         specs = [spec for spec in specs if spec.name not in sequences.state.caches or spec.name in stated]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from passwright.onnx.editing import constant_inputs, dimensions, interface, older_opset, opset, storage
+from passwright.onnx.editing import camera, constant_inputs, dimensions, interface, older_opset, opset, storage
 from passwright.onnx.lowering import search
 from passwright.onnx.rules import TOPICS, annotation, cleanup, transposes
 from passwright.passes.catalog import members, rules_in
@@ -17,7 +17,7 @@ def default() -> Pipeline:
 
 def builtins() -> Iterator[tuple[str, object]]:
     yield "default", default()
-    edits = (interface, constant_inputs, dimensions, opset, older_opset, storage)
+    edits = (interface, camera, constant_inputs, dimensions, opset, older_opset, storage)
     for module in (cleanup, annotation, transposes, *edits, search, *TOPICS):
         yield from members(module)
 

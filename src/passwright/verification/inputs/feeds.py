@@ -1,7 +1,9 @@
 """The inputs that users bring, as files, arrays and tensors, checked against what the model takes."""
 
+import itertools
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +13,8 @@ from passwright.base.spool import Spool
 from passwright.base.wording import listed, printable, suggestion
 from passwright.verification.executable import Values
 from passwright.verification.harness import Harness, InputSpec
-from passwright.verification.inputs.sample_files import SampleFile, read_sample, sample_paths
+from passwright.verification.inputs.sample_files import SampleFile, class_of, read_sample, read_samples, sample_paths
+from passwright.verification.inputs.stacking import samples_in
 from passwright.verification.tolerance import is_float
 
 Origin = Literal["given", "stored", "derived", "made up", "generated"]
@@ -24,9 +27,36 @@ class Feeds(NamedTuple):
 
     items: Iterable[Any] = ()
     origin: Origin = "generated"
+    labels: Sequence[str] = ()
+    """The class of each item, if they were all found in folders by class."""
 
     def for_model(self, harness: Harness) -> Iterator[Values]:
-        return map(harness.feed, self.items)
+        return (harness.feed(each) for each, _ in self._unstacked(harness.inputs))
+
+    def labels_for(self, harness: Harness) -> list[str]:
+        """One for each feed of `for_model`, or none."""
+        return [label for _, label in self._unstacked(harness.inputs) if label is not None]
+
+    def conformed(self, specs: Sequence[InputSpec]) -> "Feeds":
+        """The same samples, each as arrays by name."""
+        return self._of((conformed(each, specs), label) for each, label in self._unstacked(specs))
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Feeds":
+        """Change each item. One that becomes None is left out."""
+        return self._of((change(each), label) for each, label in itertools.zip_longest(self.items, self.labels))
+
+    def _of(self, pairs: Iterable[tuple[Any, str | None]]) -> "Feeds":
+        items, labels = Spool[Any](), list[str]()
+        for item, label in pairs:
+            if item is not None:
+                items.append(item)
+                labels += [] if label is None else [label]
+        return Feeds(items, self.origin, labels)
+
+    def _unstacked(self, specs: Sequence[InputSpec]) -> Iterator[tuple[Any, str | None]]:
+        for item, label in itertools.zip_longest(self.items, self.labels):
+            for each in samples_in(item, specs) if isinstance(item, SampleFile) else [item]:
+                yield each, label
 
 
 GENERATED = Feeds()
@@ -43,13 +73,17 @@ def read_feeds(given: object, harness: Harness, later_inputs: Collection[str] = 
     if not any(isinstance(each, str | os.PathLike) for each in items):
         return Feeds(items, "given")
     names, read = {*later_inputs, *(spec.name for spec in harness.inputs)}, Spool[Any]()
+    labels = list[str | None]()
     for each in items:
-        if isinstance(each, str | os.PathLike):
-            for path in sample_paths(each, names):
-                read.append(read_sample(path, names))
-        else:
+        if not isinstance(each, str | os.PathLike):
             read.append(each)
-    return Feeds(read, "given")
+            labels.append(None)
+            continue
+        for path in sample_paths(each, names):
+            for sample in read_samples(path, names):
+                read.append(sample)
+                labels.append(class_of(path, Path(each)))
+    return Feeds(read, "given", [] if None in labels else list(map(str, labels)))
 
 
 def conformed(given: Any, specs: Sequence[InputSpec]) -> Values:
@@ -62,7 +96,10 @@ def conformed(given: Any, specs: Sequence[InputSpec]) -> Values:
             LOG.warning(printable(f"one call takes one sample, which leaves out {listed(list(map(str, others)), 4)}"))
         given = sample
     if isinstance(given, SampleFile):
-        given, where = given.contents(required), str(given.path)
+        where, (given, *more) = str(given.path), samples_in(given, specs)
+        if more:
+            raise InputError(f"{where} holds {1 + len(more)} samples, and one call takes one")
+        given = given.contents(required)
     if not isinstance(given, Mapping):
         arrays = given if isinstance(given, tuple | list) else [given]
         if len(arrays) != len(required):

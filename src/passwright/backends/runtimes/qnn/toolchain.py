@@ -13,8 +13,8 @@ import msgspec
 
 from passwright.backends.accelerator import Accelerator
 from passwright.backends.piece import Piece, on_disk
-from passwright.backends.runtimes.onnxruntime import OnnxRuntime, Provider
-from passwright.backends.toolchains.interface import Artifact, Cost
+from passwright.backends.runtimes.onnxruntime import LOADER, OnnxRuntime, Provider
+from passwright.backends.toolchains.interface import Artifact, Cost, Loader
 from passwright.base.errors import InputError, missing_extra
 from passwright.base.files import read_text
 from passwright.base.wording import nearest
@@ -70,6 +70,12 @@ class _Compiler(Provider):
         for piece in pieces:
             context = shared | {"stop_share_ep_contexts": int(piece is pieces[-1])}
             sessions.append(self.compile_with(piece, self._runtime, context))
+
+    def loader(self, chip: Chip) -> Loader:
+        options = {
+            key: value for key, value in self._runtime.options_as_text.items() if not key.endswith(("_path", "_dir"))
+        }
+        return Loader(LOADER, {"provider": self._runtime.provider, "options": options, "plugin": "onnxruntime_qnn"})
 
     def keeping_off(self, nodes: Collection[str]) -> Pass:
         from passwright.backends.runtimes.qnn.hiding import HideShapes
@@ -166,7 +172,8 @@ def _takes(runtime: OnnxRuntime, text: str, value: str) -> bool:
 
 
 def _is_emulated() -> bool:
-    return platform.machine() == "x86_64"
+    """Qualcomm's chips are all Arm's, which Linux calls "aarch64" and Windows "ARM64"."""
+    return platform.machine().lower() not in ("aarch64", "arm64")
 
 
 @functools.cache

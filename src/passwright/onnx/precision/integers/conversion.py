@@ -188,7 +188,8 @@ class _Quantiser:
         operands = tuple(
             map(self._op.constant, (levels.astype(np.int32), np.asarray(scale), np.zeros(scale.shape, np.int32)))
         )
-        operands[0].meta[MADE_UP_FOR] = dropped
+        if dropped:
+            operands[0].metadata_props[MADE_UP_FOR] = str(dropped)
         return operands
 
     def _least_gain_scale(self, norm: ir.Node, found: Mapping[int, Role], scales: Mapping[int, np.ndarray]) -> float:

@@ -13,7 +13,7 @@ from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.editor import Editor
 
 MADE_UP_FOR = "passwright.made_up_for"
-"""The key, in the `Value.meta` of a bias, of what was added to it because the device's kernel loses that much."""
+"""The key, in the metadata of a bias, of what was added to it because the device's kernel loses that much."""
 
 _LARGE = 2**16
 
@@ -30,7 +30,7 @@ def with_weights_in_floats(model: ir.Model) -> ir.Model:
         levels, result = operands[0], node.outputs[0]
         if levels is None or None in operands or facts[result].dtype != ir.DataType.FLOAT:
             continue
-        if not (excess := inputs(node)[0].meta.get(MADE_UP_FOR, 0)) and levels.size < _LARGE:
+        if not (excess := int(inputs(node)[0].metadata_props.get(MADE_UP_FOR, 0))) and levels.size < _LARGE:
             continue
         if (key := tuple(node.inputs)) not in folded:
             zero = 0 if optional_input(node, 2) is None else _spread(node, facts.array(node.inputs[2]), levels)
