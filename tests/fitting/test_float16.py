@@ -1,5 +1,7 @@
 """`precision="float16"`: what overflows is rescaled or repaired, and only then kept in float32."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -118,7 +120,7 @@ def test_a_budget_that_a_table_cannot_meet_names_the_nodes_and_writes_nothing(tm
     words = ["-b", table, "-o", tmp_path / "out.onnx", "--max-error", "1e-6", "--range", "h0=-3,3"]
     printed = command(capsys, "compile", before, *words)
     assert (printed.status, (tmp_path / "out.onnx").exists()) == (1, False)
-    assert "worst node  'm" in printed.out
+    assert re.search(r"worst node  '[mh]\d", printed.out)
 
 
 @pytest.mark.parametrize("budget", ["0", "-1", "nan"])

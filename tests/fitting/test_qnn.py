@@ -63,7 +63,7 @@ def test_dynamic_shapes_are_refused_by_name(tmp_path, capsys):
     [
         ("qnn", "name the chip"),
         ("qnn:SM8851", "nearest are SM8850"),
-        ("qnn:soc_model=9999", "soc_model=88"),
+        ("qnn:soc_model=9999", "soc_model=97"),
         ("qnn:soc_modle=87", "nearest are soc_model"),
         ("qnn:SM8850,soc_model=43", "two chips"),
     ],

@@ -12,17 +12,18 @@ from support import as_proto, command, normal, op_types, run
 TIMED, WIDTH = "qnn:QCS9100", 256
 
 
-def block():
+def block(*, is_shuffled=False):
     """An embedding, attention over four heads with a flattened Softmax, and a layer with a bias."""
+    shuffle = "o = Add(h, b) g = Reshape(o, pairs) n = Transpose<perm=[0,1,3,2]>(g) y = Reshape(n, wide)"
     return with_weights(
         f"""(int64[1,16] ids, float[4096,{WIDTH}] table, float[{WIDTH},{WIDTH}] w, float[{WIDTH},1024] up,
         float[1024] b) => (y)
         <int64[4] heads = {{1, 16, 4, 64}}, int64[4] back = {{1, 4, 16, 16}}, int64[3] flat = {{1, 16, {WIDTH}}},
-        float floor = {{-30}}> {{
+        float floor = {{-30}}, int64[4] pairs = {{1, 16, 2, 512}}, int64[3] wide = {{1, 16, 1024}}> {{
         e = Gather(table, ids) [keys] p = MatMul(e, w) r = Reshape(p, heads) q = Transpose<perm=[0,2,1,3]>(r)
         k = Transpose<perm=[0,2,3,1]>(r) s = MatMul(q, k) f = Flatten<axis=3>(s) m = Max(f, floor) a = Softmax(m)
         u = Reshape(a, back) v = MatMul(u, q) t = Transpose<perm=[0,2,1,3]>(v) j = Reshape(t, flat)
-        [up] h = MatMul(j, up) y = Add(h, b) }}""",
+        [up] h = MatMul(j, up) {shuffle if is_shuffled else "y = Add(h, b)"} }}""",
         21,
         table=normal(4096, WIDTH),
         w=normal(WIDTH, WIDTH) / 64,
@@ -37,7 +38,7 @@ def texts(count, first=0):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_quicker_form_is_exact_and_keeps_the_names_of_the_layers(form):
-    result = pw.optimize(block(), passes=[QuickerForm(form)], inputs=texts(1))
+    result = pw.optimize(block(is_shuffled=True), passes=[QuickerForm(form)], inputs=texts(1))
     assert (result.changed, result.verification.outcome) == (True, "equal")
     assert {"keys", "up"} <= {node.name for node in as_proto(result.model).graph.node}
 

@@ -9,11 +9,16 @@ from playwright.sync_api import expect
 
 import passwright as pw
 from passwright.api.outcome import Kind
+from passwright.testing import parse_model
 from report.report_models import chain
 from support import command
 
 PLAIN, SECRET = chain("Relu", "Erf", "Neg"), chain("vendor:Secret")
 WRONG = "from passwright.onnx import rule\n@rule('Neg')\ndef wrong(node, op):\n    return op.Abs(node.inputs[0])"
+GROWING = parse_model(
+    "(float[1,8] x, float[1,8] sum) => (y, float[1,8] next) { a = Abs(x) next = Add(sum, a) y = Sqrt(next) }"
+)
+OPTIMIZE = "optimize -o out.onnx --precision"
 CASES = [
     ("equal", "pass", 0, PLAIN, "optimize -o out.onnx"),
     ("equal", "pass", 0, chain("Relu", "Neg"), "compile -o out.onnx -b npu.toml"),
@@ -34,11 +39,21 @@ CASES = [
     ("over_budget", "fail", 1, chain("MatMul", "Sin"), "optimize -o out.onnx --precision w8a8 --range v0=-2,2"),
     ("not_placed", "fail", 1, PLAIN, "compile -o out.onnx -b npu.toml --require-all"),
     ("not_placed", "fail", 1, PLAIN, "partition -o out.onnx -b npu.toml --require-all"),
+    (
+        "not_quantised",
+        "warning",
+        0,
+        parse_model("(int64[4] x) => (y) { y = Neg(x) }"),
+        f"{OPTIMIZE} int8 --range x=0,9",
+    ),
+    ("short_lived", "warning", 0, GROWING, f"{OPTIMIZE} float16 --range x=-1,1 --state next=sum"),
+    ("out_of_time", "fail", 1, PLAIN, "optimize -o out.onnx --time-limit 1e-9"),
 ]
 
 
 def test_each_kind_has_a_case():
-    assert {kind for kind, *_ in CASES} == set(typing.get_args(Kind))
+    """A compiler that always fails takes a toolchain of one's own, as in fitting/real/test_published.py."""
+    assert {"not_compiled", *(kind for kind, *_ in CASES)} == set(typing.get_args(Kind))
 
 
 @pytest.mark.parametrize(("kind", "level", "status", "model", "line"), CASES, ids=[each[0] for each in CASES])

@@ -130,9 +130,9 @@ def precompile(builds: list[Build], options: CompileOptions) -> list[Build]:
 
 
 def describe(builds: list[Build], options: OptimizeOptions) -> list[Build]:
-    """Write into each ONNX model what it was built for, if it is inexact, or padded, or one of several sizes."""
+    """Write into each ONNX model what it was built for, if it is inexact, or padded, or one of several."""
     for build in builds:
-        if build.frontend.name == "onnx" and (build.fit or build.padding or build.graph.sizes):
+        if build.frontend.name == "onnx" and (build.fit or build.padding or not build.graph.is_alone):
             _description(build, options.for_graph(build.graph)).write(build.model)
     return builds
 

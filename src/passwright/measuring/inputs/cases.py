@@ -261,8 +261,8 @@ class Cases:
                 self.variations[name] = None
                 if not place:
                     self._for_ranking.append(len(self._cases))
-                # Calibration has seen the first sample, whose errors would then lower the bound.
-                group = name if place or not self.held_out else ""
+                # A sample that calibration has seen errs less, which would lower the mean and feign a spread.
+                group = name if base.is_held_out or not self.held_out else ""
                 case = Case(*taken, f"{base.description}, {name}", "variation", is_held_out=place > 0, variation=group)
                 case = case._replace(gain=policy.QUIETER if name == QUIETER else 1)
                 self._cases.append(case._replace(kind="made up") if base.kind == "made up" else case)

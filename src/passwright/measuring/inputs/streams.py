@@ -58,12 +58,14 @@ class Stream:
         for name in names:
             quarter, half, end = (each[name] for each in at_checkpoints)
             growing = (half > _GROWTH * quarter) & (end > _GROWTH * half)
-            if np.isfinite(end).all() and not self._outgrows(name, growing, float(end.max(initial=0)), past):
+            if not (growing | np.isinf(end)).any():
                 continue
-            if (bound := self._harmless_bound(name, found.held, starts, max_error * policy.COST_OF_HOLDING)) is None:
-                found.unbounded.append(name)
-            else:
+            # One that settles late on this signal may go further on another, so it is held too if that is harmless.
+            bound = self._harmless_bound(name, found.held, starts, max_error * policy.COST_OF_HOLDING)
+            if bound is not None:
                 found.held[name] = bound
+            elif np.isinf(end).any() or self._outgrows(name, growing, float(end.max(initial=0)), past):
+                found.unbounded.append(name)
         return found
 
     def states_after(self, vary: Callable[[Values], Mapping[str, Values]]) -> dict[str, Values]:
