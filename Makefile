@@ -5,19 +5,23 @@ unexport PYTHONDONTWRITEBYTECODE
 TESTS ?= tests/api tests/cli tests/fx tests/integrations tests/released tests/verification
 TEST_TOOLS = hypothesis pytest pytest-xdist transformers
 
-.PHONY: demo test lint bench test-versions
+.PHONY: demo test lint rknn bench test-versions
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(BACKEND),--backend "$(BACKEND)") $(if $(MODEL),"$(MODEL)")
 
 test: .venv/ready
-	.venv/bin/python -m pytest -q -n 2 --dist worksteal
+	.venv/bin/python -m pytest -q -rs -n 2 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/lint-imports --no-logo
 	.venv/bin/mypy
+
+# Rockchip's toolkit pins old versions, so it gets a Python of its own. `make test` uses it once it is there.
+rknn: .venv-rknn/ready
+	@echo "export PASSWRIGHT_RKNN_PYTHON=$(CURDIR)/.venv-rknn/bin/python"
 
 bench: .venv/ready
 	.venv/bin/pip install -q -e ".[bench]"
@@ -39,6 +43,13 @@ test-versions: .venv-oldest/ready .venv-newest/ready
 .venv-newest/ready:
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install -q --no-compile -e ".[torch,openvino]" $(TEST_TOOLS)
+	touch $@
+
+.venv-rknn/ready:
+	$(PYTHON) -m venv .venv-rknn
+	.venv-rknn/bin/pip install -q --no-compile torch==2.13.0 numpy==1.26.4 protobuf==4.25.4 onnx==1.18.0 onnxruntime psutil \
+	  ruamel.yaml scipy tqdm 'opencv-python-headless<4.12' fast-histogram 'setuptools<81'
+	.venv-rknn/bin/pip install -q --no-compile --no-deps rknn-toolkit2==2.5.0
 	touch $@
 
 .venv-demo/ready: pyproject.toml

@@ -18,6 +18,8 @@ class DeviceUsed(NamedTuple):
     needs_integers: bool
     """Whether it takes no floats."""
     can_run: bool
+    is_simulated: bool = False
+    """Whether what runs here is not the compiled code."""
 
     def __str__(self) -> str:
         if not self.has_runtime:
@@ -25,6 +27,8 @@ class DeviceUsed(NamedTuple):
         chip = f" on {self.chip}" if self.chip else ""
         if not self.can_run:
             return f"{self.name}{chip}, compiled and not run"
+        if self.is_simulated:
+            return f"{self.name}{chip}, simulated"
         return f"{self.name}{chip}, emulated" if self.is_emulated else f"{self.name}{chip}"
 
 
@@ -80,4 +84,5 @@ def _used(device: Device) -> DeviceUsed:
     is_emulated = device.toolchain is not None and device.toolchain.runs_on == "emulator"
     chip = str(device.chip) if device.has_runtime and device.chip.name else None
     needs_integers = device.needs_quantised or not device.chip.floats
-    return DeviceUsed(device.name, chip, is_emulated, device.has_runtime, needs_integers, device.can_run)
+    is_simulated = is_emulated and device.toolchain is not None and not device.toolchain.runs_compiled_code
+    return DeviceUsed(device.name, chip, is_emulated, device.has_runtime, needs_integers, device.can_run, is_simulated)

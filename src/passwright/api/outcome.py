@@ -164,7 +164,19 @@ class Outcome(Displayable):
 
     @property
     def next_step(self) -> str | None:
-        """What to do about a warning or a failure."""
+        """What to do about a warning or a failure, or about a result that only a simulator has seen."""
+        steps = [self._remedy()]
+        if (
+            self.is_accepted
+            and self.accuracy is not None
+            and any(each.is_simulated for each in self.conditions.devices)
+        ):
+            steps.insert(
+                0, "check it on the board with `passwright pack`, as the simulator does not run the compiled file"
+            )
+        return "; and ".join(filter(None, steps)) or None
+
+    def _remedy(self) -> str | None:
         kind = self.kind
         if self.shortfall is not None and kind == self.shortfall.kind:
             return self.shortfall.next_step

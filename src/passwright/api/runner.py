@@ -15,7 +15,7 @@ from passwright.backends.targets import devices_from
 from passwright.base.errors import LOG, InputError
 from passwright.base.files import StrPath
 from passwright.base.wording import as_names, printable
-from passwright.fitting.description import Description, description_of
+from passwright.fitting.description import Description, description_of, runnable
 from passwright.planning.assign import Target
 from passwright.planning.plan import Plan
 from passwright.running import sequence as sequences
@@ -72,7 +72,7 @@ class Runner:
         trust: bool = False,
     ) -> None:
         manifest = manifest_path(model)
-        harness = None if manifest else harness_for(model_file(model), trust=trust)
+        harness = None if manifest else harness_for(runnable(model_file(model)), trust=trust)
         description = description_of(harness.model) if harness else None
         devices = devices_from(backend) if backend is not None else _default_devices(harness, description)
         target = Target(devices, pin or {}, as_names(exclude), together, min_size, minimize)

@@ -11,6 +11,7 @@ from passwright.backends.base import Backend
 from passwright.backends.runtimes.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
 from passwright.backends.runtimes.openvino import OpenVino
 from passwright.backends.runtimes.qnn.toolchain import Qnn
+from passwright.backends.runtimes.rknn.toolchain import Rknn
 from passwright.backends.toolchains.interface import Toolchain
 from passwright.backends.torch_backend import Inductor
 from passwright.base.entry_points import installed, load_installed
@@ -21,6 +22,7 @@ _BUILT_IN: dict[str, Callable[..., Backend]] = {
     "onnxruntime": OnnxRuntime,
     "openvino": OpenVino,
     "qnn": Qnn,
+    "rknn": lambda chip=None: Accelerator(Rknn(), chip),
     "inductor": Inductor,
 }
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,11 +16,11 @@ from passwright.backends.names import runtime_named
 from passwright.backends.toolchains.interface import Cost
 from passwright.base.errors import InputError
 from passwright.base.file_formats import checked
-from passwright.base.files import contents_digest
+from passwright.base.files import StrPath, contents_digest
 from passwright.measuring.inputs.cases import Case, feed_digest
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.walk import all_graphs
-from passwright.onnx.io import writer
+from passwright.onnx.io import reader, writer
 from passwright.planning.tables.reader import table_names
 from passwright.verification.inputs.padding import Padding
 
@@ -63,6 +65,8 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     prefill_tokens: int | None = None
     sizes: dict[str, dict[str, int]] = {}
     """By name, the dimensions of each graph that was built for one of several sizes."""
+    compiled: str | None = None
+    """The SHA-256 of the vendor's file that was made from it, if it lies beside one."""
 
     def write(self, model: ir.Model) -> None:
         model.metadata_props[KEY] = msgspec.json.encode(self, order="deterministic").decode()
@@ -82,6 +86,23 @@ def description_of(model: object) -> Description | None:
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"'{KEY}' in the model's metadata is damaged: {error}") from error
     raise InputError(f"the model was built with format version {version}; this passwright reads up to {_VERSION}")
+
+
+def given_path(compiled: StrPath) -> Path:
+    """Where the ONNX model lies that a vendor's file was made from."""
+    return Path(f"{os.fspath(compiled)}.onnx")
+
+
+def runnable(model: Any) -> Any:
+    """For a vendor's file, which only a device runs, the ONNX model that was written beside it. Else the model."""
+    if not isinstance(model, str | os.PathLike) or not (given := given_path(model)).is_file():
+        return model
+    description = description_of(reader.read(given))
+    if description is None or description.compiled is None:
+        return model
+    if description.compiled != contents_digest([Path(model)]):
+        raise InputError(f"{model} is not the file that was compiled from {given}; build it again")
+    return given
 
 
 def structure_digest(model: ir.Model) -> str:

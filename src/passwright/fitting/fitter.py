@@ -134,6 +134,8 @@ class Fitter:
             traits = traits._replace(
                 corrections=toolchain.corrections(quantised=plain.is_fixed_point), stored_in=stored_in
             )
+            if plain.is_fixed_point and (scheme := self.target.backends[0].chip.integers) is not None:
+                traits = traits._replace(forms=scheme.forms)
         return Recipe(self.formats, traits, choices)
 
     @property

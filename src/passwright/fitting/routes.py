@@ -12,8 +12,10 @@ import time
 from passwright.base.errors import InputError
 from passwright.base.progress import Deadline, OutOfTime, report_progress
 from passwright.fitting.fitter import Candidate, Fitter
+from passwright.fitting.footprint import Footprint
 from passwright.fitting.moves.savings import QUICKER_BELOW
 from passwright.fitting.search import Search
+from passwright.onnx.analysis.view import OnnxView
 from passwright.onnx.lowering.quicker import FORMS
 from passwright.onnx.precision.choices import Choices
 
@@ -40,17 +42,25 @@ def best_route(
     def left(share: float = 1) -> float:
         return max(end - time.monotonic(), 0) * share
 
-    start, own_seconds = _quickest_forms(own, Choices(route=route), left(_FOR_FORMS))
+    start, sketch = _quickest_forms(own, Choices(route=route), left(_FOR_FORMS))
+    unavoidable = Footprint() if sketch is None else _unavoidable(own, sketch)
+
+    def seconds_of(sketch: Candidate | None) -> float:
+        """Estimates leave out the CPU, so one counts only if the model has no cut that another might lack."""
+        is_whole = sketch is not None and sketch.footprint.further_partitions <= unavoidable.further_partitions
+        return sketch.seconds if sketch is not None and is_whole else math.inf
+
+    own_seconds = seconds_of(sketch)
     rival, given_seconds = None, given.seconds if given is not None and own.minimizes == "time" else math.inf
     if integers is not None:
         with contextlib.suppress(InputError):  # floats may hold what no grid does
-            first, least = _quickest_forms(integers, Choices(route=_route_of(integers)), left(_FOR_FORMS))
-            rival = Search(integers, left(_FOR_INTEGERS), first)
+            first, sketch = _quickest_forms(integers, Choices(route=_route_of(integers)), left(_FOR_FORMS))
+            rival = Search(integers, left(_FOR_INTEGERS), first, unavoidable)
             bar = QUICKER_BELOW * min(own_seconds, given_seconds)
-            may_win = own.minimizes == "size" or least < bar
+            may_win = own.minimizes == "size" or seconds_of(sketch) < bar
             if may_win and (found := rival.flawless_within(bar)) is not None:
                 return rival, found
-    search = Search(own, left(), start)
+    search = Search(own, left(), start, unavoidable)
     if rival is not None and not search.is_flawless(search.allow(left(_FOR_FLOATS)).best_on_device()):
         with contextlib.suppress(InputError):  # the CPU is the last resort
             if (found := rival.allow(left(_FOR_INTEGERS)).flawless_within(math.inf)) is not None:
@@ -65,14 +75,22 @@ def best_route(
     return search, best
 
 
+def _unavoidable(fitter: Fitter, sketch: Candidate) -> Footprint:
+    """The sketch's footprint, if each of its nodes on the CPU is refused by itself, so that no lowering helped."""
+    view = OnnxView(sketch.prepared.model)
+    device = fitter.target.backends[0].for_model(view)
+    refused = {op.name for op in view.ops if op.name in sketch.footprint.on_cpu and not device.check(op)}
+    return sketch.footprint if refused == sketch.footprint.on_cpu else Footprint()
+
+
 def _route_of(fitter: Fitter) -> str:
     return next(each.name for each in fitter.formats if each.is_fixed_point)
 
 
-def _quickest_forms(fitter: Fitter, start: Choices, seconds: float) -> tuple[Choices, float]:
-    """Keep each form that makes a sketch of the model quicker. Also gives its time, if it is one partition."""
+def _quickest_forms(fitter: Fitter, start: Choices, seconds: float) -> tuple[Choices, Candidate | None]:
+    """Keep each form that makes a sketch of the model quicker. Also gives that sketch, if it was timed."""
     if fitter.minimizes != "time":
-        return start, math.inf
+        return start, None
     sketcher = dataclasses.replace(fitter, is_sketch=True, runner=fitter.runner.for_trials())
     scaled = sketcher.rescaled(sketcher.rewritten(sketcher.recipe(start)))
 
@@ -84,7 +102,7 @@ def _quickest_forms(fitter: Fitter, start: Choices, seconds: float) -> tuple[Cho
 
     best = sketcher.timed(sketcher.converted(calibrated(())))
     if best.cost is None:
-        return start, math.inf
+        return start, None
     with contextlib.suppress(OutOfTime), Deadline(seconds).enforced():
         for form in FORMS:
             report_progress(f"timing the form '{form}'")
@@ -93,5 +111,4 @@ def _quickest_forms(fitter: Fitter, start: Choices, seconds: float) -> tuple[Cho
             other = sketcher.timed(sketcher.converted(other))
             if other.seconds < QUICKER_BELOW * best.seconds and other.footprint.is_no_worse_than(best.footprint):
                 best = other
-    chosen = start.but(quicker=best.recipe.choices.quicker)
-    return chosen, math.inf if best.footprint.further_partitions else best.seconds
+    return start.but(quicker=best.recipe.choices.quicker), best

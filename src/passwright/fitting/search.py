@@ -10,6 +10,7 @@ from passwright.base.errors import Terminated
 from passwright.base.progress import Deadline, OutOfTime
 from passwright.base.wording import listed
 from passwright.fitting.fitter import Candidate, Fitter
+from passwright.fitting.footprint import Footprint
 from passwright.fitting.moves.base import Goal, Moves
 from passwright.fitting.moves.bits import OtherBits
 from passwright.fitting.moves.climb import Climb, OnStandIn
@@ -26,7 +27,11 @@ _AT_ITS_LIMIT = "at its time limit"
 class Search:
     """Climbs from the plain recipe. One candidate is measured whatever the time limit, and so is the model as given."""
 
-    def __init__(self, fitter: Fitter, seconds: float, start: Choices | None = None) -> None:
+    def __init__(
+        self, fitter: Fitter, seconds: float, start: Choices | None = None, unavoidable: Footprint | None = None
+    ) -> None:
+        """`unavoidable` is what the chip leaves to the CPU in any form of the model."""
+        self._unavoidable = unavoidable or Footprint()
         self._fitter, self.testbed, self._deadline = fitter, fitter.testbed, Deadline(seconds)
         self._start = start or Choices()
         self._goal = Goal(self.testbed.budget.limit, bool(fitter.target.backends))
@@ -79,9 +84,13 @@ class Search:
         return best if self.is_flawless(best) and best.seconds <= seconds else None
 
     def is_flawless(self, candidate: Candidate) -> bool:
-        """Whether it is proven, and leaves nothing to the CPU but what the user put there."""
+        """Whether it is proven, and leaves nothing to the CPU but what the user put there, or what must be."""
         left = candidate.footprint.on_cpu - candidate.recipe.off_device
-        return self._goal.is_proven_by(candidate) and not (left or candidate.recipe.choices.in_float32)
+        is_unavoidable = len(left) <= len(self._unavoidable.on_cpu) and candidate.footprint.is_no_worse_than(
+            self._unavoidable
+        )
+        is_placed = (not left or is_unavoidable) and not candidate.recipe.choices.in_float32
+        return self._goal.is_proven_by(candidate) and is_placed
 
     def _climbed(self, kinds: Sequence[Moves]) -> Candidate:
         climb = self._climb = Climb(self._fitter, self._goal, kinds, self._climb.best if self._climb else self.opening)

@@ -41,8 +41,8 @@ class _OnEmulator(Testbed):
 
     def measure(self, model: Any, file: Path | None = None) -> Measurement:
         report_progress(f"compiling for {self.name}")
-        view = OnnxView(model)
-        within_reach = int(policy.EMULATED_WORK / _emulated_work(view))
+        assert self.toolchain is not None
+        within_reach = int(self.toolchain.emulated_work / _emulated_work(OnnxView(model)))
         try:
             with Trial(self.original, self.judge, model, self.load, self.source, file) as trial:
                 return self._measure(model, trial, within_reach)

@@ -56,5 +56,5 @@ SMALL_CHANNEL, CHANNEL_GAP = 1 / 16, 4
 """Channels below this share of an output's size barely move its norm, so they are judged apart: if most are that
 small, or if the next larger one is so many times their size."""
 
-EMULATED_WORK, FEWEST_EMULATED, MOST_EMULATED = 4e7, 2, 48
-"""An emulator runs as many cases as take this many operations, which is a few seconds. The stand-in runs them all."""
+FEWEST_EMULATED, MOST_EMULATED = 2, 48
+"""Between these, an emulator runs as many cases as take it a few seconds. The stand-in runs them all."""

@@ -38,6 +38,8 @@ class Traits(NamedTuple):
     """Whether a compiler is given the whole model, and picks the nodes that it takes."""
     corrections: Sequence[Rule] = ()
     """The rules that make up for that compiler's faults."""
+    forms: Sequence[str] = ()
+    """The quicker forms that it needs, whatever they gain."""
     keeping_off: Callable[[Collection[str]], Pass | None] = lambda nodes: None
     """Gives the pass after which that compiler leaves some nodes to the CPU."""
     stored_in: Format | None = None
@@ -116,7 +118,8 @@ class Recipe:
         return [scaling for each in self.formats for scaling in each.scalings(self.statistics)]
 
     def quickening(self) -> list[Pass]:
-        return [each for form in self.choices.quicker for each in (QuickerForm(form), NameNodes())]
+        forms = dict.fromkeys([*self.traits.forms, *self.choices.quicker])
+        return [each for form in forms for each in (QuickerForm(form), NameNodes())]
 
     def centring(self) -> list[Pass]:
         return [Centre(self.choices.with_more_digits, self.scaled_statistics)] if self.choices.with_more_digits else []

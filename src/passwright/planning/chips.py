@@ -24,6 +24,8 @@ class IntScheme(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """The types of the values between nodes, one for each width."""
     symmetric: bool = False
     """Whether signed activations must have a zero point of 0."""
+    avoids_zero_point_0: bool = False
+    """Whether a signed zero point of 0 would be misread. Weights then have one of -1, which means the same numbers."""
     factors: _Activations | None = None
     """The types of a MatMul's second operand and of a norm's scale, if those differ. Signed ones are symmetric."""
     weights: Annotated[tuple[_Weight, ...], msgspec.Meta(min_length=1)] = ("int4", "int8", "int16")
@@ -34,6 +36,10 @@ class IntScheme(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """How many 4-bit weights of a channel may share a scale of their own, or 0."""
     fixed_ranges: dict[str, tuple[float, float]] = {}
     """By op type, the range that the grid of its result must have."""
+    keep_grids: tuple[str, ...] = ()
+    """Op types whose results must be on the grid of their input, beside those that only move elements."""
+    forms: tuple[str, ...] = ()
+    """The quicker forms that a model always gets before it is quantised."""
     least_widths: dict[str, float] = {}
     """By op type, how wide the grid of its result must be at least."""
     largest_int16: Annotated[int, msgspec.Meta(ge=1, le=2**15 - 1)] = 2**15 - 1
@@ -43,7 +49,7 @@ class IntScheme(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     dropped_bits: dict[_Weight, Count] = {}
     """By the weights' type, how many low bits a layer on 16-bit activations cuts off its sums."""
     bias_step: Annotated[int, msgspec.Meta(ge=1)] = 1
-    """Such a layer's bias is cut to a multiple of this."""
+    """Such a layer's bias is cut to a multiple of this, and so is its input's zero point."""
     converts_on_cpu: bool = False
     """Whether the CPU converts the model's inputs and outputs, so that each part of one may have its own scale."""
     log_inputs: tuple[float, float] | None = None

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import os
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from passwright.api.build import Build, main_of
 from passwright.api.models import priced
@@ -14,6 +17,7 @@ from passwright.api.options import CompileOptions, OptimizeOptions
 from passwright.backends.device import Device
 from passwright.base.errors import InputError
 from passwright.base.files import atomic_write
+from passwright.base.files_in_use import note_output
 from passwright.base.progress import in_phase, report_progress
 from passwright.base.wording import counted
 from passwright.passes.catalog import rules_in
@@ -186,12 +190,18 @@ def write(builds: list[Build], options: OptimizeOptions) -> list[Build]:
         return builds
     report_progress(str(options.output))
     if _is_vendor_file(main):
+        from passwright.fitting.description import description_of, given_path
         from passwright.fitting.precompiling import compiled_files
 
         with compiled_files([main.model], main.target.backends[0].runtime, Path(options.output).name) as (path,):
             compiled = path.read_bytes()
-        with atomic_write(options.output) as file:
+        if (description := description_of(main.model)) is not None:
+            msgspec.structs.replace(description, compiled=hashlib.sha256(compiled).hexdigest()).write(main.model)
+        note_output(given := given_path(options.output), "the model that is compiled")
+        with main.frontend.draft(main.model, given) as draft, atomic_write(options.output) as file:
+            _check(main, draft.path)
             file.write(compiled)
+            draft.publish()
     elif len(builds) == 1:
         with main.frontend.draft(main.model, options.output) as draft:
             _check(main, draft.path)

@@ -90,8 +90,9 @@ class Built:
 
 def open_built(source: Any) -> Built:
     from passwright.backends.placed import is_precompiled
-    from passwright.fitting.description import description_of
+    from passwright.fitting.description import description_of, runnable
 
+    source = runnable(source)
     model = frontend_of(source).open(source, private=False)
     file = Path(source) if isinstance(source, str | os.PathLike) else None
     return Built(model, file, description_of(model), is_precompiled(model))

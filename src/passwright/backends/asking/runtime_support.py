@@ -60,7 +60,8 @@ class RuntimeSupport(Support):
         ops.sort(key=lambda pair: -sum(map(view.nbytes, reads(pair[1].node))))  # the smallest of each kind is kept
         unknown = {kind: op for kind, op in ops if kind not in self._answers}
         # A quantised op is taken or refused with its neighbours, so only the whole model tells.
-        if self._backend.toolchain is not None and not has_grids(view.model):
+        toolchain = self._backend.toolchain
+        if toolchain is not None and not toolchain.fuses_patterns and not has_grids(view.model):
             self._answers |= self._asked(unknown)
         elif not self._answers or len(unknown) > _FEW:
             self._answers |= self._cleared_in_whole(view, ops)

@@ -71,6 +71,12 @@ class Toolchain:
     """The TOML file that lists its chips."""
     runs_on: Literal["device", "emulator"] | None = None
     """What `load` runs a model on. With None it can't run here, and errors are measured on the stand-in."""
+    runs_compiled_code = True
+    """False for a simulator that runs the compiler's own graph, so that only a device can confirm a result."""
+    emulated_work = 4e7
+    """How many operations its emulator does in a few seconds. It gets as many cases, and the stand-in all."""
+    fuses_patterns = False
+    """Whether it takes many nodes only as parts of patterns. It is then asked about a whole model first."""
     suffix = ".onnx"
     """That of the file which it compiles a model to."""
     takes_functions = False

@@ -5,12 +5,14 @@ import inspect
 import pickle
 import subprocess
 import textwrap
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from passwright.base.errors import InputError
 from passwright.base.files import StrPath
 
+_ONE_AT_A_TIME = threading.Lock()
 _PROTOCOL = 4
 """Every Python since 3.4 reads it."""
 # The answers get a descriptor of their own, because toolkits print. The loop ends when our end of the pipe closes.
@@ -36,9 +38,14 @@ def call_in(python: StrPath, function: Callable[..., Any], *arguments: object) -
     Only the function's source is sent, so it must import what it uses, and have no annotations. Its `global` names
     last from call to call. Arguments and results are pickled. An error or a crash there raises a `RuntimeError`.
     """
-    if (process := _process_of(str(python))).poll() is not None:
+    with _ONE_AT_A_TIME:
+        return _call_in(str(python), function, arguments)
+
+
+def _call_in(python: str, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
+    if (process := _process_of(python)).poll() is not None:
         _process_of.cache_clear()
-        process = _process_of(str(python))
+        process = _process_of(python)
     assert process.stdin and process.stdout
     request = textwrap.dedent(inspect.getsource(function)), function.__name__, pickle.dumps(arguments, _PROTOCOL)
     try:
@@ -47,6 +54,10 @@ def call_in(python: StrPath, function: Callable[..., Any], *arguments: object) -
         problem, result = pickle.load(process.stdout)
     except (BrokenPipeError, EOFError):
         raise RuntimeError(f"the toolkit's process ended, with status {process.wait()}") from None
+    except BaseException:
+        process.kill()  # or the next call would get this one's answer
+        process.wait()
+        raise
     if problem is not None:
         raise RuntimeError(problem)
     return result

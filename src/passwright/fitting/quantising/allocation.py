@@ -82,7 +82,11 @@ class Allocation:
             if chosen is not None and choices.activation_bits:
                 chosen = chosen.with_bits(chosen.weight_bits, choices.activation_bits, chosen.block)
             size = layer.weight.nbytes if chosen is None else chosen.size_of(layer)
-            rows.append(LayerFormat(name, layer.op_type, chosen.name if chosen else IN_FLOATS, int(size), square**0.5))
+            if chosen is None and self.general.is_beside_floats:
+                format_name, size = "float16", size // 2
+            rows.append(
+                LayerFormat(name, layer.op_type, chosen.name if chosen else format_name, int(size), square**0.5)
+            )
         return rows
 
 

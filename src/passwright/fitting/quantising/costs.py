@@ -28,6 +28,8 @@ _SECONDS = 0.15
 """For each kernel on each shape of layer, of which a model has dozens."""
 _SECONDS_A_BYTE = 1e-15
 """Too little to outweigh any difference in time, so that of two formats that are as quick the smaller comes first."""
+_BYTES_OF_A_FLOAT = 2
+"""On a chip that mixes them with integers."""
 _BEYOND_CACHES = 2**26
 """More bytes than one core keeps in its caches. Reading more between two calls would only take longer."""
 _WORTH_IT = 0.95
@@ -49,17 +51,19 @@ def costs_of_layers(fitter: Fitter, prepared: Candidate, general: Integers) -> d
 
         ladder, asked = general.ladder(), dict[Hashable, float]()
 
-        def cost(layer: Layer, rung: Integers) -> float:
+        def cost(layer: Layer, rung: Integers | None) -> float:
+            size = layer.weight.size * _BYTES_OF_A_FLOAT if rung is None else rung.size_of(layer)
             if fitter.minimizes == "size":
-                return rung.size_of(layer)
+                return size
             if (key := (*_signature(layer), rung)) not in asked:
                 asked[key] = _seconds_on_accelerator(layer, rung, calibration, fitter.target.backends[0].runtime)
-            return asked[key] * len(layer.nodes) + _SECONDS_A_BYTE * rung.size_of(layer)
+            return asked[key] * len(layer.nodes) + _SECONDS_A_BYTE * size
 
-        return {
-            layer.name: {rung: cost(layer, rung) for rung in ladder if is_taken(layer, rung)} or {None: 0}
-            for layer in layers
-        }
+        def costs_of(layer: Layer) -> LayerCosts:
+            own: LayerCosts = {rung: cost(layer, rung) for rung in ladder if is_taken(layer, rung)}
+            return own | {None: cost(layer, None)} if own and general.is_beside_floats else own or {None: 0}
+
+        return {layer.name: costs_of(layer) for layer in layers}
     runtime, by_key = fitter.target.backends[0].runtime, dict[Hashable, LayerCosts]()
     costs: dict[str, LayerCosts] = {}
     for layer in layers:
@@ -78,11 +82,12 @@ def _signature(layer: Layer) -> tuple[Hashable, ...]:
     return layer.op_type, tuple(value and layer.facts[value][:2] for value in node.inputs), attribute_key(node)
 
 
-def _seconds_on_accelerator(layer: Layer, rung: Integers, calibration: Calibration, runtime: Backend) -> float:
+def _seconds_on_accelerator(layer: Layer, rung: Integers | None, calibration: Calibration, runtime: Backend) -> float:
     """Time a layer that is cut out by itself. That adds a constant, which the differences between formats lack."""
-    report_progress(f"timing '{layer.name}' in {rung.name}")
+    report_progress(f"timing '{layer.name}' in {rung.name if rung else 'floats'}")
     model = Cutter(layer.facts).cut(layer.nodes[:1], layer.nodes[0].outputs)
-    Quantise({layer.name: rung}, calibration).run(model)
+    if rung is not None:
+        Quantise({layer.name: rung}, calibration).run(model)
     fixed = (value for value in model.graph.inputs if value.shape is not None and value.shape.is_static())
     feed = {str(value.name): np.zeros(value.shape.numpy(), value.dtype.numpy()) for value in fixed}  # type: ignore[union-attr]
     cost = timed(runtime, model, feed).cost

@@ -45,7 +45,7 @@ class Calibration:
         """With `fits_samples`, weights are rounded to suit them, which needs some that are held out to judge by."""
         self._general, self._scheme = general, general.scheme
         self.layers = {layer.name: layer for layer in layers_of(facts)}
-        self._facts, self.statistics, self._fits_samples = facts, statistics, fits_samples
+        self.facts, self.statistics, self._fits_samples = facts, statistics, fits_samples
         graph, self._stated = facts.model.graph, statistics[Ranges()]
         self._values = {value.name: value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
         self._bounds = Bounds(facts, self._stated)
@@ -57,12 +57,14 @@ class Calibration:
         value, kind = self._values[name], self._general.activation_type(bits)
         if maker := made_by(value, *self._scheme.fixed_ranges):
             return kind.spanning(*self._scheme.fixed_ranges[maker.op_type])
+        # A layer that drops the low bits of its sums gives exactly 0 for silence only if its zero point has none.
+        step = self._scheme.bias_step if kind.dtype.bitwidth == 16 else 1
         if (stated := self._stated.get(str(name))) is not None and math.isfinite(stated.peak):
-            return kind.covering(stated)
+            return kind.covering(stated).aligned(step)
         possible = self._bounds[value] if stated is None else Interval(-_FED_FILL, math.inf)
         counted = self._counted.get(value, Interval())
         possible = Interval(max(possible.low, counted.low), min(possible.high, counted.high))
-        grid = self._observed_grid(value, possible, kind)
+        grid = self._observed_grid(value, possible, kind).aligned(step)
         if maker := made_by(value, *self._scheme.least_widths):
             return grid._replace(
                 scale=max(grid.scale, self._scheme.least_widths[maker.op_type] / 2**kind.dtype.bitwidth)
@@ -99,11 +101,11 @@ class Calibration:
     def _least_scales(self, layer: Layer, bits: int, scales: np.ndarray) -> np.ndarray:
         """The least scales at which each bias fits into int32, and the kernel can still scale each channel's sums."""
         least = np.full(scales.shape, scales.max() * self._scheme.least_channel_scale, np.float32)
-        for node in (node for node in layer.nodes if self._facts.tensor(node.inputs[0]) is None):
+        for node in (node for node in layer.nodes if self.facts.tensor(node.inputs[0]) is None):
             step, result_step = (self.grid(value.name, bits).scale for value in (inputs(node)[0], node.outputs[0]))
             for_kernel = self._scheme.least_multiplier * result_step / step
             least = np.maximum(least, np.float32(min(for_kernel, scales.max())))
-            if (bias := self._facts.tensor(optional_input(node, 2))) is not None and bias.size == least.size:
+            if (bias := self.facts.tensor(optional_input(node, 2))) is not None and bias.size == least.size:
                 least = np.maximum(least, np.abs(bias.numpy()).reshape(least.shape) / np.float32(step * LARGEST_BIAS))
         return least
 

@@ -132,7 +132,7 @@ class _Quantiser:
             self._read(node, position, operands, attributes)
         can_start_at_0 = integers.type_for(Role.DATA).peak is None
         for value in results:
-            if keeps_grid(node):
+            if keeps_grid(node, integers.scheme):
                 self._round(value, grids[0])
             elif can_start_at_0 and (relu := only_reader(value)) is not None and is_standard(relu, "Relu"):
                 self._round_in_place_of(relu, self._calibration.grid(relu.outputs[0].name, integers.activation_bits))

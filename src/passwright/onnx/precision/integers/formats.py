@@ -41,6 +41,7 @@ from passwright.onnx.precision.integers.evening.preparing import (
     is_uncentred_mean_square,
 )
 from passwright.onnx.precision.integers.evening.streams import TameStreams, watch_streams
+from passwright.onnx.precision.integers.islands import between_layers, may_join_layers
 from passwright.onnx.precision.integers.layers import Layer, layers_inside, layers_of, weight_position
 from passwright.onnx.precision.integers.observers import OpenScores
 from passwright.onnx.precision.integers.operands import Role, is_quantisable, roles
@@ -75,6 +76,8 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
     calibration: Calibration | None = field(default=None, compare=False, repr=False)
     """The grids and the rounded weights for one model, once it is `calibrated`."""
     choices: Choices = field(default=Choices(), compare=False, repr=False)
+    is_beside_floats: bool = False
+    """Whether its chip has nothing between 8 bits and floats, so that a layer which needs more stays in those."""
 
     approximations = ("erf_by_quintic",)
     hidden_by = ("fuse_attention", "fuse_rotary_embedding")
@@ -86,7 +89,8 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
             return self
         weights, activations = types_by_width(scheme.weights), types_by_width(scheme.activations)
         if self.adapts:
-            return dataclasses.replace(self, scheme=scheme, activation_bits=self.activation_bits and max(activations))
+            bits, mixes = self.activation_bits and max(activations), bool(chip.floats) and max(activations) == 8
+            return dataclasses.replace(self, scheme=scheme, activation_bits=bits, is_beside_floats=mixes)
         if self.weight_bits not in weights or (self.activation_bits or min(activations)) not in activations:
             raise InputError(
                 f"{chip.name} has no {self.name}: its weights are {' or '.join(scheme.weights)}, and its activations "
@@ -167,7 +171,8 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
     def changes(self, op: OnnxOp) -> bool:
         if subgraphs(op.node):
             return bool(layers_inside(op.node, op.facts))
-        return is_quantisable(op.node, op.facts) and bool(self.activation_bits or weight_position(op.node, op.facts))
+        takes_others = self.activation_bits and (not self.is_beside_floats or may_join_layers(op.node))
+        return is_quantisable(op.node, op.facts) and bool(takes_others or weight_position(op.node, op.facts))
 
     def twin(self, op: OnnxOp) -> OnnxOp | None:
         if not self.changes(op):
@@ -231,6 +236,10 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
         for name in layers.keys() & self.choices.layers.keys():
             formats |= {str(node.name): rungs[self.choices.layers[name]] for node in layers[name].nodes}
         chosen = {name: each for name in nodes if (each := formats[name]) is not None}
+        if self.is_beside_floats:
+            own = chosen.keys() & {node.name for layer in layers.values() for node in layer.nodes}
+            wanted = own | between_layers(self.calibration.facts, own, chosen.keys() - own)
+            chosen = {name: each for name, each in chosen.items() if name in wanted}
         if (bits := self.choices.activation_bits) is not None:
             chosen = {name: dataclasses.replace(each, activation_bits=bits) for name, each in chosen.items()}
         if (bits := self.choices.factor_bits) is not None:

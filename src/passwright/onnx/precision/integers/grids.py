@@ -38,6 +38,14 @@ class Grid(NamedTuple):
     def interval(self) -> Interval:
         return Interval(*((end - self.zero) * self.scale for end in _ends(self.dtype)))
 
+    def aligned(self, step: int) -> "Grid":
+        """The finest grid that holds the same numbers, and whose zero point is a multiple of the step."""
+        if not self.zero % step:
+            return self
+        (least, most), (low, high) = _ends(self.dtype), self.interval
+        zero = min(max(round(self.zero / step) * step, least + step), most + 1 - step)
+        return Grid(max(low / (least - zero), high / (most - zero)), zero, self.dtype)
+
     def levels(self, array: np.ndarray) -> np.ndarray:
         """The nearest integers. A NaN becomes 0."""
         nearest = np.rint(np.nan_to_num(array / np.float32(self.scale))) + self.zero
@@ -59,6 +67,8 @@ class IntType(NamedTuple):
     dtype: ir.DataType
     peak: int | None = None
     """If the grid must be symmetric, the greatest magnitude among them."""
+    avoids_zero: bool = False
+    """Whether the zero point must not be 0."""
 
     def covering(self, interval: Interval) -> Grid:
         """The finest grid that holds the interval, and 0 exactly."""
@@ -68,7 +78,9 @@ class IntType(NamedTuple):
         if self.peak is not None:
             return Grid(max(max(-low, high) / self.peak, _LEAST_SCALE), 0, self.dtype)
         scale = max((high - low) / (most - least), _LEAST_SCALE)
-        return Grid(scale, least + round(-low / scale), self.dtype)
+        if (zero := least + round(-low / scale)) or not self.avoids_zero:
+            return Grid(scale, zero, self.dtype)
+        return Grid(max(low / (least + 1), high / (most + 1), _LEAST_SCALE), -1, self.dtype)
 
     def spanning(self, low: float, high: float) -> Grid:
         """The grid that divides a kernel's fixed range evenly, and so ends one step short of `high`."""
@@ -81,7 +93,9 @@ class IntType(NamedTuple):
         extent = Interval(float(finite.min(initial=0)), float(finite.max(initial=0)))
         if extent.peak and np.isin(finite, (0, extent.peak, -extent.peak)).all():
             steps = 2 ** (self.dtype.bitwidth - 2)
-            return Grid(extent.peak / steps, 0 if self.dtype.is_signed() else 2 * steps, self.dtype)
+            return Grid(
+                extent.peak / steps, -int(self.avoids_zero) if self.dtype.is_signed() else 2 * steps, self.dtype
+            )
         return self.covering(extent)
 
 

@@ -8,6 +8,7 @@ from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph.operators import RANDOM_OPS, attribute, selected_inputs
 from passwright.onnx.graph.walk import is_standard, subgraphs
 from passwright.onnx.precision.integers.layers import weight_position
+from passwright.planning.chips import IntScheme
 
 _WITH_SETTINGS = ("Clip", "NonMaxSuppression", "Pad", "Resize", "Upsample")
 """Their bounds, fills and scales stay floats."""
@@ -61,8 +62,8 @@ def float_outputs(node: ir.Node, facts: Facts) -> list[ir.Value]:
     return [value for value in node.outputs if value.name != "" and facts[value].dtype == ir.DataType.FLOAT]
 
 
-def keeps_grid(node: ir.Node) -> bool:
+def keeps_grid(node: ir.Node, scheme: IntScheme) -> bool:
     """Whether its results are elements of its first input, or lie between them. Some kernels allow no other grid."""
     if node.op_type == "Resize":
         return bool(attribute(node, "mode") != "cubic" and not attribute(node, "extrapolation_value"))
-    return node.op_type == "TopK" or (selected_inputs(node) == [0] and node.op_type != "Clip")
+    return node.op_type in ("TopK", *scheme.keep_grids) or (selected_inputs(node) == [0] and node.op_type != "Clip")

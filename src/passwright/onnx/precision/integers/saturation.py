@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from passwright.base.interval import Interval
 from passwright.onnx.analysis.facts import Facts
-from passwright.onnx.graph.operators import optional_input
+from passwright.onnx.graph.operators import optional_input, selected_inputs
 from passwright.onnx.graph.walk import is_standard, op_name, use_count
-from passwright.onnx.precision.integers.operands import keeps_grid
 from passwright.onnx.rewriting.conditions import inputs
 
 _FLAT_BEYOND = {"Erf": 3.5, "Sigmoid": 12, "Tanh": 6}
 """Past this magnitude of its input, each curve moves by less than one step of 16 bits."""
+_CHANGING = ("Clip", "Resize", "TopK")
 _ALL = Interval()
 
 
@@ -29,7 +29,7 @@ def numbers_that_count(facts: Facts, extent_of: Callable[[ir.Value], Interval]) 
             return Interval(-limit, limit)
         after = _hull([counted[each] for each in node.outputs if use_count(each)])
         if is_standard(node, "Concat") or (
-            not position and keeps_grid(node) and node.op_type not in ("Resize", "TopK")
+            selected_inputs(node) == [position] == [0] and node.op_type not in _CHANGING
         ):
             return after
         if (clipped := _clipped_to(node, position, facts)) is not None:

@@ -53,7 +53,7 @@ def between_dq_and_q(op: OnnxOp, integers: Widths) -> OnnxOp:
     outputs = [ir.Value(name=value.name) for value in node.outputs]
     twin = ir.Node("", node.op_type, operands, node.attributes.values(), outputs=outputs, name=node.name)
     result = integers.type_for(Role.TABLE if Role.TABLE in found.values() else Role.DATA).dtype
-    grid = Grid(2.0**-8 if keeps_grid(node) else 2.0**-7, 0, result)
+    grid = Grid(2.0**-8 if keeps_grid(node, integers.scheme) else 2.0**-7, 0, result)
     for old, new in zip(node.outputs, outputs):
         facts.assume(new, facts[old])
         if old in float_outputs(node, facts):

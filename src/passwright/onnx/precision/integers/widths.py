@@ -95,7 +95,8 @@ class Widths:
     def activation_type(self, bits: int) -> IntType:
         """The chip's widest integers for values that have at most so many bits, or else its narrowest."""
         dtype = _widest(self.scheme.activations, bits)
-        return IntType(dtype, self._peak(dtype.bitwidth) if dtype.is_signed() and self.scheme.symmetric else None)
+        peak = self._peak(dtype.bitwidth) if dtype.is_signed() and self.scheme.symmetric else None
+        return IntType(dtype, peak, self.scheme.avoids_zero_point_0 and dtype.is_signed())
 
     def type_for(self, role: Role) -> IntType:
         """The integers that stand for an input."""
@@ -116,7 +117,8 @@ class Widths:
         scales = rounded.scales.ravel() if self.is_per_channel(layer) else np.array(rounded.scales.max())
         if self.block:
             scales = np.ascontiguousarray(np.moveaxis(rounded.scales[0], 0, layer.output_axis))
-        arrays = layer.from_matrices(rounded.levels).astype(dtype), scales, np.zeros(scales.shape, dtype)
+        levels, zero = layer.from_matrices(rounded.levels), -int(self.scheme.avoids_zero_point_0)
+        arrays = (levels + zero if zero else levels).astype(dtype), scales, np.full(scales.shape, zero, dtype)
         return tuple(map(op.constant, arrays))
 
     def weight_attributes(self, layer: Layer) -> Mapping[str, int]:
