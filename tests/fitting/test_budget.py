@@ -4,10 +4,13 @@ import contextlib
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
 import passwright as pw
 from fitting.fitting_models import distance, flat, wide_ops, with_weights
+from passwright.measuring.metrics import probability_shift
 from passwright.testing import parse_model
 from support import normal, run
 
@@ -112,3 +115,10 @@ def test_boxes_may_change_places_only_if_their_scores_tie(second, is_tie):
     device = pw.backends.Accelerator(Swapping(), pw.backends.Chip(name="swapping"))
     with contextlib.nullcontext() if is_tie else pytest.raises(pw.BudgetError):
         pw.compile(model, device, inputs={"s": np.float32([[[0.9, second, 0.2]]])}, ranges={"s": (0.1, 1)})
+
+
+@given(st.lists(st.tuples(st.floats(-9, 9), st.floats(-1, 1)), min_size=2, max_size=6))
+def test_no_probability_moves_by_more_than_its_metric_says(pairs):
+    want, noise = np.transpose(pairs)
+    before, after = (np.exp(each) / np.exp(each).sum() for each in (want, want + noise))
+    assert np.abs(after - before).max() <= probability_shift(want, want + noise) + 1e-12

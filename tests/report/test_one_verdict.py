@@ -4,6 +4,7 @@ import json
 import typing
 from pathlib import Path
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -11,7 +12,7 @@ import passwright as pw
 from passwright.api.outcome import Kind
 from passwright.testing import parse_model
 from report.report_models import chain
-from support import command
+from support import as_proto, command, normal
 
 PLAIN, SECRET = chain("Relu", "Erf", "Neg"), chain("vendor:Secret")
 WRONG = "from passwright.onnx import rule\n@rule('Neg')\ndef wrong(node, op):\n    return op.Abs(node.inputs[0])"
@@ -43,22 +44,23 @@ CASES = [
         "not_quantised",
         "warning",
         0,
-        parse_model("(int64[4] x) => (y) { y = Neg(x) }"),
+        as_proto(parse_model("(int64[4] x) => (y) { y = Neg(x) }")),
         f"{OPTIMIZE} int8 --range x=0,9",
     ),
-    ("short_lived", "warning", 0, GROWING, f"{OPTIMIZE} float16 --range x=-1,1 --state next=sum"),
+    ("short_lived", "warning", 0, as_proto(GROWING), f"{OPTIMIZE} float16 --inputs feed.npz --state next=sum"),
     ("out_of_time", "fail", 1, PLAIN, "optimize -o out.onnx --time-limit 1e-9"),
 ]
 
 
 def test_each_kind_has_a_case():
-    """A compiler that always fails takes a toolchain of one's own, as in fitting/real/test_published.py."""
-    assert {"not_compiled", *(kind for kind, *_ in CASES)} == set(typing.get_args(Kind))
+    """Two are tested elsewhere: one takes a compiler that always fails, and only `diagnose` gives the other."""
+    assert {"not_compiled", "overflowing", *(kind for kind, *_ in CASES)} == set(typing.get_args(Kind))
 
 
 @pytest.mark.parametrize(("kind", "level", "status", "model", "line"), CASES, ids=[each[0] for each in CASES])
 def test_all_say_the_same(report, capsys, kind, level, status, model, line):
     Path("wrong.py").write_text(WRONG)
+    np.savez("feed.npz", x=normal(1, 8), sum=np.zeros((1, 8), np.float32))
     name, *options = line.split()
     page = report(name, model, *options, "--json", status=status)
     verdict = json.loads(capsys.readouterr().out)["verdict"]

@@ -308,3 +308,32 @@ def test_keys_work_at_once_and_the_reason_is_a_few_tabs_away(report):
     expect(page.locator(".why")).to_be_focused()
     page.keyboard.press("Escape")
     expect(page.get_by_role("searchbox")).to_have_value("")
+
+
+def test_a_partition_is_ended_by_what_reads_it_and_not_by_what_runs_next(report):
+    text = "(float[2] x) => (y, z) { a = Relu(x) s = Sin(x) y = Sin(s) e = Erf(a) z = Add(e, y) }"
+    page = report("partition", ir.to_proto(parse_model(text)), "-b", "npu.toml", "-b", "gpu.toml")
+    page.get_by_role("option", name="on npu").click()
+    expect(page.locator(".why")).to_contain_text("Erf is not listed")
+    expect(page.locator(".why")).not_to_contain_text("Sin")
+
+
+def test_the_first_screen_has_the_shares_of_work_the_largest_transfer_and_the_next_step(report):
+    page = report("partition", THREE_PARTITIONS, "-b", "npu.toml", "-b", "gpu.toml")
+    page.set_viewport_size({"width": 800, "height": 600})
+    for said in ("% on npu", "the largest is 256 B", "partitions become"):
+        expect(page.locator("#verdict dd", has_text=said)).to_be_in_viewport(ratio=1)
+
+
+def test_enter_shows_the_reason_goes_on_from_a_click_and_clearing_scrolls_back(report):
+    page = report("partition", chain(*["Relu", "Erf"] * 30), "-b", "npu.toml")
+    page.set_viewport_size({"width": 800, "height": 600})
+    page.keyboard.type("/partition 7\n")
+    expect(page.locator(".why")).to_be_in_viewport(ratio=0.99)
+    page.get_by_role("searchbox").fill("op:Erf layer1")
+    expect(page.get_by_role("status")).to_contain_text("6 nodes")
+    page.locator("#results").get_by_text("/layer13/Erf").click()
+    page.keyboard.press("Enter")
+    expect(page.locator("#results .marked")).to_contain_text("/layer15/Erf")
+    page.keyboard.press("Escape")
+    assert page.evaluate("scrollY") == 0

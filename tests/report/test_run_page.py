@@ -8,10 +8,13 @@ import onnx_ir as ir
 import pytest
 from playwright.sync_api import expect
 
+import onnx
+from decoders.tiny_decoders import multi_head
 from onnx import numpy_helper
+from passwright.cli import execute
 from passwright.testing import parse_model
 from report.report_models import chain
-from support import normal
+from support import as_proto, normal
 
 RULES = """
 from passwright.onnx import rule
@@ -130,4 +133,76 @@ def test_a_diagnosis_has_one_culprit_advice_a_search_and_shows_an_infinite_error
     page.keyboard.type("/SQUA")
     expect(page.locator("#nodes tbody tr:visible td")).to_have_text(["square", "Mul", "infinite", ""])
     page.keyboard.type("sh")
-    expect(page.get_by_role("status")).to_contain_text("No row matches")
+    expect(page.get_by_role("status")).to_contain_text("No node matches")
+
+
+def test_a_diagnosis_is_searched_like_a_plan_and_an_overflow_is_no_pass(report):
+    model = ir.to_proto(
+        parse_model("""(float[64] x) => (y) {
+        ["/first/wave"] s = Sin(x) ["/first/scale"] a = Mul(x, x) ["/last/curve"] t = Tanh(a)
+        ["/last/both"] m = Mul(s, t) ["/last/sign"] y = Neg(m) }""")
+    )
+    np.savez("feed.npz", x=normal(64) + 300)
+    page = report("diagnose", model, "--inputs", "feed.npz", "--ranked", "1", "--max-error", "0.9", "--passes", "")
+    expect(page.locator("#verdict.warning h2")).to_contain_text("Overflowing: float16 can't hold the results of 1 node")
+    expect(page.locator("#next")).to_contain_text("repairs overflows")
+    node, op = (page.locator(f"{each} tbody tr").first.locator("td").all_inner_texts() for each in ("#nodes", "#ops"))
+    assert (node[1], node[2]) == (op[0], op[2])
+    for query, said in (
+        ("op:Mul", "1 node listed. 1 other node matches"),
+        ("last", "3 nodes match"),
+        ("op:Mull", "No node"),
+    ):
+        page.get_by_role("searchbox").fill(query)
+        expect(page.get_by_role("status")).to_contain_text(said)
+
+
+def layered(count=4):
+    model = chain(*["MatMul", "Tanh"] * count)
+    del model.graph.initializer[:]
+    for at, node in enumerate(model.graph.node[::2]):
+        model.graph.initializer.append(numpy_helper.from_array(normal(64, 64, seed=at) / 8, f"w{at}"))
+        node.input[1], node.name = f"w{at}", f"/encoder/layer.{at}/attention/output/projection/dense/MatMul"
+    np.savez("feed.npz", v0=normal(8, 64))
+    return model
+
+
+def test_a_failed_quantisation_shows_its_layers_its_plot_and_what_would_do(report):
+    page = report("optimize", layered(), "-o", "out.onnx", "--inputs", "feed.npz", "--precision", "w4a16", status=1)
+    expect(page.locator("#verdict")).to_contain_text(re.compile(r"would take about [\d.]+ kB of weights"))
+    expect(page.locator("#layers tbody tr")).to_have_count(4)
+    expect(page.locator(".formats")).to_contain_text("4-bit weights, and 16-bit activations")
+    expect(page.locator("#attempts")).to_contain_text("best that was found")
+    lines_of_each_word = """code => [...code.childNodes].filter(each => each.data).map(each => {
+        const range = new Range(); range.selectNode(each); return range.getClientRects().length })"""
+    assert set(page.locator("#layers td code").first.evaluate(lines_of_each_word)) == {1}
+
+
+def test_the_plot_has_smaller_and_more_exact_models_beside_the_chosen_one(report):
+    page = report(
+        "optimize", layered(), "-o", "out.onnx", "--inputs", "feed.npz", "--precision", "int4", "--max-error", "0.1"
+    )
+    places = page.locator("#attempts circle").evaluate_all("dots => dots.map(dot => dot.cx.baseVal.value)")
+    assert min(places) < int(page.locator("circle.chosen").get_attribute("cx")) < max(places)
+    expect(page.locator("#attempts svg")).to_contain_text(
+        re.compile("size of the weights.*error .logarithmic.*budget", re.DOTALL)
+    )
+
+
+def test_a_decoders_page_has_both_graphs(report):
+    page = report("optimize", as_proto(multi_head()), "-o", "out.onnx", "--static-cache", "8", "--prefill", "4")
+    expect(page.locator("#graph-prefill.pass h2")).to_contain_text("The prefill graph. Equal")
+
+
+def test_a_projects_page_lists_each_target(report, page):
+    onnx.save(layered(), "in.onnx")
+    targets = (
+        f'[targets."{name}"]\nprecision = "{own}"\noutput = "{own}.onnx"'
+        for name, own in (("<b id=forged>", "float16"), ("small", "w4a16"))
+    )
+    Path("passwright.toml").write_text("\n".join(['model = "in.onnx"', 'inputs = "feed.npz"', *targets]))
+    assert execute(["build", "--report", "project.html"]) == 1
+    page.goto(Path("project.html").absolute().as_uri())
+    expect(page.locator("#targets .level")).to_have_text(["PASS", "FAIL"])
+    expect(page.locator("#target-1.fail")).to_contain_text("--precision int4")
+    expect(page.locator("#forged")).to_have_count(0)

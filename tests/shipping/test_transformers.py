@@ -44,6 +44,8 @@ def test_a_classifier_from_text_in_folders_by_class():
         model(torch.tensor([each])).logits.argmax() == label
         for each, label in (([7], 1), ([2, 7, 3], 1), ([8, 5, 8], 0))
     ]
+    half = pw.optimize("model", inputs="reviews", precision="float16").accuracy
+    assert (half.metric, half.max_error) == ("in a probability", 0.02)
     assert pw.verify("model", "out.onnx", inputs="reviews", max_error=0.01).verdict.accuracy.task.other.mean == np.mean(
         right
     )

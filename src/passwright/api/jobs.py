@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, Self, TypeVar
 from passwright.api import exporting, sourcing
 from passwright.api.build import Build, main_of, run_job
 from passwright.api.conditions import conditions_of
+from passwright.api.models import files_of
 from passwright.api.options import PREFILL, CompileOptions, DiagnoseOptions, OptimizeOptions
 from passwright.api.outcome import Outcome
 from passwright.api.phases import decoders, delivering, editing, exact, inexact, recipes, sizes
@@ -16,12 +18,14 @@ from passwright.api.shipping.built import Built, open_built
 from passwright.backends.targets import devices_from
 from passwright.base.declarations import takes
 from passwright.base.errors import InputError
+from passwright.base.files import is_same_file
+from passwright.base.wording import counted
 from passwright.frontend.interface import frontend_of
 from passwright.measuring.accuracy import Accuracy
 from passwright.passes.pipeline import Result
 from passwright.planning.plan import Plan
 from passwright.verification.diagnosis import ErrorRanking
-from passwright.verification.verdict import Culprit, Verification
+from passwright.verification.verdict import Culprit, Shortfall, Verification
 
 OPTIMIZE = (
     editing.take_over_model,
@@ -194,9 +198,19 @@ def diagnose(options: DiagnoseOptions) -> Diagnosis:
         return _diagnosis_of_compiled(built, options)
     (build,) = run_job(DIAGNOSE, (), options, options.graphs())
     found, accuracy = inexact.diagnosis_of(build, options)
-    causes = () if accuracy.is_within_budget else found.nodes[:1]
+    shortfall = None
+    if found.overflows:
+        first, count = found.overflows[0], counted(len(found.overflows), "node")
+        text = f"float16 can't hold the results of {count}, first '{first.node}', though the outputs hide that here"
+        shortfall = Shortfall("overflowing", text, _advice_on(found))
     outcome = dataclasses.replace(
-        build.outcome(), accuracy=accuracy, causes=causes, remedies=[_advice_on(found)], notes=found.notes
+        build.outcome(),
+        accuracy=accuracy,
+        causes=found.nodes[:1],
+        remedies=[_advice_on(found)],
+        notes=found.notes,
+        shortfall=shortfall,
+        advice=None if built.description else "run compile, which builds the fastest model within the budget",
     )
     return Diagnosis(**vars(found), outcome=outcome)
 
@@ -236,6 +250,17 @@ def _result(kind: type[_R], builds: Sequence[Build], options: OptimizeOptions, n
         accuracy=build.fit.accuracy if build.fit else None,
         prefill=others.get(PREFILL),
         others=others,
-        outcome=build.outcome(),
+        outcome=dataclasses.replace(build.outcome(), **_sizes(build, options)),
         **planned,
     )
+
+
+def _sizes(build: Build, options: OptimizeOptions) -> dict[str, Any]:
+    """The bytes of an inexact model's files and of its original's, unless it has replaced those."""
+    if build.fit is None or (output := build.graph.output) is None:
+        return {}
+    given = options.for_graph(build.graph).model
+    paths = {"size": output} | (
+        {"size_as_given": given} if isinstance(given, str | os.PathLike) and not is_same_file(given, output) else {}
+    )
+    return {key: sum(each.stat().st_size for each in files_of(path)) for key, path in paths.items()}

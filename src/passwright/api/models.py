@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from passwright.api.options import PartitionOptions
@@ -10,6 +11,7 @@ from passwright.backends.targets import devices_from
 from passwright.base.declarations import takes
 from passwright.base.errors import LOG
 from passwright.base.files import StrPath
+from passwright.base.files_in_use import inputs_protected
 from passwright.base.wording import printable
 from passwright.frontend.interface import frontend_of
 from passwright.planning.assign import Target
@@ -33,6 +35,16 @@ def save(model: Any, path: StrPath) -> None:
     """Write a model. An existing file is replaced only once the new one is complete."""
     frontend = frontend_of(model)
     frontend.save(frontend.open(model, private=False), path)
+
+
+def files_of(model: StrPath) -> list[Path]:
+    """A model's own file, and those of its weights."""
+    if (path := Path(model)).suffix.lower() != ".onnx":
+        return [path]
+    from passwright.onnx.io import reader, writer
+
+    with inputs_protected(anew=True):  # it may be what the job has just written
+        return [path, *dict.fromkeys(writer.sources(reader.read(path))[1:])]
 
 
 @takes(PartitionOptions)

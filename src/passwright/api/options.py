@@ -127,8 +127,8 @@ class Options(_Subject):
     metric: str | Callable[[Any, Any], float] | None = option(
         None,
         "--metric NAME=LEAST",
-        "Another budget: 'cosine=0.999', 'snr=30' or 'top1=0.95'. Or a function of an expected and an actual output, "
-        "whose result `max_error` limits.",
+        "Another budget: 'cosine=0.999', 'snr=30', 'top1=0.95' or, for logits, 'probability=0.02'. Or a function of an "
+        "expected and an actual output, whose result `max_error` limits.",
     )
     ranges: Mapping[str, Sequence[float]] | None = option(
         None, "--range NAME=LOW,HIGH", "The values that an input will take. It outranks the graph and the samples."

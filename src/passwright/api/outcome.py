@@ -10,12 +10,14 @@ from passwright.api.accuracy_words import (
     bound_in_words,
     error_in_words,
     measurement_in_words,
+    place_in_words,
     promise_in_words,
     toward_proof,
+    way_within_budget,
 )
 from passwright.api.conditions import Conditions
 from passwright.base.display import Displayable
-from passwright.base.wording import counted, listed, printable
+from passwright.base.wording import byte_size, counted, listed, printable
 from passwright.measuring.accuracy import Accuracy, BudgetError
 from passwright.planning import explain
 from passwright.planning.explain import HELPS_TO_KEEP_OFF
@@ -45,6 +47,7 @@ Kind = Literal[
     "not_placed",
     "not_quantised",
     "short_lived",
+    "overflowing",
     "not_compiled",
     "out_of_time",
 ]
@@ -78,6 +81,11 @@ class Outcome(Displayable):
     notes: Sequence[str] = ()
     shortfall: Shortfall | None = None
     """The `kind`, the `text` and the `next_step` of what else keeps it from being a pass."""
+    advice: str | None = None
+    """The next step, if nothing is amiss."""
+    size: int | None = None
+    size_as_given: int | None = None
+    """The bytes of the files that were written, and of those that were read."""
 
     def missed(self, error: Miss) -> Self:
         """The outcome of a job that had come this far, and then raised the error."""
@@ -196,7 +204,9 @@ class Outcome(Displayable):
             return "a larger --max-error or a narrower --range may free the nodes that stay in float32"
         if self.plan is not None and kind in ("not_placed", "partly_placed"):
             return "; or ".join([*self.remedies, _toward_whole(self.plan, self.conditions)])
-        return None
+        if self.plan is not None and self.plan.placement.much_fewer is not None:
+            return explain.toward_fewer(self.plan.placement)
+        return self.advice
 
     def as_json(self) -> dict[str, Any]:
         """What `--json` prints under `verdict`."""
@@ -225,25 +235,44 @@ class Outcome(Displayable):
         causes = [
             each.reason for each in plan.fallback if each.op not in _CONVERSIONS and each.reason != HELPS_TO_KEEP_OFF
         ]
-        for reason, count in Counter(causes or [each.reason for each in plan.fallback]).most_common(1):
+        # The next step is about the ops that cut the most, so the cause is too.
+        cutting = {op for gain in plan.ranking()[:1] for op in gain.ops}
+        worst = [each.reason for each in plan.fallback if each.op in cutting and each.reason in causes]
+        for reason, _ in Counter(worst or causes or [each.reason for each in plan.fallback]).most_common(1):
+            count = sum(each.reason == reason for each in plan.fallback)
             share = "" if count == len(plan.fallback) else f" ({count:,} of the {len(plan.fallback):,} on the CPU)"
             yield "cause", reason + share
+        if len(plan.placement.segments) > 1:
+            yield "work", explain.shares_of_work(plan.placement)
+            if transfer := explain.largest_transfer(plan.placement):
+                yield "transfers", transfer
 
     def _results(self) -> Iterator[tuple[str, str]]:
         kind, accuracy, verification = self.kind, self.accuracy, self.verification
         if accuracy is not None and kind not in ("over_budget", "within_budget", "unproven"):
             yield "budget", error_in_words(accuracy)
         if accuracy is not None:
-            yield "measured", measurement_in_words(accuracy)
+            yield "measured", measurement_in_words(accuracy, self.conditions)
         if accuracy is not None and accuracy.next_error and self.is_accepted:
             yield "next input", bound_in_words(accuracy)
         if accuracy is not None and accuracy.task is not None:
             yield accuracy.task.name, str(accuracy.task)
         if accuracy is not None and accuracy.cases_run:
-            yield "cases", ", ".join(f"{count:,} on the {source}" for source, count in accuracy.cases_run.items())
+            yield (
+                "cases",
+                ", ".join(
+                    f"{count:,} {place_in_words(source, self.conditions)}"
+                    for source, count in accuracy.cases_run.items()
+                ),
+            )
         if accuracy is not None and accuracy.cost is not None:
             before = accuracy.cost_as_given and accuracy.cost_as_given.seconds
             yield "cost", str(accuracy.cost) + (f"; as given, {before * 1e6:,.0f} microseconds" if before else "")
+        if accuracy is not None and self.size is not None:
+            original = f"; as given, {byte_size(self.size_as_given)}" if self.size_as_given else ""
+            yield "size", byte_size(self.size) + original
+        if accuracy is not None and (way := way_within_budget(accuracy)):
+            yield "the budget", way
         if self.causes:
             yield "worst node", str(self.causes[0])
         if verification is not None and verification:
@@ -261,7 +290,9 @@ class Outcome(Displayable):
         if self.conditions.inputs:
             yield "inputs", listed(list(map(str, self.conditions.inputs)), _LISTED)
         if self.accuracy is not None:
-            yield from promise_in_words(self.accuracy, "holds for" if self.is_accepted else "tried for")
+            yield from promise_in_words(
+                self.accuracy, self.conditions, "holds for" if self.is_accepted else "tried for"
+            )
         if samples := self.conditions.samples_in_words:
             yield "run on", samples
 
@@ -285,6 +316,8 @@ def _is_as_wanted(plan: Plan) -> bool:
 def _toward_whole(plan: Plan, conditions: Conditions) -> str:
     if remedies := explain.remedies(plan.placement):
         return remedies[0]
+    if plan.placement.much_fewer is not None:
+        return explain.toward_fewer(plan.placement)
     is_quantised = any(op.type == "DequantizeLinear" for op in plan.placement.view.ops)
     if not is_quantised and any(device.needs_integers for device in conditions.devices):
         return "quantise it: compile does so with --inputs, unless --precision is float32"

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from passwright.api import jobs, sourcing
+from passwright.api.models import files_of
 from passwright.api.options import CompileOptions, OptimizeOptions, path_beside
 from passwright.api.outcome import MISSES, Outcome, outcome_of
 from passwright.backends import cache
@@ -20,7 +21,6 @@ from passwright.base.files import StrPath, contents_digest, read_text, writing_t
 from passwright.base.files_in_use import inputs_protected, note_input, note_output
 from passwright.base.progress import in_phase
 from passwright.base.wording import as_names, suggestion
-from passwright.frontend.interface import frontend_of
 from passwright.sources.hub import Source, source_of
 
 _VERSION = 1
@@ -163,7 +163,7 @@ def _made(name: str, settings: _Settings, shared: dict[str, Any], force: bool) -
     except MISSES as error:
         return _summary(name, [outcome_of(error)], [])
     graphs = [path_beside(settings["output"], graph) for graph in ("", *result.others)]
-    files = list(dict.fromkeys(each for graph in graphs for each in _files_of(graph)))
+    files = list(dict.fromkeys(each for graph in graphs for each in files_of(graph)))
     target = _summary(name, [result.outcome, *(each.outcome for each in result.others.values())], files)
     kept = [str(Path(each).absolute()) for each in (*files, *filter(None, [settings.get("save_recipe")]))]
     record = {"state": state, "files": kept, "digest": contents_digest(map(Path, kept)), "target": target}
@@ -193,7 +193,7 @@ def _summary(name: str, outcomes: Sequence[Outcome], files: Sequence[Path]) -> B
 
 def _state_of(settings: _Settings, source: Source) -> str:
     """A digest of all that decides a target's result."""
-    paths = [file for model in source.graphs.values() for file in _files_of(Path(model))]
+    paths = [file for model in source.graphs.values() for file in files_of(Path(model))]
     for key in (key for key in (*_READ[1:], "backend") if key in settings):
         for given in as_names(settings[key]):
             path = (
@@ -210,15 +210,6 @@ def _state_of(settings: _Settings, source: Source) -> str:
         [each.runtime.cache_identity() for each in devices_from(settings["backend"])] if "backend" in settings else []
     )
     return cache.digest(sorted(settings.items()), runtimes, list(map(str, paths)), contents_digest(paths))
-
-
-def _files_of(model: Path) -> list[Path]:
-    """A model's own file, and those of its weights."""
-    if model.suffix.lower() != ".onnx":
-        return [model]
-    from passwright.onnx.io.writer import sources
-
-    return [model, *dict.fromkeys(sources(frontend_of(model).open(model, private=False))[1:])]
 
 
 def _files_under(path: Path) -> Iterator[Path]:

@@ -9,6 +9,7 @@ import numpy as np
 from passwright.api.options import Graph, OptimizeOptions, Options
 from passwright.base.errors import InputError
 from passwright.frontend.interface import frontend_of
+from passwright.measuring import policy
 from passwright.passes.catalog import function_named
 from passwright.sources.hub import Source, source_of
 from passwright.sources.media import media_in
@@ -21,12 +22,17 @@ from passwright.verification.inputs.padding import Padding
 from passwright.verification.sequences.state import Past
 
 _O = TypeVar("_O", bound=Options)
+_FEW_CLASSES = 16
+"""So few logits are all near 0 for an input in doubt, where an error that is relative to them says nothing."""
 _MOST_ENCODED = 16
 """Each becomes a whole sequence of the decoder's, and holds keys and values for all its layers."""
 
 
 def with_sources(options: _O) -> tuple[_O, Source]:
-    """The options with a file for a model's name, and with arrays for text, pictures and sound."""
+    """The options with a file for a model's name, and with arrays for text, pictures and sound.
+
+    An exported classifier with few classes gets a budget on its probabilities, unless the user gives one.
+    """
     source = source_of(options.model)
     changes: dict[str, Any] = {
         "model": source.graphs[""],
@@ -37,6 +43,10 @@ def with_sources(options: _O) -> tuple[_O, Source]:
         if source.origin.location is None:
             raise InputError("say what the model expects of a pixel, with --pixel-scale, --pixel-mean and --pixel-std")
         changes |= Processor(source.origin).pixel_settings()
+    has_budget = options.max_error is not None or options.metric is not None
+    is_inexact = (options.precision or options.default_precision) != "float32"
+    if is_inexact and not has_budget and source.is_exported and 0 < len(source.origin.classes()) <= _FEW_CLASSES:
+        changes["metric"] = f"probability={policy.DEFAULT_MAX_ERROR}"
     return dataclasses.replace(options, **changes), source
 
 

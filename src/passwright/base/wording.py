@@ -36,6 +36,11 @@ def byte_size(count: float) -> str:
     return f"{count:.1f} GB"
 
 
+def percent(share: float) -> str:
+    """Rounded, but never to all or nothing."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 

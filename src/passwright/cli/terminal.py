@@ -86,7 +86,8 @@ def _print_details(summary: Summary, limit: int | None) -> None:
         for name, inner in outcome.plan.inner.items():
             click.echo(f"\nInside {printable(name)}: {inner.explain(limit)}")
     _paragraph([f"Note: {note}" for note in summary.plan_notes])
-    if summary.ops_after is not None:
+    is_for_chip = outcome.accuracy is not None and any(each.chip for each in outcome.conditions.devices)
+    if summary.ops_after is not None and not is_for_chip:
         say()
         _print_op_counts(summary.ops_before, summary.ops_after)
     for rule, reasons in summary.why.items():

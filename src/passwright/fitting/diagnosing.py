@@ -48,7 +48,11 @@ def diagnosis(fitter: Fitter, ranked: int) -> tuple[ErrorRanking, Accuracy]:
     if halves := [each for each in fitter.formats if isinstance(each, Float16)]:
         model = plain.prepared.model
         overflows = list(overflows_in(OnnxView(model), fitter.observed(model, halves)[Peaks()]))
-    worst, by_op = [each.named() for each in nodes[:ranked]], [each.named() for each in ops]
+    worst = [each.named() for each in nodes[:ranked]]
+    # The errors of several nodes may cancel on this case, and a type is no safer than its worst node.
+    least = {each.op: each.error for each in reversed(worst)}
+    by_op = [each._replace(error=max(each.error, least.get(each.op, 0))) for each in map(Share.named, ops)]
+    by_op.sort(key=lambda each: -each.error)
     return ErrorRanking(
         testbed.name, accuracy.error, worst, by_op, overflows, [*map(label, in_context)], notes
     ), accuracy

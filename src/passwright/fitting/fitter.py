@@ -114,6 +114,8 @@ class Fitter:
     """Whether its models are only to be timed, so that one sample will do to scale and to calibrate them."""
     lead: Recipe | None = None
     """That of another graph of the same model. Its statistics count here too, so that the two get the same weights."""
+    history: list[tuple[Choices, float, float | None]] = field(default_factory=list)
+    """The choices, the error and the time of each candidate that it or a copy of it has measured."""
 
     def recipe(self, choices: Choices) -> Recipe:
         """The recipe for these choices, with the formats and the traits of the devices."""
@@ -259,6 +261,9 @@ class Fitter:
             if measured.refusals is not None and node.outputs[0].name not in measured.refusals:
                 failure = f"it takes the node '{node.name}' all the same, which was to stay off it"
                 return dataclasses.replace(candidate, measured=Measurement(failure=failure))
+        self.history.append(
+            (candidate.recipe.choices, measured.error, candidate.cost.seconds if candidate.cost else None)
+        )
         return dataclasses.replace(candidate, measured=measured, footprint=footprint_of(model, measured.refusals))
 
     def attribution(self, candidate: Candidate) -> Attribution:

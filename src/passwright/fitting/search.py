@@ -133,7 +133,9 @@ class Search:
         return accuracy, self.testbed.miss(best.measured, accuracy, causes, list(self._remedies()))
 
     def with_layers(self, accuracy: Accuracy, candidate: Candidate) -> Accuracy:
-        return dataclasses.replace(accuracy, layers=self._bits.layers_of(candidate), attempts=self._bits.attempts)
+        return dataclasses.replace(
+            accuracy, layers=self._bits.layers_of(candidate), attempts=self._bits.attempts(candidate)
+        )
 
     def notes_on(self, best: Candidate) -> Iterator[str]:
         """What the user should know about how it was found."""

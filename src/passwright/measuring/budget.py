@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from passwright.base.errors import InputError
 from passwright.measuring import policy
-from passwright.measuring.metrics import ErrorFunction, cosine_distance, top_disagreement
+from passwright.measuring.metrics import ErrorFunction, cosine_distance, probability_shift, top_disagreement
 
 
 class Budget(NamedTuple):
@@ -50,6 +50,6 @@ def budget_from(metric: str | ErrorFunction | None, max_error: float | None) -> 
         return Budget(1 - least, "1 - cosine", cosine_distance)
     if name == "top1" and 0 < least <= 1:
         return Budget(1 - least, "changed top choices", top_disagreement, is_pooled=True)
-    raise InputError(
-        f"write the metric as cosine=0.999, snr=30 or top1=0.95, with the least that will do, not {metric!r}"
-    )
+    if name == "probability" and 0 < least < 1:
+        return Budget(least, "in a probability", probability_shift)
+    raise InputError(f"write the metric as cosine=0.999, snr=30, top1=0.95 or probability=0.02, not {metric!r}")

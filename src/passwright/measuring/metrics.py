@@ -39,6 +39,18 @@ def cosine_distance(want: np.ndarray, got: np.ndarray) -> float:
     return max(1 - float(np.vdot(want, got)) / norms, 0) if norms else float(not np.array_equal(want, got))
 
 
+def probability_shift(want: np.ndarray, got: np.ndarray) -> float:
+    """The most by which the error of some logits could move a class's probability, whatever that is.
+
+    A Softmax has a slope of a quarter at most, and ignores what is added to all logits alike.
+    """
+    if not want.size:
+        return 0.0
+    if not want.ndim or want.shape[-1] == 1:
+        return float(np.abs(got - want).max()) / 4
+    return float(np.ptp(got - want, axis=-1).max()) / 4
+
+
 def top_disagreement(want: np.ndarray, got: np.ndarray) -> float:
     """The share of the rows whose greatest element is another one. Of several that tie in the original, any will do."""
     if not want.size:

@@ -195,7 +195,7 @@ class Testbed:
         if next(each for each in measured.errors if each.error > self.budget.limit).case.kind == "edge":
             remedies = ["if the inputs never get there, state a narrower --range", *remedies]
         scores = accuracy.scores.values()
-        if self.budget.function is None and scores and all(each.top1 == 1 for each in scores):
+        if self.budget.function is None and scores and all(each.top1 == 1 and each.choices > 2 for each in scores):
             agreeing = f"all {sum(each.choices for each in scores):,} top choices agree"
             remedies = [f"{agreeing}, so if only those matter, judge them with --metric top1=0.95", *remedies]
         return BudgetError(accuracy, causes, remedies)

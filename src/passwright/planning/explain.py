@@ -1,12 +1,14 @@
 """A plan in words."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
-from passwright.base.wording import byte_size, counted, listed, printable
+from passwright.base.wording import byte_size, counted, listed, percent, printable
 from passwright.planning.placement import Placement
 from passwright.planning.ranking import Gain
-from passwright.planning.view import Op
+from passwright.planning.scheduling import transfer_cost
+from passwright.planning.view import OUTSIDE, Op
 
 HELPS_TO_KEEP_OFF = "it was added to keep another node off the device"
 
@@ -30,12 +32,32 @@ def remedies(plan: Placement) -> list[str]:
 
 
 def notes(plan: Placement) -> list[str]:
-    found = [*plan.view.cautions(), *remedies(plan)]
-    if plan.much_fewer is not None:
-        count, left = plan.much_fewer
-        better = f"{counted(count, 'partition')}, with {counted(left, 'node')} on the fallback"
-        found.append(f"nodes were placed by priority; --minimize partitions would give {better}")
-    return found
+    return [*plan.view.cautions(), *remedies(plan), *([] if plan.much_fewer is None else [toward_fewer(plan)])]
+
+
+def toward_fewer(plan: Placement) -> str:
+    assert plan.much_fewer is not None
+    count, left = plan.much_fewer
+    better = f"{counted(count, 'partition')}, with {counted(left, 'node')} on the fallback"
+    return f"nodes were placed by priority; --minimize partitions would give {better}"
+
+
+def shares_of_work(plan: Placement) -> str:
+    work = Counter[str]()
+    for backend, members in plan.segments:
+        work[backend or "the CPU"] += sum(map(plan.view.work, members))
+    return ", ".join(f"{percent(amount / (work.total() or 1))} on {name}" for name, amount in work.most_common())
+
+
+def largest_transfer(plan: Placement) -> str | None:
+    """In words, the largest value that enters or leaves a partition."""
+    crossing = [flow for flow in plan.view.flows() if len(set(transfer_cost.places(flow, plan.slots))) > 1]
+    if not crossing:
+        return None
+    flow = max(crossing, key=lambda each: plan.view.nbytes(each.value))
+    maker = "an input" if flow.producer == OUTSIDE else f"the result of '{plan.view.ops[flow.producer].name}'"
+    total, largest = byte_size(plan.boundary_bytes), byte_size(plan.view.nbytes(flow.value))
+    return f"about {total} a run; the largest is {largest}, {maker}"
 
 
 def describe(plan: Placement, limit: int | None) -> str:

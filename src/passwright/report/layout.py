@@ -24,6 +24,8 @@ class Block:
     """The block of the next partition on the same backend."""
     path: list[int] = field(default_factory=list)
     """The nodes that keep it apart from its successor."""
+    readers: list[int] = field(default_factory=list)
+    """The nodes of other lanes that read its results."""
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Layout:
             self.lanes[lane].work += block.work
         self._count_bytes(plan)
         self._trace_paths(plan)
+        self._find_readers(plan)
 
     @property
     def total_work(self) -> int:
@@ -74,6 +77,14 @@ class Layout:
         for block in self.blocks:
             if (place := transfer_cost.place(plan.placement.slots[block.members[0]])) != FALLBACK:
                 block.bytes_in, block.bytes_out = entering[place], leaving[place]
+
+    def _find_readers(self, plan: Plan) -> None:
+        block_of = {node: block for block in self.blocks for node in block.members}
+        for node, block in block_of.items():
+            makers = {id(block_of[each]): block_of[each] for each in plan.placement.view.predecessors[node]}
+            for maker in makers.values():
+                if maker.lane != block.lane and maker.partition is not None:
+                    maker.readers.append(node)
 
     def _trace_paths(self, plan: Plan) -> None:
         latest: dict[int, int] = {}

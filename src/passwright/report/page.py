@@ -16,8 +16,8 @@ from passwright.report.layout import Layout, refusal_counts
 from passwright.report.rendering import packaged, render
 from passwright.report.summary import Summary
 
-_PLAN_SCRIPTS = ("elements.js", "plan.js", "picture.js", "details.js", "search.js", "main.js")
-_DIAGNOSIS_SCRIPTS = ("elements.js", "filter.js")
+_PLAN_SCRIPTS = ("elements.js", "query.js", "plan.js", "picture.js", "details.js", "search.js", "main.js")
+_DIAGNOSIS_SCRIPTS = ("elements.js", "query.js", "filter.js")
 
 
 def write_page(summary: Summary, path: StrPath) -> None:
@@ -44,6 +44,7 @@ def write_page(summary: Summary, path: StrPath) -> None:
 
 def write_diagnosis(model: str, diagnosis: Diagnosis, path: StrPath) -> None:
     values = {"outcome": diagnosis.outcome, "notes": diagnosis.notes, "diagnosis": diagnosis}
+    values["data"] = [list(map(printable, node)) for node in diagnosis.all_nodes]
     _write(path, "diagnosis.html", _DIAGNOSIS_SCRIPTS, title=PurePath(model).name, **values)
 
 

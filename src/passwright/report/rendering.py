@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable
 from importlib import resources
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from passwright.base.wording import byte_size, counted, error_figure, printable
+from passwright.base.wording import byte_size, counted, error_figure, percent, printable
 from passwright.report.scatter import scatter
 
 
@@ -21,9 +22,18 @@ def packaged(*path: str) -> str:
     return resources.files("passwright.report").joinpath(*path).read_text(encoding="utf-8")
 
 
-def percent(share: float) -> str:
-    """Rounded, but never to all or nothing."""
-    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+def _breakable(name: str) -> Markup:
+    """A long name breaks after a separator, and not within a word."""
+    return Markup("<wbr>").join(re.split(r"(?<=[/._:])(?=[^/._:])", printable(name)))
+
+
+def _format_in_words(name: str) -> str:
+    if not (found := re.fullmatch(r"w([\d+]+)a(\d+)(?:b(\d+))?", name)):
+        return "not quantised" if "float" in name else "a kernel of the runtime's own"
+    weights, activations, block = found.groups()
+    stored = "16-bit weights in two tables of bytes" if "+" in weights else f"{weights}-bit weights"
+    stored += f" with a scale for each {block}" if block else ""
+    return f"{stored}, and {'float' if activations == '32' else f'{activations}-bit'} activations"
 
 
 def duration(seconds: float) -> str:
@@ -51,5 +61,6 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(bytes=byte_size, counted=counted, duration=duration, percent=percent, scatter=scatter)
     environment.filters.update(figure="{:,}".format, error=error_figure, greatest_error=_greatest_error)
+    environment.filters.update(breakable=_breakable, format_in_words=_format_in_words)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment

@@ -16,7 +16,7 @@ class Point(NamedTuple):
     x: int
     y: int
     kind: str
-    """Either "tried" or "chosen"."""
+    """One of "tried", "estimated" and "chosen"."""
     title: str
 
 
@@ -35,9 +35,10 @@ class Scatter(NamedTuple):
 
 def scatter(found: Any) -> Scatter:
     """Plot the `attempts` of an `Accuracy` or a `Diagnosis`, with the chosen model and the budget if it has those."""
-    tried = [("tried", each) for each in found.attempts]
+    tried = [("tried" if each.is_measured else "estimated", each) for each in found.attempts]
     cost, before, limit = (getattr(found, name, None) for name in ("cost", "cost_as_given", "max_error"))
-    is_timed = cost is not None and cost.seconds is not None and all(each.seconds is not None for _, each in tried)
+    is_timed = bool(cost and cost.seconds) and (not tried or any(each.seconds for _, each in tried))
+    tried = [(kind, each) for kind, each in tried if each.seconds or not is_timed]
     if limit is not None and (is_timed or found.layers):
         tried.append(("chosen", Attempt(sum(each.bytes for each in found.layers), found.error, cost and cost.seconds)))
     shown = [
@@ -67,7 +68,10 @@ def scatter(found: Any) -> Scatter:
             for kind, x, error in shown
         ],
         "time of a call" if is_timed else "size of the weights",
-        [(across(amount), words(amount)) for amount in dict.fromkeys((costs[0], costs[-1]))],
+        [
+            (across(amount), words(amount))
+            for amount in dict.fromkeys((costs[0], (costs[0] + costs[-1]) / 2, costs[-1]))
+        ],
         [(up(10.0**power), 10.0**power) for power in range(lowest, highest + 1)],
         up(limit) if limit else None,
         across(given) if given else None,

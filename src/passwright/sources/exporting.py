@@ -175,6 +175,8 @@ def _write(graph: _Graph, examples: Sequence[Tensors], path: Path, length: str, 
             verbose=False,
         )
     assert program is not None
+    inputs = program.model.graph.inputs
+    inputs[:] = [value for value in inputs if value.uses()]  # a tokenizer may give what its model ignores
     _name_dimensions(program.model, axes)
     program.model.metadata_props.update(metadata)
     for node in program.model.graph.all_nodes():

@@ -21,7 +21,11 @@ class Source(NamedTuple):
     graphs: dict[str, Any]
     """The model under the empty name. An encoder-decoder has its decoder there, and its encoder under `ENCODER`."""
     origin: Origin
-    notes: tuple[str, ...] = ()
+    is_exported: bool = False
+
+    @property
+    def notes(self) -> list[str]:
+        return ["it was exported to ONNX, which gives the results of eager PyTorch"] if self.is_exported else []
 
     def require_one_graph(self) -> None:
         if len(self.graphs) > 1:
@@ -37,9 +41,7 @@ def source_of(model: object) -> Source:
         return Source({"": model}, origin)
     from passwright.sources.export_cache import exported
 
-    return Source(
-        dict(exported(origin)), origin, ("it was exported to ONNX, which gives the results of eager PyTorch",)
-    )
+    return Source(dict(exported(origin)), origin, is_exported=True)
 
 
 def model_file(model: Any) -> Any:

@@ -41,8 +41,11 @@ class Origin(NamedTuple):
 
     def classes(self) -> list[str]:
         """The names of a classifier's classes, in order, if it has any."""
-        with contextlib.suppress(InputError, AttributeError, LookupError, ValueError):
-            names = json.loads(read_text(self.file(CONFIG)))["id2label"] if self.location else {}
+        with contextlib.suppress(InputError, AttributeError, LookupError, TypeError, ValueError):
+            config = json.loads(read_text(self.file(CONFIG))) if self.location else {}
+            if not config["architectures"][0].endswith("Classification"):
+                return []
+            names = config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})  # the default is not saved
             return [str(names[str(number)]) for number in range(len(names))]
         return []
 

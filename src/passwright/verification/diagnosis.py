@@ -40,16 +40,19 @@ class LayerFormat(NamedTuple):
     bytes: int
     error: float
     """The L2 error that the outputs would have if only this layer's weights were rounded."""
+    weights: int = 0
+    """How many numbers its weight has."""
 
 
 class Attempt(NamedTuple):
-    """One choice of formats that the search measured."""
+    """One choice of formats that the search measured, or whose figures it can tell from the layers' own."""
 
     bytes: int
     """Of the layers' weights."""
     error: float
     seconds: float | None = None
     """The time of a call, if the search went by that."""
+    is_measured: bool = True
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,17 @@ class ErrorRanking:
     attempts: Sequence[Attempt] = ()
     """For a quantised model, the `bytes` and the `error` of all that the search tried."""
 
-    node_count: int = 0
-    """How many nodes the model has, of which `nodes` holds the worst."""
+    all_nodes: Sequence[tuple[str, str, str]] = ()
+    """The name, the op type and the module of each node of the model, of which `nodes` holds the worst."""
+
+    @property
+    def node_count(self) -> int:
+        return len(self.all_nodes)
 
     def as_json(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return vars(self) | {
+        return {key: each for key, each in vars(self).items() if key != "all_nodes"} | {
+            "node_count": self.node_count,
             "error": finite(self.error),
             "nodes": [{"node": each.nodes[0], "op": each.op, "error": finite(each.error)} for each in self.nodes],
             "ops": [{"op": each.op, "count": len(each.nodes), "error": finite(each.error)} for each in self.ops],

@@ -85,7 +85,7 @@ class InconclusiveError(PasswrightError):
 class Shortfall(NamedTuple):
     """A way in which a job fell short of what was asked, other than by its results or its placement."""
 
-    kind: Literal["not_quantised", "short_lived", "not_compiled", "out_of_time"]
+    kind: Literal["not_quantised", "short_lived", "overflowing", "not_compiled", "out_of_time"]
     text: str
     next_step: str
 

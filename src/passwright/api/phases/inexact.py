@@ -199,7 +199,8 @@ def diagnosis_of(build: Build, options: DiagnoseOptions) -> tuple[ErrorRanking, 
     found, accuracy = (diagnosis_of_layers if has_grids else diagnosis)(
         _fitter(build, testbed, formats), options.ranked
     )
-    return dataclasses.replace(found, node_count=len(build.model.graph)), accuracy
+    all_nodes = [(op.name, op.type, op.source or "") for op in build.frontend.view(build.model).ops]
+    return dataclasses.replace(found, all_nodes=all_nodes), accuracy
 
 
 def _formats(build: Build) -> list[Format]:

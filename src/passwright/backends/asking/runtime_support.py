@@ -50,8 +50,13 @@ class RuntimeSupport(Support):
         return kind_of(op, is_fussy=self._backend.toolchain is not None)
 
     def _asked(self, ops: dict[str, OnnxOp]) -> _Answers:
-        known = {kind: op for kind, op in ops.items() if can_be_asked(op)}
+        known = {kind: op for kind, op in ops.items() if can_be_asked(op) and not self._is_folded(op)}
         return dict.fromkeys(ops) | dict(zip(known, ask(self._backend, list(known.values()))))
+
+    def _is_folded(self, op: OnnxOp) -> bool:
+        """Whether it only dequantises a weight, which a compiler that fuses takes as a part of the layer."""
+        is_weight = op.type == "DequantizeLinear" and op.facts.tensor(op.node.inputs[0]) is not None
+        return is_weight and self._backend.toolchain is not None and self._backend.toolchain.fuses_patterns
 
     def _survey(self) -> None:
         """Answer for every node of the model, as it is now."""

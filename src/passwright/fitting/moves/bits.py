@@ -1,6 +1,7 @@
 """More or fewer bits for the layers of a quantised model."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from passwright.backends import trials
@@ -25,6 +26,8 @@ _UNEXPLAINED = 3
 """A device that errs this many times more than its stand-in has another fault than too few bits."""
 _NAMED = 8
 """As many causes as a message shows."""
+_ESTIMATED = 8
+"""Enough steps of a path for a plot to show its shape."""
 _RACE_SECONDS = 2
 """Enough for a steady ratio of two models' times."""
 
@@ -34,7 +37,6 @@ class OtherBits(Moves):
 
     def __init__(self, fitter: Fitter, goal: Goal) -> None:
         super().__init__(fitter, goal)
-        self.attempts: list[Attempt] = []
         self._allocation: Allocation | None = None
         self._on_device: _AlongPath | None = None
 
@@ -44,14 +46,14 @@ class OtherBits(Moves):
         yield _at_8_bits(prepared, integers)
         self._allocation = Allocation(self.fitter, prepared, integers)
         quick = dataclasses.replace(self.fitter, testbed=self.testbed.quick)
-        path = _AlongPath(quick, self.goal, self._allocation, self.attempts)
+        path = _AlongPath(quick, self.goal, self._allocation)
         climb = Climb(quick, self.goal, [path], quick.measured(path.first_guess(prepared)))
         yield climb.best
         yield from climb.steps()
         self.causes = path.causes
         yield from Climb(quick, self.goal, [Savings(quick, self.goal)], climb.best).steps()
         if self.testbed.source == "emulator":
-            self._on_device = _AlongPath(self.fitter, self.goal, self._allocation, self.attempts, stand_in=path)
+            self._on_device = _AlongPath(self.fitter, self.goal, self._allocation, stand_in=path)
 
     def after(self, current: Candidate) -> Iterator[Move]:
         return iter(()) if self._on_device is None else self._on_device.after(current)
@@ -75,6 +77,30 @@ class OtherBits(Moves):
         """Describe each layer. That needs their errors, so it is empty if there was no time to measure those."""
         return [] if self._allocation is None else self._allocation.described(candidate.recipe.choices)
 
+    def attempts(self, best: Candidate) -> list[Attempt]:
+        """All that was measured, and estimates for some steps of the allocation's path that were not."""
+        if (allocation := self._allocation) is None or not best.recipe.choices.layers:
+            return []
+
+        def size_of(choices: Choices) -> int:
+            return sum(each.bytes for each in allocation.described(choices))
+
+        latest = {repr(each[0]): each for each in self.fitter.history if each[0].layers}
+        found = [Attempt(size_of(choices), error, seconds) for choices, error, seconds in latest.values()]
+        if self.testbed.budget.function is not None or not math.isfinite(best.error):
+            return found
+        own, last = (
+            min(allocation.step_at(best.recipe.layer_cost), len(allocation.costs) - 1),
+            len(allocation.costs) - 1,
+        )
+        rest, is_timed = max(best.error**2 - allocation.squares[own], 0), self.fitter.minimizes == "time"
+        for step in sorted({round(last * at / _ESTIMATED) for at in range(_ESTIMATED + 1)} - {own}):
+            time = best.seconds + allocation.costs[step] - allocation.costs[own] if is_timed else math.inf
+            size = size_of(best.recipe.choices.but(layers=allocation.layers_at(step)))
+            error = math.sqrt(rest + allocation.squares[step])
+            found.append(Attempt(size, error, time if 0 < time < math.inf else None, is_measured=False))
+        return found
+
 
 def _at_8_bits(prepared: Candidate, integers: Integers) -> Candidate:
     """The choice for when there is no time to measure the layers. With 4 bits throughout, few models meet a budget."""
@@ -93,12 +119,11 @@ class _AlongPath(Moves):
         fitter: Fitter,
         goal: Goal,
         allocation: Allocation,
-        attempts: list[Attempt],
         stand_in: "_AlongPath | None" = None,
     ) -> None:
-        """It adds to the `attempts`. If a `stand_in` has searched already, it only adds bits."""
+        """If a `stand_in` has searched already, it only adds bits."""
         super().__init__(fitter, goal)
-        self._allocation, self._attempts, self._stand_in = allocation, attempts, stand_in
+        self._allocation, self._stand_in = allocation, stand_in
         self.errors: dict[int, float] = {}
         """For each step that was measured."""
         self._tries_left = _MOST_TRIES
@@ -112,9 +137,6 @@ class _AlongPath(Moves):
         if current.picked or current.measured.failure is not None:
             return
         step, layers = self._allocation.step_at(current.recipe.layer_cost), self._allocation.described(choices)
-        self._attempts.append(
-            Attempt(sum(each.bytes for each in layers), current.error, current.cost.seconds if current.cost else None)
-        )
         worst = sorted(layers, key=lambda each: -each.error)[:_NAMED]
         self.causes = [ErrorSource(e.op, (e.node,), e.error) for e in worst if e.error > current.error / 10]
         if choices.activation_bits or choices.factor_bits:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from passwright.base.child_process import Failure
+from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
@@ -144,7 +145,12 @@ class OtherForms(Moves):
             other = self.fitter.rewritten(current.recipe.choosing(forms=(*forms, form), in_float32=frozenset()))
             if _ops(other) != before():
                 self._left -= 1
-                yield self.fitter.converted(self.fitter.scaled(other))
+                try:
+                    scaled = self.fitter.scaled(other)
+                except InputError as error:  # the model itself was observed, so the form is to blame
+                    self.notes.append(f"'{rule.name}' was of no use for {form.op}, as {error}")
+                    continue
+                yield self.fitter.converted(scaled)
 
     def _erring_op_types(self, current: Candidate) -> list[str]:
         with self.fitter.attribution(current) as attribution:

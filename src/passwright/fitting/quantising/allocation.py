@@ -85,7 +85,14 @@ class Allocation:
             if chosen is None and self.general.is_beside_floats:
                 format_name, size = "float16", size // 2
             rows.append(
-                LayerFormat(name, layer.op_type, chosen.name if chosen else format_name, int(size), square**0.5)
+                LayerFormat(
+                    name,
+                    layer.op_type,
+                    chosen.name if chosen else format_name,
+                    int(size),
+                    square**0.5,
+                    layer.weight.size,
+                )
             )
         return rows
 

@@ -34,12 +34,15 @@ function reasonList(block) {
   ];
 }
 
+/** The nodes that read a block's results are what ends it. The block that runs next may have nothing to do with it. */
 function whyNextIsElsewhere(block, next, say) {
-  if (next.isGap) return [say("What follows runs on the fallback:"), ...reasonList(next)];
-  const [own, other] = [block, next].map((each) => lanes[each.lane].name);
-  const refusedHere = next.members.filter((node) => `; ${reasonOf(node)}`.includes(`; ${own}: `));
-  if (refusedHere.length) return [say(`What follows runs on ${other}:`), ...reasonList({ ...next, members: refusedHere })];
-  return [say(`What follows runs on ${other}, ${aim ? `to minimise ${aim}` : "which takes it and comes first"}.`)];
+  const own = lanes[block.lane].name;
+  const readers = block.readers.length ? block.readers : next.members;
+  const refused = readers.filter((node) => blockOf[node].isGap || `; ${reasonOf(node)}`.includes(`; ${own}: `));
+  const placeOf = (node) => (blockOf[node].isGap ? "the fallback" : lanes[blockOf[node].lane].name);
+  const follows = (members) => `What follows runs on ${[...new Set(members.map(placeOf))].join(" and ")}`;
+  if (refused.length) return [say(`${follows(refused)}:`), ...reasonList({ ...blockOf[refused[0]], members: refused })];
+  return [say(`${follows(readers)}, ${aim ? `to minimise ${aim}` : "which takes it and comes first"}.`)];
 }
 
 function whyItEnds(block, pick) {
@@ -56,9 +59,10 @@ function whyItEnds(block, pick) {
   const elision = element("li", "hint", counted(skipped, "more node"));
   const [start, end] = [block.path.slice(0, LISTED - 2), block.path.slice(-2)];
   const items = skipped > 1 ? [...steps(start), elision, ...steps(end)] : steps(block.path);
-  const showsReason = next.isGap && (skipped > 1 ? [...start, ...end] : block.path).some((node) => blockOf[node] === next);
+  const shown = skipped > 1 ? [...start, ...end] : block.path;
+  const showsReason = block.readers.every((node) => blockOf[node].isGap && shown.includes(node));
   const sentence = `It can't join partition ${successor.partition}: this path leaves ${backend}.`;
-  return [title, say(sentence), element("ol", "steps path", ...items), ...(showsReason ? [] : elsewhere)];
+  return [title, ...(showsReason ? [] : elsewhere), say(sentence), element("ol", "steps path", ...items)];
 }
 
 function pathStep(node, from, pick) {

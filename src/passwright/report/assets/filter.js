@@ -1,15 +1,28 @@
-// The search of a diagnosis: it leaves the rows of each table that hold every word.
+// The search of a diagnosis: it leaves the rows of the nodes that match, and says how many others do.
 
 const searchBox = byId("search");
-const rows = [...document.querySelectorAll(".listing tbody tr")];
+const allNodes = JSON.parse(byId("data").textContent).map((node) => node.map((text) => text.toLowerCase()));
+const modules = new Map(allNodes.map(([name, , source]) => [name, source]));
+const rows = [...document.querySelectorAll(".listing [data-type]")].map((cell) => ({
+  row: cell.parentElement,
+  name: cell.dataset.node?.toLowerCase(),
+  op: cell.dataset.type.toLowerCase(),
+}));
+
+function describe(listed, others) {
+  if (!listed && !others) return "No node matches.";
+  const rest = `${counted(others, listed ? "other node" : "node")} ${others === 1 ? "matches" : "match"}, with less error than those that are listed.`;
+  return [listed && `${counted(listed, "node")} listed.`, others && rest].filter(Boolean).join(" ");
+}
 
 function filter() {
-  const words = searchBox.value.toLowerCase().split(/\s+/).filter(Boolean);
-  for (const row of rows) row.hidden = !words.every((word) => row.textContent.toLowerCase().includes(word));
-  document.body.classList.toggle("filtered", words.length > 0);
-  const count = rows.filter((row) => !row.hidden).length;
-  const said = count ? counted(count, "row") : "No row matches. A node that is not ranked errs less than those that are.";
-  byId("found").textContent = words.length ? said : "";
+  const query = parseQuery(searchBox.value, allNodes.map(([, op]) => op));
+  for (const { row, name = "", op } of rows) row.hidden = !fitsQuery(query, name, op, modules.get(name) ?? "");
+  const listed = new Set(rows.filter(({ row, name }) => name && !row.hidden).map(({ name }) => name));
+  const others = allNodes.filter((node) => fitsQuery(query, ...node) && !listed.has(node[0]));
+  const isAsked = searchBox.value.trim() !== "";
+  document.body.classList.toggle("filtered", isAsked);
+  byId("found").textContent = isAsked ? describe(listed.size, others.length) : "";
 }
 
 searchBox.addEventListener("input", filter);

@@ -6,6 +6,8 @@ let found = [];
 let current;
 /** What the user last picked. A search only borrows the selection, and gives it back when it finds nothing. */
 let picked;
+/** How far the page was scrolled before the search moved it. */
+let scrolled;
 
 function show(block, node) {
   // A link in the details is about to be replaced, and the keyboard must not be left nowhere.
@@ -29,6 +31,7 @@ function visit(node) {
   showMatches(found, node, (chosen) => {
     visit(chosen);
     pick(blockOf[chosen], chosen);
+    searchBox.focus({ preventScroll: true }); // the link is gone, and Enter should go on from here
   });
   if (node === undefined) show(...picked);
   else show(blockOf[node], node);
@@ -37,6 +40,7 @@ function visit(node) {
 function searchFor(text) {
   if (searchBox.value !== text) searchBox.value = text;
   const query = text.trim();
+  if (query) scrolled ??= scrollY;
   found = query ? findNodes(query) : [];
   byId("results").hidden = !query;
   byId("found").textContent = describeMatches(found);
@@ -44,12 +48,15 @@ function searchFor(text) {
   picture.highlight(found.length ? new Set(found.map((node) => blockOf[node])) : null);
   visit(found[0]);
   if (query) byId("plan").scrollIntoView();
+  else if (scrolled !== undefined) scrollTo(0, scrolled);
+  if (!query) scrolled = undefined;
 }
 
 searchBox.addEventListener("input", () => searchFor(searchBox.value));
 searchBox.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !found.length) return;
   visit(found.at((found.indexOf(current) + (event.shiftKey ? -1 : 1)) % found.length));
+  revealDetails();
 });
 focusOnSlash(searchBox);
 

@@ -1,6 +1,5 @@
-// Finding nodes. Every word must occur in the name, the op or the module, and the nodes of an op so named come first.
-// A node's whole name finds it alone, and "partition 7" that one's nodes. "op:Add" asks for exactly that op, and
-// "op:Add on:fallback reason:..." narrows that down.
+// Finding the nodes of a plan, by a query. Those of an op so named come first.
+// A node's whole name finds it alone, and "partition 7" that one's nodes.
 
 let lowered;
 
@@ -15,17 +14,12 @@ function findNodes(query) {
   if (named >= 0) return [named];
   const inOrder = blocks.flatMap((block) => block.members);
   const textOf = (column, node) => lowered.texts[column[node]];
-  const [, op, lane, reason] = /^op:\s*(.*?)(?: on:(\S+))?(?: reason:(.*))?$/.exec(asked) ?? [];
-  if (op !== undefined) {
-    const isOnLane = (node) => !lane || lanes[blockOf[node].lane].name.toLowerCase() === lane;
-    const hasReason = (node) => !reason || textOf(nodes.reason, node).trim() === reason;
-    return inOrder.filter((node) => textOf(nodes.op, node) === op && isOnLane(node) && hasReason(node));
-  }
-  const words = asked.split(/\s+/);
-  const holds = (node, word) =>
-    textOf(nodes.op, node).includes(word) || textOf(nodes.source, node).includes(word) || lowered.names[node].includes(word);
+  const parsed = parseQuery(query, [...new Set(nodes.op)].map((number) => lowered.texts[number]));
+  const isOnLane = (node) => !parsed.lane || lanes[blockOf[node].lane].name.toLowerCase() === parsed.lane;
+  const hasReason = (node) => !parsed.reason || textOf(nodes.reason, node).trim() === parsed.reason;
+  const fits = (node) => fitsQuery(parsed, lowered.names[node], textOf(nodes.op, node), textOf(nodes.source, node));
   const rank = (node) => (textOf(nodes.op, node) === asked ? 0 : textOf(nodes.op, node).includes(asked) ? 1 : 2);
-  return inOrder.filter((node) => words.every((word) => holds(node, word))).sort((a, b) => rank(a) - rank(b));
+  return inOrder.filter((node) => fits(node) && isOnLane(node) && hasReason(node)).sort((a, b) => rank(a) - rank(b));
 }
 
 function describeMatches(found) {

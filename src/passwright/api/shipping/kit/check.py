@@ -50,6 +50,8 @@ def error_of(name: str, want: np.ndarray, got: np.ndarray) -> float:
         return float(
             np.mean(np.take_along_axis(want, got.argmax(-1, keepdims=True), -1) != want.max(-1, keepdims=True))
         )
+    if SETTINGS["metric"] == "in a probability":
+        return float(np.max(np.ptp(got - want, axis=-1) if want.shape[-1] > 1 else np.abs(got - want))) / 4
     if SETTINGS["metric"] == "1 - cosine":
         norms = float(np.linalg.norm(want) * np.linalg.norm(got))
         return 1 - float(np.vdot(want, got)) / norms if norms else float(not np.array_equal(want, got))
