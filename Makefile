@@ -1,5 +1,8 @@
-# Each target sets up what it needs. MODEL and BACKEND choose what the demo compiles, and for what.
+# Each target sets up what it needs. MODEL, BACKEND and INPUTS choose what the demo compiles.
 PYTHON ?= python3
+MODEL ?= hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
+BACKEND ?= qnn:SM8635
+INPUTS ?= examples/reviews.txt
 # Packages are installed uncompiled, so each process would compile them anew if it could not cache that.
 unexport PYTHONDONTWRITEBYTECODE
 TESTS ?= tests/api tests/cli tests/fx tests/integrations tests/released tests/verification
@@ -8,7 +11,8 @@ TEST_TOOLS = hypothesis pytest pytest-xdist transformers
 .PHONY: demo test lint rknn bench test-versions
 
 demo: .venv-demo/ready
-	.venv-demo/bin/python examples/demo.py $(if $(BACKEND),--backend "$(BACKEND)") $(if $(MODEL),"$(MODEL)")
+	mkdir -p build
+	.venv-demo/bin/passwright compile "$(MODEL)" -b "$(BACKEND)" --inputs "$(INPUTS)" -o build/demo.onnx --report build/demo.html
 
 test: .venv/ready
 	.venv/bin/python -m pytest -q -rs -n 2 --dist worksteal
@@ -54,7 +58,8 @@ test-versions: .venv-oldest/ready .venv-newest/ready
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install -q -e ".[demo]"
+	.venv-demo/bin/pip install -q --no-compile torch==2.13.0
+	.venv-demo/bin/pip install -q --no-compile -e ".[torch,hf,qnn]"
 	touch $@
 
 # torch comes first and pinned, and ExecuTorch without its dependencies, so that nothing pulls in another torch.

@@ -321,7 +321,7 @@ def test_a_partition_is_ended_by_what_reads_it_and_not_by_what_runs_next(report)
 def test_the_first_screen_has_the_shares_of_work_the_largest_transfer_and_the_next_step(report):
     page = report("partition", THREE_PARTITIONS, "-b", "npu.toml", "-b", "gpu.toml")
     page.set_viewport_size({"width": 800, "height": 600})
-    for said in ("% on npu", "the largest is 256 B", "partitions become"):
+    for said in ("% on npu", "the largest is 256 B", "--minimize partitions would give"):
         expect(page.locator("#verdict dd", has_text=said)).to_be_in_viewport(ratio=1)
 
 
