@@ -20,7 +20,9 @@ features = processor(soxr.resample(sound.mean(1), rate, 16000), sampling_rate=16
 
 encoded = pw.Runner(model.with_suffix(".encoder.onnx"))(dict(features))
 sequence = pw.Runner(model).sequence()
-tokens = processor.tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"])
+tokens = processor.tokenizer.convert_tokens_to_ids(
+    ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+)
 while len(tokens) < sequence.capacity and tokens[-1] != processor.tokenizer.eos_token_id:
     logits = sequence(encoded | {"input_ids": [tokens[sequence.length :]]})["logits"]
     tokens.append(int(logits[0, -1].argmax()))

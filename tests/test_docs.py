@@ -7,7 +7,6 @@ a comment with a file's name is saved as that file. A command must exit with 0, 
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -45,38 +44,40 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, caps
             assert printed.status == int((re.findall(r"# exits with (\d)", line) or [0])[0]), f"{line}\n{printed.err}"
 
 
-def test_the_guide_takes_a_published_model_to_the_npu(tmp_path):
-    """Its blocks are marked so that the test above passes over them, as they download a model."""
+def published(capsys, line):
+    """Run a command of the manual that downloads a model. The test above passes over its block."""
+    printed = command(capsys, *shlex.split(line)[1:])
+    if printed.status == 2 and "cannot fetch" in printed.err:
+        pytest.skip("the model can't be downloaded")
+    assert printed.status == 0, printed.out + printed.err
+    return printed.out
+
+
+def test_the_guide_takes_a_published_model_to_the_npu(tmp_path, monkeypatch, capsys):
     pytest.importorskip("onnxruntime_qnn")
-    text = (ROOT / "docs/guide.md").read_text().replace("\\\n", "")
-    fetching, running, sampling = re.findall(r"^```python3\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    compiling, quantising = re.findall(r"^passwright .*", text, re.MULTILINE)
-    fetched = subprocess.run([sys.executable, "-c", fetching], cwd=tmp_path, capture_output=True, text=True)
-    if "huggingface_hub.errors" in fetched.stderr:
-        pytest.skip("the model can't be downloaded")
-    assert fetched.returncode == 0, fetched.stderr
-    printed = subprocess.check_output([sys.executable, "-m", *shlex.split(compiling)], cwd=tmp_path, text=True)
-    assert "1 partition on qnn" in printed
-    for script in (running, sampling):
-        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    printed = subprocess.check_output([sys.executable, "-m", *shlex.split(quantising)], cwd=tmp_path, text=True)
-    assert "1 partition on qnn" in printed
-    assert (tmp_path / "minilm.int.onnx").stat().st_size < 0.5 * (tmp_path / "minilm.onnx").stat().st_size
+    monkeypatch.chdir(tmp_path)
+    Path("lines.txt").write_text("An NPU computes in float16.\nOr in integers.\n")
+    (line,) = re.findall(r"^passwright .*MiniLM.*", (ROOT / "docs/guide.md").read_text(), re.MULTILINE)
+    printed = published(capsys, line)
+    assert printed.startswith("PASS") and "1 partition on qnn" in printed
 
 
-def test_a_published_decoder_generates_text(tmp_path):
+def test_a_published_decoder_generates_text(tmp_path, monkeypatch, capsys):
     text = (ROOT / "docs/decoders.md").read_text()
-    (name,) = re.findall(r"^python examples/export_decoder.py (.*)", text, re.MULTILINE)
-    exporting = [sys.executable, ROOT / "examples/export_decoder.py", name]
-    exported = subprocess.run(exporting, cwd=tmp_path, capture_output=True, text=True)
-    if "huggingface_hub.errors" in exported.stderr:
-        pytest.skip("the model can't be downloaded")
-    assert exported.returncode == 0, exported.stderr
+    monkeypatch.chdir(tmp_path)
+    Path("prompts.txt").write_text("Once upon a time\n")
     (optimising,) = re.findall(r"^passwright optimize .*", text, re.MULTILINE)
-    subprocess.run([sys.executable, "-m", *shlex.split(optimising)], cwd=tmp_path, check=True)
+    assert published(capsys, optimising).startswith("PASS")
     (generating,) = re.findall(r"^```python3\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    printed = subprocess.check_output([sys.executable, "-c", generating], cwd=tmp_path, text=True)
-    assert printed.startswith("The capital of France is the capital of")
+    exec(generating, {})
+    assert capsys.readouterr().out.startswith("The capital of France is the capital of")
+
+
+def test_the_readme_leads_with_the_command_of_the_demo():
+    """It takes minutes, so it runs as `make demo`, and not here."""
+    shown = re.search(r"^\$ (passwright compile .*) -o", (ROOT / "README.md").read_text(), re.MULTILINE)[1]
+    planned = subprocess.check_output(["make", "--dry-run", "demo"], cwd=ROOT, text=True)
+    assert shown in planned.replace('"', "")
 
 
 @pytest.mark.parametrize("file", generated_docs.PAGES)

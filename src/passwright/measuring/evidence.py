@@ -68,7 +68,9 @@ class Evidence:
             self._choices.setdefault(case.group, []).append(max(map(choice_count, case.expected.values())))
         if case.kind != "made up":
             self._worst[case.slack] = max(self._worst.get(case.slack, found), found, key=lambda each: each.error)
-        if case.group:
+        # The weights suit that sample less than the others that calibration saw, which would feign a spread.
+        is_unlike_its_group = case.is_for_ranking and self._is_fitted and not self._budget.is_pooled
+        if case.group and not is_unlike_its_group:
             self._groups.setdefault(case.group, []).append(expected_error or found.error)
 
     def extend(self, errors: Iterable[CaseError]) -> None:

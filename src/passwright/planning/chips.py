@@ -60,6 +60,8 @@ class IntScheme(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """The least scale of a weight's channel, as a share of the greatest."""
     least_multiplier: _Share = 0
     """The least factor by which a kernel can scale its sums to the grid of its result."""
+    multiplier_bits: Annotated[int, msgspec.Meta(ge=0, le=24)] = 0
+    """How many significant bits of that factor it keeps, if that is fewer than float32 has."""
 
 
 class Chip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

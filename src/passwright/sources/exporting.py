@@ -32,7 +32,7 @@ def export(origin: Origin, main: Path, encoder: Path) -> None:
     """Write the model as `main`. An encoder-decoder's decoder goes there, and its encoder to `encoder`."""
     report_progress(f"loading {origin.location}")
     model = _loaded(origin)
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # they are for the libraries' callers
         if not model.can_generate():
             _write(_plain(model), _examples(origin, model), main, "sequence")
         elif not model.config.is_encoder_decoder:
@@ -165,7 +165,7 @@ def _write(graph: _Graph, examples: Sequence[Tensors], path: Path, length: str, 
     }
     dynamic = [dict.fromkeys(own, torch.export.Dim.AUTO) for own in axes.values()]
     outputs = list(graph.function(first))
-    with warnings.catch_warnings(action="ignore"), logger_silenced("torch.onnx._internal.exporter._registration"):
+    with logger_silenced("torch.onnx._internal.exporter._registration"):
         program = torch.onnx.export(
             graph.eval(),
             ([each.clone() for each in first.values()],),

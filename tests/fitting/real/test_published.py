@@ -69,6 +69,23 @@ def test_layers_in_bodies_are_quantised(body):
     assert distance(run(model, feed), run(result.model, feed)) < 0.05
 
 
+def test_a_float16_model_that_needs_16_bit_integers_is_no_pass():
+    text = "(float[4,64] x, float[64,64] w) => (y) { y = MatMul(x, w) }"
+    model = pw.optimize(with_weights(text, w=normal(64, 64)), precision="float16", inputs=samples(4, 64, count=1)).model
+    outcome = pw.optimize(model, precision="int8", inputs=samples(4, 64, count=8), max_error=0.004).outcome
+    assert outcome.kind == "not_quantised" and "no smaller" in outcome.verdict
+
+
+def test_older_chips_with_short_multipliers_err_no_more_than_newer_ones():
+    pytest.importorskip("onnxruntime_qnn")
+    model = with_weights("(float[4,128] x, float[128,128] w) => (y) { y = MatMul(x, w) }", w=normal(128, 128) / 11)
+    older, newer = (
+        pw.compile(model, f"qnn:{chip}", inputs=samples(4, 128, count=8), precision="w8a16", max_error=0.2).accuracy
+        for chip in ("QCS6490", "SM8635")
+    )
+    assert older.error < 1.1 * newer.error
+
+
 def test_quantising_nothing_is_no_pass():
     model = parse_model("(int64[4] x) => (y) { y = Neg(x) }")
     outcome = pw.optimize(model, precision="int8", inputs={"x": np.arange(4)}).outcome

@@ -127,15 +127,20 @@ def hold_to_budget(build: Build, options: OptimizeOptions) -> Build:
 
 
 def confirm_quantised(build: Build, options: OptimizeOptions) -> Build:
-    """Warn if the user asked for integers, and the weights are still floats."""
+    """Warn if the user asked for integers, and the weights are still floats, or as large as they were."""
     if build.everywhere is None or not build.everywhere.is_fixed_point:
         return build
-    from passwright.onnx.graph.quantisation import is_mostly_in_floats
+    from passwright.onnx.graph.quantisation import bits_of_weights, is_mostly_in_floats
 
-    if not is_mostly_in_floats(build.model):
+    original = build.verifier.harness.model if build.verifier else None
+    if is_mostly_in_floats(build.model):
+        state = "still floats"
+    elif original and not build.target.backends and bits_of_weights(build.model) >= bits_of_weights(original):
+        state = "no smaller than they were"
+    else:
         return build
-    text = f"{build.everywhere.name} was asked for, and the weights are still floats"
-    next_step = "ship the model in floats; the notes say what kept it there, and a larger --max-error may free it"
+    text = f"{build.everywhere.name} was asked for, and the weights are {state}"
+    next_step = "ship the model in floats, or give it a larger --max-error or more samples"
     return dataclasses.replace(build, shortfall=Shortfall("not_quantised", text, next_step))
 
 

@@ -58,6 +58,8 @@ class Case(NamedTuple):
     variation: str = ""
     gain: float = 1
     """For a quieter variation, how loud it is beside the samples."""
+    is_for_ranking: bool = False
+    """Whether it is the sample that choices are compared on, from which calibration derives no more inputs."""
 
     @property
     def is_edge(self) -> bool:
@@ -225,7 +227,7 @@ class Cases:
                     refused.append(name)
                     continue
                 is_held_out = (len(self._cases) + 1) % policy.HELD_OUT_ONE_IN == 0
-                self._add_sample(Case(feed, expected, name, is_held_out=is_held_out))
+                self._add_sample(Case(feed, expected, name, is_held_out=is_held_out, is_for_ranking=not self._cases))
                 count += row_count(Sample(feed, expected)) if self.is_batched else 1
         if not count:
             raise InputError("no sample holds a value within the ranges that the model runs on; pass other --inputs")

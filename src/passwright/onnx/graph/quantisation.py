@@ -1,5 +1,7 @@
 """Telling whether a model is quantised, and which of its nodes only convert its inputs and outputs."""
 
+import math
+
 import onnx_ir as ir
 
 from passwright.onnx.graph.walk import all_graphs, is_standard
@@ -41,7 +43,17 @@ def _converts_an_output(node: ir.Node) -> bool:
 
 def is_mostly_in_floats(model: ir.Model) -> bool:
     """Whether nothing is quantised, or nearly all numbers in its matrices and kernels are still floats."""
-    values = [value for graph in all_graphs(model) for value in graph.initializers.values() if value.uses()]
-    weights = [each for value in values if (each := value.const_value) is not None and len(each.shape) > 1]
+    weights = _matrices_and_kernels(model)
     in_floats = sum(each.size for each in weights if each.dtype.is_floating_point())
     return quantised_node(model) is None or in_floats > _NEARLY_ALL * sum(each.size for each in weights)
+
+
+def bits_of_weights(model: ir.Model) -> float:
+    """How many bits a number in its matrices and kernels has, on average. NaN if it has none."""
+    weights = _matrices_and_kernels(model)
+    return 8 * sum(each.nbytes for each in weights) / (sum(each.size for each in weights) or math.nan)
+
+
+def _matrices_and_kernels(model: ir.Model) -> list[ir.TensorProtocol]:
+    values = [value for graph in all_graphs(model) for value in graph.initializers.values() if value.uses()]
+    return [each for value in values if (each := value.const_value) is not None and len(each.shape) > 1]

@@ -121,6 +121,8 @@ class _Quantiser:
             if role is Role.WEIGHT:
                 operands = self._weight(self._layers[node], integers)
                 attributes |= integers.weight_attributes(self._layers[node])
+                if integers.scheme.multiplier_bits and 0 in scales and not integers.block:
+                    operands = self._for_short_multiplier(operands, scales[0], results[0], integers)
             elif role is Role.BIAS and not integers.block and self._fits_int32(value, scales[0] * scales[1]):
                 dropped = integers.dropped if found[1] is Role.WEIGHT else 0
                 operands, attributes = self._bias(value, scales[0] * scales[1], dropped, integers), {"axis": 0}
@@ -130,14 +132,29 @@ class _Quantiser:
                 operands, grids[position] = self._integers_for(value, kind, node, least)
             scales[position] = self._facts.array(operands[1])
             self._read(node, position, operands, attributes)
-        can_start_at_0 = integers.type_for(Role.DATA).peak is None
         for value in results:
             if keeps_grid(node, integers.scheme):
                 self._round(value, grids[0])
-            elif can_start_at_0 and (relu := only_reader(value)) is not None and is_standard(relu, "Relu"):
-                self._round_in_place_of(relu, self._calibration.grid(relu.outputs[0].name, integers.activation_bits))
+            elif (relu := _absorbing_relu(value, integers)) is not None:
+                self._round_in_place_of(relu, self._result_grid(value, integers))
             else:
-                self._round(value, self._calibration.grid(value.name, integers.activation_bits))
+                self._round(value, self._result_grid(value, integers))
+
+    def _result_grid(self, value: ir.Value, integers: Widths) -> Grid:
+        assert integers.activation_bits is not None
+        relu = _absorbing_relu(value, integers)
+        return self._calibration.grid((value if relu is None else relu.outputs[0]).name, integers.activation_bits)
+
+    def _for_short_multiplier(
+        self, weight: _Operands, input_scale: np.ndarray, result: ir.Value, integers: Widths
+    ) -> _Operands:
+        """Nudge a weight's scales, so that the kernel holds the factor from its sums to its result exactly."""
+        levels, scales, zeros = weight
+        ratio = input_scale.astype(np.float64) / self._result_grid(result, integers).scale
+        fraction, exponent = np.frexp(self._facts.array(scales) * ratio)
+        bits = integers.scheme.multiplier_bits
+        multipliers = np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits)
+        return levels, self._op.constant(np.asarray(multipliers / ratio, np.float32)), zeros
 
     def _look_up_in_two_bytes(self, node: ir.Node, integers: Widths) -> None:
         """Look up the rows in a table of bytes, and in one of what that leaves, and add the two."""
@@ -233,3 +250,10 @@ class _Quantiser:
         read = self._op.DequantizeLinear(levels, *self._constants(grid))
         self._editor.replace(relu.outputs[0], read)
         self._held[read] = {grid.dtype: ((levels, *self._constants(grid)), grid)}
+
+
+def _absorbing_relu(value: ir.Value, integers: Widths) -> ir.Node | None:
+    """The value's only reader, if that is a Relu for which a grid that starts at 0 can stand."""
+    reader = only_reader(value)
+    can_start_at_0 = integers.type_for(Role.DATA).peak is None
+    return reader if can_start_at_0 and reader is not None and is_standard(reader, "Relu") else None
