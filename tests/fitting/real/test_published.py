@@ -73,7 +73,7 @@ def test_a_float16_model_that_needs_16_bit_integers_is_no_pass():
     text = "(float[4,64] x, float[64,64] w) => (y) { y = MatMul(x, w) }"
     model = pw.optimize(with_weights(text, w=normal(64, 64)), precision="float16", inputs=samples(4, 64, count=1)).model
     outcome = pw.optimize(model, precision="int8", inputs=samples(4, 64, count=8), max_error=0.004).outcome
-    assert outcome.kind == "not_quantised" and "no smaller" in outcome.verdict
+    assert outcome.kind == "not_quantised" and "16 of their 16 bits" in outcome.verdict
 
 
 def test_older_chips_with_short_multipliers_err_no_more_than_newer_ones():

@@ -127,19 +127,23 @@ def hold_to_budget(build: Build, options: OptimizeOptions) -> Build:
 
 
 def confirm_quantised(build: Build, options: OptimizeOptions) -> Build:
-    """Warn if the user asked for integers, and the weights are still floats, or as large as they were."""
+    """Warn if the user asked for integers, and the weights are still floats, or have not shrunk even half the way."""
     if build.everywhere is None or not build.everywhere.is_fixed_point:
         return build
     from passwright.onnx.graph.quantisation import bits_of_weights, is_mostly_in_floats
+    from passwright.onnx.precision.integers.formats import integers_among
 
-    original = build.verifier.harness.model if build.verifier else None
+    asked, bits = integers_among([build.everywhere]), bits_of_weights(build.model)
+    before = bits_of_weights(build.verifier.harness.model) if build.verifier else math.nan
+    # For a backend, integers may be quicker, or all that it has, whatever their size.
+    is_to_shrink = asked is not None and not build.target.backends and asked.weight_bits < before
     if is_mostly_in_floats(build.model):
-        state = "still floats"
-    elif original and not build.target.backends and bits_of_weights(build.model) >= bits_of_weights(original):
-        state = "no smaller than they were"
+        state = "are still floats"
+    elif asked is not None and is_to_shrink and bits >= (before + asked.weight_bits) / 2:
+        state = f"still have {bits:.0f} of their {before:.0f} bits, on average"
     else:
         return build
-    text = f"{build.everywhere.name} was asked for, and the weights are {state}"
+    text = f"{build.everywhere.name} was asked for, and the weights {state}"
     next_step = "ship the model in floats, or give it a larger --max-error or more samples"
     return dataclasses.replace(build, shortfall=Shortfall("not_quantised", text, next_step))
 
