@@ -39,7 +39,7 @@ def folder(tmp_path, monkeypatch):
 def test_compile(capsys):
     printed = command(capsys, "compile", "m.onnx", "--backend", NNAPI_OPS, "-o", "out.onnx")
     assert printed.status == 0
-    for said in ("2 partitions on nnapi", "Erf is not listed: erf", "results  equal on", "wrote out.onnx"):
+    for said in ("2 partitions on nnapi", "Erf is not listed: erf", "results    equal on", "wrote out.onnx"):
         assert said in printed.out
     nodes = onnx.load("out.onnx").graph.node
     assert [node.domain for node in nodes] == ["passwright.nnapi", "", "passwright.nnapi"]

@@ -291,7 +291,7 @@ def test_a_recipe_for_another_graph_or_a_damaged_one_is_refused(folder, capsys):
 def test_the_scores_are_those_of_the_held_out_samples():
     result = pw.optimize(model := perceptron(), precision="w4a16", inputs=rows(4), max_error=0.5)
     (want,), (got,) = (run(each, rows(4)[3]) for each in (model, result.model))
-    cosine, snr, top1 = result.accuracy.scores["y"]
+    cosine, snr, top1, *_ = result.accuracy.scores["y"]
     assert cosine == pytest.approx(np.vdot(want, got) / np.linalg.norm(want) / np.linalg.norm(got), abs=1e-5)
     assert snr == pytest.approx(-20 * np.log10(distance([want], [got])), abs=0.01)
     assert top1 == np.mean(want.argmax(-1) == got.argmax(-1))

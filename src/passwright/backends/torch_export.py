@@ -81,7 +81,7 @@ def _traced(module: GraphModule, inputs: Sequence[Any]) -> ir.Model:
             node.target = _integer_quotient
     module.recompile()
     program = exported_like(module, inputs)
-    with _quietly(), torch.no_grad():
+    with exporter_silenced(), torch.no_grad():
         exported = torch.onnx.export(program, opset_version=_OPSET, optimize=False, verbose=False)
     assert exported is not None
     return exported.model
@@ -91,7 +91,7 @@ def exported_like(module: torch.nn.Module, inputs: Sequence[Any]) -> torch.expor
     """Export a module for inputs like these fake ones, with the same dynamic sizes."""
     # Each example is a tensor of its own, as one that is passed twice would merge the two inputs.
     examples, dynamic = (pytree.tree_map(each, tuple(inputs)) for each in (_example, _dynamic))
-    with _quietly(), torch.no_grad():
+    with exporter_silenced(), torch.no_grad():
         return torch.export.export(module, examples, dynamic_shapes=dynamic)
 
 
@@ -149,12 +149,12 @@ def translates(target: Any) -> bool:
 
 @functools.cache
 def _registry() -> Any:
-    with _quietly():
+    with exporter_silenced():
         return onnx_registry(_OPSET)
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def exporter_silenced() -> Iterator[None]:
     """Silence the exporter, whose reports are no concern of a user who never asked for an export."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level

@@ -3,7 +3,6 @@
 Each graph is a module with flat, named inputs and outputs. It is exported on one example, and compared on others.
 """
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ import onnx_ir as ir
 import torch
 import transformers
 
-from passwright.base.errors import InputError, logger_silenced
+from passwright.backends.torch_export import exporter_silenced
+from passwright.base.errors import InputError
 from passwright.base.progress import report_progress
 from passwright.onnx.frontend.harness import OnnxHarness
 from passwright.onnx.io import reader, writer
@@ -32,7 +32,7 @@ def export(origin: Origin, main: Path, encoder: Path) -> None:
     """Write the model as `main`. An encoder-decoder's decoder goes there, and its encoder to `encoder`."""
     report_progress(f"loading {origin.location}")
     model = _loaded(origin)
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # they are for the libraries' callers
+    with torch.no_grad(), exporter_silenced():
         if not model.can_generate():
             _write(_plain(model), _examples(origin, model), main, "sequence")
         elif not model.config.is_encoder_decoder:
@@ -165,15 +165,14 @@ def _write(graph: _Graph, examples: Sequence[Tensors], path: Path, length: str, 
     }
     dynamic = [dict.fromkeys(own, torch.export.Dim.AUTO) for own in axes.values()]
     outputs = list(graph.function(first))
-    with logger_silenced("torch.onnx._internal.exporter._registration"):
-        program = torch.onnx.export(
-            graph.eval(),
-            ([each.clone() for each in first.values()],),
-            input_names=graph.names,
-            output_names=outputs,
-            dynamic_shapes=(dynamic,),
-            verbose=False,
-        )
+    program = torch.onnx.export(
+        graph.eval(),
+        ([each.clone() for each in first.values()],),
+        input_names=graph.names,
+        output_names=outputs,
+        dynamic_shapes=(dynamic,),
+        verbose=False,
+    )
     assert program is not None
     inputs = program.model.graph.inputs
     inputs[:] = [value for value in inputs if value.uses()]  # a tokenizer may give what its model ignores

@@ -15,7 +15,9 @@ function button(className, label, action) {
   return made;
 }
 
-const code = (text) => element("code", "", text);
+/** A long name wraps at its separators, and not in the middle of a word. */
+const code = (text) =>
+  element("code", "", ...String(text ?? "").split(/(?<=[/._:])/).flatMap((part) => [part, element("wbr")]));
 const figure = new Intl.NumberFormat("en-US").format;
 const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
 const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
