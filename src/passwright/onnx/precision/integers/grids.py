@@ -16,6 +16,8 @@ _MOST_HEADROOM, _EDGE_HEADROOM, _LEAST_EDGE_HEADROOM = 16, 2, 1.1
 """At 16 bits, how many times larger than on any sample, or on any edge case, a value may get on other inputs."""
 _FEWEST_STEPS, _AMPLE_STEPS = 100, 1000
 """Headroom should leave a typical number the first count of steps, and is free while it leaves the second."""
+_HEADROOM_OF_BYTES = 3
+"""At 8 bits, the most room for peaks that differ. The search sees what room costs, but not the next input clip."""
 _SHARES_KEPT = np.linspace(1.25, 0.25, 21)
 """The 8-bit grids that are tried, as shares of all that was seen."""
 _LEAST_SCALE = 1e-20
@@ -142,7 +144,7 @@ def tight_grid(seen: Histogram, peaks: Sequence[float], possible: Interval, kind
 
     One that clipped the samples' rare outliers would err less on those, and far more on inputs that have many.
     """
-    low, high, room = min(seen.extent.low, 0), max(seen.extent.high, 0), headroom(peaks, 0)
+    low, high, room = min(seen.extent.low, 0), max(seen.extent.high, 0), headroom(peaks, _HEADROOM_OF_BYTES)
     least, most = max(low, -max(peaks)) * room, min(high, max(peaks)) * room
     numbers = np.clip(np.clip(LEVELS, low, high), *possible)
 
