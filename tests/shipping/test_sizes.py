@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import onnx
 import passwright as pw
-from shipping.shipped import INTEGERS, save_samples, sentence, tagger, with_weights
+from shipping.shipped import FLOATS, INTEGERS, save_samples, sentence, tagger, with_weights
 from support import command, normal, run
 
 
@@ -57,3 +57,10 @@ def test_quantised_sizes_share_their_weights_and_each_needs_samples():
     assert onnx.load("m.L4.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_value == 4
     with pytest.raises(pw.InputError, match="no sample has L=6"):
         pw.optimize("in.onnx", inputs=feeds, dims={"L": [4, 6, 8]})
+
+
+def test_a_length_that_the_samples_set_is_named_with_the_way_to_a_longer_one():
+    pytest.importorskip("onnxruntime_qnn")
+    tagger()
+    result = pw.compile("in.onnx", FLOATS, inputs=[sentence(3), sentence(5)])
+    assert any("length of 5 at most" in note and "--dim L=" in note for note in result.notes)

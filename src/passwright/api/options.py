@@ -122,7 +122,9 @@ class Options(_Subject):
         "to one format throughout.",
     )
     max_error: float | None = option(
-        None, "--max-error E", "The budget for all inexact changes: a relative L2 distance, 0.02 by default."
+        None,
+        "--max-error E",
+        "The budget for all inexact changes: a relative L2 distance. It is 0.02, or a built model's own.",
     )
     metric: str | Callable[[Any, Any], float] | None = option(
         None,

@@ -14,6 +14,7 @@ from passwright.cli.flags import flags_of, keywords
 from passwright.cli.progress import showing_progress
 
 _PACKING = ("inputs", "preprocess", "backend", "max_error", "metric")
+_ENOUGH_DATA_SETS = 16
 
 
 @click.command("build")
@@ -73,3 +74,6 @@ def pack_command(model: str, original: str, output: str, as_json: bool, **given:
         return
     terminal.say(f"wrote {output}, with {counted(count, 'data set')} of your inputs")
     terminal.say(f"  next  copy it to the device and run `python {Path(output, 'check.py')}` there")
+    terminal.say(f"  then  copy it back, and `passwright verify {original} {output}` judges what the device gave")
+    if count < _ENOUGH_DATA_SETS:
+        terminal.warn(f"with fewer than {_ENOUGH_DATA_SETS} inputs, `verify` may find too few to vouch for the next")

@@ -202,7 +202,8 @@ def write(builds: list[Build], options: OptimizeOptions) -> list[Build]:
             _check(main, draft.path)
             file.write(compiled)
             draft.publish()
-    elif len(builds) == 1:
+        return [main.noting(f"keep {given.name} beside it, for `verify` and `pack`")]
+    if len(builds) == 1:
         with main.frontend.draft(main.model, options.output) as draft:
             _check(main, draft.path)
             draft.publish()

@@ -48,6 +48,8 @@ def fit_samples(build: Build, options: Options, shapes: Shapes | None = None) ->
         longest = max(feed[mask].shape[1] for feed in feeds.items) if _follows_samples(build, options) else None
         if length := next(filter(None, stated), longest):
             build, feeds = _padded(build, options, harness, feeds, along, mask, length)
+            if not any(stated):
+                build = build.noting(f"the model takes a length of {length} at most; {_for_longer(along)}")
     if build.graph.sizes and build.padding is None:
         feeds = _of_own_size(feeds, harness.inputs, dims, list(build.graph.sizes.values()))
     if (padding := build.padding) is not None:
@@ -99,9 +101,14 @@ def _padded(
     if shorter:
         notes.append(f"padded {counted(shorter, 'sample')} to a length of {length}, which changes no result")
     if longer:
-        notes.append(f"cut {counted(longer, 'sample')} to a length of {length}")
+        notes.append(f"cut {counted(longer, 'sample')} to a length of {length}; {_for_longer(along)}")
     build = dataclasses.replace(build, padding=padding).noting(*notes)
     return build, feeds.mapped(lambda feed: padding.fitted(feed, length))
+
+
+def _for_longer(along: Sequence[InputSpec]) -> str:
+    dim = next(spec.dims[1] for spec in along if spec.dims)
+    return f"for longer inputs, build with --dim {dim}=LENGTH"
 
 
 def _of_own_size(

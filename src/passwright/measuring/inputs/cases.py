@@ -161,7 +161,7 @@ class Cases:
                     self._cases.append(
                         Case(feed, expected, edge.description, "edge", edge.is_faint, edge.is_held_out, slack)
                     )
-                    self.variations |= {"silent": None} if edge.is_ordinary else {}
+                    self.variations |= {"silent or blank": None} if edge.is_ordinary else {}
 
     def __len__(self) -> int:
         return len(self._cases)
@@ -266,7 +266,7 @@ class Cases:
                 # A sample that calibration has seen errs less, which would lower the mean and feign a spread.
                 group = name if base.is_held_out or not self.held_out else ""
                 case = Case(*taken, f"{base.description}, {name}", "variation", is_held_out=place > 0, variation=group)
-                case = case._replace(gain=policy.QUIETER if name == QUIETER else 1)
+                case = case._replace(gain=policy.QUIETER if name in QUIETER else 1)
                 self._cases.append(case._replace(kind="made up") if base.kind == "made up" else case)
 
     def _add_lessons(self, run: Executable) -> None:

@@ -10,7 +10,9 @@ from passwright.verification.executable import Values
 from passwright.verification.harness import InputSpec
 from passwright.verification.inputs.stated_ranges import InputRanges
 
-QUIETER = "quieter"
+_FOR_SOUND = ("quieter", "louder", "shifted up", "shifted down")
+_FOR_PICTURES = ("with less contrast", "with more contrast", "brighter", "dimmer")
+QUIETER = (_FOR_SOUND[0], _FOR_PICTURES[0])
 _FEWEST_WORDS = 16
 """A smaller table holds kinds, such as a token's segment, and no words."""
 _LONGEST = 512
@@ -64,14 +66,14 @@ class Variations:
             return [varied]
 
         def darker(x: np.ndarray, _: float) -> np.ndarray:
-            is_picture = x.ndim == 4 and (x.shape[1] in _CHANNELS or x.shape[3] in _CHANNELS)
-            return np.asarray(x.min() + policy.QUIETER * (x - x.min())) if is_picture else x
+            return np.asarray(x.min() + policy.QUIETER * (x - x.min())) if _is_picture(x) else x
 
-        yield QUIETER, changed(lambda x, level: level + policy.QUIETER * (x - level))
+        quieter, louder, up, down = _FOR_PICTURES if all(map(_is_picture, signals.values())) else _FOR_SOUND
+        yield quieter, changed(lambda x, level: level + policy.QUIETER * (x - level))
         yield "darker", changed(darker)
-        yield "louder", changed(lambda x, level: level + policy.LOUDER * (x - level))
-        yield "shifted up", changed(lambda x, _: x + policy.SHIFT * x.std())
-        yield "shifted down", changed(lambda x, _: x - policy.SHIFT * x.std())
+        yield louder, changed(lambda x, level: level + policy.LOUDER * (x - level))
+        yield up, changed(lambda x, _: x + policy.SHIFT * x.std())
+        yield down, changed(lambda x, _: x - policy.SHIFT * x.std())
 
     def _of_text(self, feed: Values, roles: Mapping[str, InputRole]) -> Iterator[tuple[str, list[Values]]]:
         words = [name for name, role in roles.items() if role is InputRole.INDEX]
@@ -143,3 +145,7 @@ class Variations:
             is_open = is_open & (place > 1) & (place < place[..., -1:])
         drawn = self._rng.integers(max(int(self._ranges[name].low), 0), int(self._ranges[name].high) + 1, words.shape)
         return np.asarray(np.where(is_open, drawn, words), words.dtype)
+
+
+def _is_picture(x: np.ndarray) -> bool:
+    return x.ndim == 4 and (x.shape[1] in _CHANNELS or x.shape[3] in _CHANNELS)

@@ -1,9 +1,9 @@
 """Run the model on each test_data_set_*, compare its results with the original's, and time it.
 
-usage: python check.py
 It exits with 0 on a PASS, and with 1 on a FAIL. It leaves the results in the folder, for `passwright verify`.
 """
 
+import argparse
 import importlib
 import json
 import math
@@ -69,8 +69,10 @@ def seconds_of_a_call(model: Any, feed: dict[str, np.ndarray]) -> float:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     out, model, errors = own_stdout(), load_model(), []
     for data in sorted(FOLDER.glob("test_data_set_*")):
+        print(f"running {data.name}", file=sys.stderr)
         expected, found = tensors(data, "output"), []
         for number, ((name, want), got) in enumerate(zip(expected.items(), model(feed := tensors(data, "input")))):
             onnx.save_tensor(onnx.numpy_helper.from_array(got, name), data / f"result_{number}.pb")

@@ -61,7 +61,9 @@ class _Compiler(Provider):
             refusals = self.compile_with(piece, runtime, {}).refusals
             rows = list(csv.DictReader(read_text(profile).splitlines())) if profile.exists() else []
         times = [int(row["Time"]) / 1e6 for row in rows if row["Event Identifier"] == _SIMULATED]
-        return Artifact(refusals, Cost(f"the compiler's estimate for the {timed.name}", sum(times)) if times else None)
+        standing_in = "" if timed.name == chip.name else ", the nearest chip that it can time"
+        cost = Cost(f"the compiler's estimate for the {timed.name}{standing_in}", sum(times))
+        return Artifact(refusals, cost if times else None)
 
     def compile_together(self, pieces: Sequence[Piece], chip: Chip) -> None:
         """The provider gathers the graphs in one context while their sessions last, and writes that with the last."""

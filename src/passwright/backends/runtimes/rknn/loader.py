@@ -13,11 +13,16 @@ import onnx
 class Model:
     """On a PC that has rknn-toolkit2 in its place, the simulator runs what the board's file was made from."""
 
-    is_placed, placement = True, "as it was compiled, which the runtime does not report"
+    is_placed, placement = True, "not reported by Rockchip's runtime"
 
     def __init__(self, folder: Path, platform: str) -> None:
         self._graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
         self.is_device = importlib.util.find_spec("rknnlite") is not None
+        if not self.is_device and importlib.util.find_spec("rknn") is None:
+            raise SystemExit(
+                "On the board, install rknn-toolkit-lite2. On a PC, run this with the Python that has rknn-toolkit2, "
+                "as in `$PASSWRIGHT_RKNN_PYTHON check.py`."
+            )
         self.ran_on = f"the NPU of the {platform.upper()}" if self.is_device else "Rockchip's simulator"
         if self.is_device:
             self._runtime = importlib.import_module("rknnlite.api").RKNNLite()

@@ -22,7 +22,8 @@ from passwright.verification.executable import Values
 from passwright.verification.harness import Compiled
 
 PYTHON = "PASSWRIGHT_RKNN_PYTHON"
-_INSTALL = (
+_HOW = (
+    "In a clone, `make rknn` installs it and prints the line to export. Elsewhere: "
     "python3 -m venv rknn && rknn/bin/pip install torch==2.13.0 numpy==1.26.4 protobuf==4.25.4 onnx==1.18.0 "
     "onnxruntime psutil ruamel.yaml scipy tqdm 'opencv-python-headless<4.12' fast-histogram 'setuptools<81' && "
     f"rknn/bin/pip install --no-deps rknn-toolkit2==2.5.0 && export {PYTHON}=$PWD/rknn/bin/python"
@@ -124,8 +125,8 @@ def _refusals(rows: Sequence[_Row], nodes: Sequence[Any], chip: Chip) -> Iterato
 @functools.cache
 def _version_in(python: str) -> str:
     if not python:
-        raise InputError(f"rknn needs Rockchip's toolkit in a Python of its own, which {PYTHON} names: {_INSTALL}")
+        raise InputError(f"rknn needs Rockchip's toolkit in a Python of its own, which {PYTHON} names. {_HOW}")
     try:
         return str(call_in(python, toolkit_calls.version))
     except RuntimeError:
-        raise InputError(f"{python}, which {PYTHON} names, lacks Rockchip's toolkit: {_INSTALL}") from None
+        raise InputError(f"{python}, which {PYTHON} names, lacks Rockchip's toolkit. {_HOW}") from None
