@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import passwright as pw
 from fitting.fitting_models import distance, with_weights
+from passwright.testing import parse_model
 from support import as_proto, command, normal, run
 
 
@@ -134,3 +135,12 @@ def test_a_chip_whose_compiler_takes_floats_that_it_lacks_gets_integers():
     pytest.importorskip("onnxruntime_qnn")
     result = pw.compile(classifier(), "qnn:SM8350", inputs=features(8), max_error=0.1)
     assert [layer.format for layer in result.accuracy.layers] == ["w8a16"] * 2
+
+
+def test_a_decoders_cache_is_no_signal_that_may_be_quiet_or_silent():
+    model = parse_model("""(int64[1] ids, float[2,2] past) => (y, present)
+        <float[3,2] table = {1, 2, 3, 4, 5, 6}> {
+        new = Gather(table, ids) present = Concat<axis=0>(past, new) y = Tanh(present) }""")
+    feed = {"ids": np.int64([1]), "past": np.float32([[1, -2], [3, 0.5]])}
+    accuracy = pw.optimize(model, precision="w8a16", inputs=feed).accuracy
+    assert not any(word in " ".join(accuracy.variations) for word in ("quieter", "silent"))

@@ -52,6 +52,8 @@ class InputSpec:
     """Whether it is added to the scores of a Softmax."""
     sets_sizes: bool = False
     """Whether its values decide how large some tensor is, or how long a loop runs."""
+    is_cache: bool = False
+    """Whether a decoder appends to it and gives it back. Its numbers are then the model's own, and no user's."""
 
     @property
     def is_static(self) -> bool:

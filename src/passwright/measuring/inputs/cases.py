@@ -242,7 +242,7 @@ class Cases:
         settled = {each.input.name for each in self.state.carried} if self.state else set()
         if self.state is not None and self.state.decoder is not None:
             settled |= {port.name for port in self.state.decoder.own_ports}
-        return [spec for spec in self._original.inputs if spec.name not in settled]
+        return [spec for spec in self._original.inputs if spec.name not in settled and not spec.is_cache]
 
     def _add_variations(self, run: Executable) -> None:
         """Vary the first sample, to rank choices on, and some that are held out. With none of those, make some up."""

@@ -59,7 +59,8 @@ def edge_feeds(
             if role in edge.changes
         }
         if not all(np.array_equal(array, feed[name]) for name, array in changed.items()):
-            yield edge, feed | changed
+            only_changes_caches = all(spec.is_cache for spec in specs if spec.name in changed)
+            yield edge._replace(is_ordinary=edge.is_ordinary and not only_changes_caches), feed | changed
 
 
 def roles_in(feed: Values, specs: Sequence[InputSpec], ranges: InputRanges) -> dict[str, InputRole]:

@@ -33,6 +33,7 @@ _MOST_SPECIAL_VALUES = 8
 
 def input_specs(facts: Facts) -> list[InputSpec]:
     model, specs, sizing = facts.model, [], _behind_sizes(facts.model.graph)
+    takes_tokens = any(each.dtype is not None and each.dtype.is_integer() for each in model.graph.inputs)
     for value in model.graph.inputs:
         default = value.const_value if value.is_initializer() else None
         if default is not None and model.ir_version < 4:
@@ -52,11 +53,19 @@ def input_specs(facts: Facts) -> list[InputSpec]:
                 limits=_quantised_range(value, facts) if is_real else _indices(tables) or _classes(value, facts),
                 is_additive_mask=is_real and _is_additive_mask(value),
                 sets_sizes=value in sizing,
+                is_cache=is_real and takes_tokens and _is_given_back_longer(value),
                 landmarks=_landmarks(value, facts) if kind and default is None else (),
                 default=None if default is None else default.numpy,
             )
         )
     return specs
+
+
+def _is_given_back_longer(value: ir.Value) -> bool:
+    return any(
+        is_standard(node, "Concat") and not position and node.outputs[0].is_graph_output()
+        for node, position in value.uses()
+    )
 
 
 def _roles(start: ir.Value, facts: Facts) -> tuple[list[list[int | None]], bool]:
