@@ -222,7 +222,7 @@ CHAIN = "(float[8] x) => (y) { a = Tanh(x) y = Mul(a, x) }"
 
 
 def test_the_time_limit_ends_a_call_that_is_under_way_and_keeps_the_best():
-    result = pw.compile(parse_model(CHAIN), SLOW, inputs={"x": normal(8)}, time_limit=8)
+    result = pw.compile(parse_model(CHAIN), SLOW, inputs={"x": normal(8)}, time_limit=20)
     assert 0.014 < result.accuracy.error < 0.02
     assert "the search ended at its time limit, with the best model so far" in result.notes
 

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 _AFTER_SEARCH = 0.2
 """This share of the time left is kept for measuring, placing and writing what a search has found."""
+_RESTART_SECONDS = 10
+"""Ending a call that is under way kills the runtime's process, which then has to start again, on any model."""
 
 
 class _Found(NamedTuple):
@@ -105,8 +107,7 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
         testbed = testbed_of(build, options, gets_grids=grids, rounds=rounds, needs_ranges=rounds)
         return dataclasses.replace(_fitter(build, testbed, chosen), approximate=options.approximate)
 
-    end = build.ends_by - _AFTER_SEARCH * (build.ends_by - time.monotonic())
-    search, best, known = (_as_settled if build.precedent else _searched)(build, fitter_for, end)
+    search, best, known = (_as_settled if build.precedent else _searched)(build, fitter_for, _end_of_search(build))
     accuracy, miss = search.judged(best)
     accuracy = dataclasses.replace(accuracy, **{key: each for key, each in known.items() if not getattr(accuracy, key)})
     if miss is not None:
@@ -146,6 +147,13 @@ def confirm_quantised(build: Build, options: OptimizeOptions) -> Build:
     text = f"{build.everywhere.name} was asked for, and the weights {state}"
     next_step = "ship the model in floats, or give it a larger --max-error or more samples"
     return dataclasses.replace(build, shortfall=Shortfall("not_quantised", text, next_step))
+
+
+def _end_of_search(build: Build) -> float:
+    """When the search must stop, by `time.monotonic`, for its result to be delivered within the time limit."""
+    left = build.ends_by - time.monotonic()
+    for_restart = min(_RESTART_SECONDS, left / 2)
+    return build.ends_by - max(_AFTER_SEARCH * left, for_restart)
 
 
 def _searched(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> _Found:
