@@ -86,6 +86,15 @@ def test_equal_scores_keep_their_order(tmp_path):
     assert on_npu(tmp_path / "out.onnx", tied)[0][1].tolist() == [[1, 3, 5, 7]]
 
 
+@pytest.mark.parametrize("call", ["Exp(x)", "Softplus(x)", "Mish(x)", "LogSoftmax(x)", "Pow(two, x)"])
+def test_a_very_negative_exponent_stays_on_the_npu_and_is_right(call, tmp_path):
+    model = parse_model(f"(float[1,8] x) => (y) <float two = {{2}}> {{ y = {call} }}")
+    _, _, partitions, on_cpu = compiled(model, {"x": normal(1, 8)}, tmp_path, ranges={"x": (-3000, 4)})
+    low = {"x": np.float32([[1, 0, -2, -90, -100, -128, -500, -3000]])}
+    assert (partitions, on_cpu) == (1, [])
+    np.testing.assert_allclose(on_npu(tmp_path / "out.onnx", low)[0][0], run(model, low)[0], rtol=0.01, atol=0.02)
+
+
 @pytest.mark.parametrize("how", ["dynamic", "operators"])
 def test_integer_ops_of_onnxruntimes_quantisers_end_whole(how, tmp_path):
     from onnxruntime import quantization

@@ -51,6 +51,7 @@ class Candidate:
     picked: tuple[str, ...] = ()
     """Those of them that the search picked for their own error."""
     measured: Measurement = field(default_factory=Measurement)
+    measured_on: Testbed | None = None
     footprint: Footprint = field(default_factory=Footprint)
     cost: Cost | None = None
 
@@ -254,6 +255,10 @@ class Fitter:
 
     @full_collections_deferred()
     def measured(self, candidate: Candidate) -> Candidate:
+        """The candidate with its error on this testbed. One that has it already is not run again."""
+        if candidate.measured_on is self.testbed:
+            return candidate
+        candidate = dataclasses.replace(candidate, measured_on=self.testbed)
         if self.minimizes == "time":
             candidate = self.timed(candidate)
         measured = self.testbed.measure(model := candidate.result.model)

@@ -72,8 +72,6 @@ class Search:
     def opening(self) -> Candidate:
         """The candidate that the climb begins with, as measured on the testbed itself."""
         start = self._opened
-        if self.testbed.source in start.measured.cases_run:
-            return start
         return self._fitter.measured(start if start.measured.errors else self._fitter.converted(start))
 
     def flawless_within(self, seconds: float) -> Candidate | None:

@@ -9,6 +9,9 @@ from typing import NamedTuple
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.verification.diagnosis import ErrorSource
 
+UNEXPLAINED = 3
+"""A device that errs this many times more than its stand-in has another fault than rounding."""
+
 
 @dataclass(frozen=True)
 class Goal:

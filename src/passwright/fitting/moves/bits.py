@@ -8,7 +8,7 @@ from passwright.backends import trials
 from passwright.backends.piece import on_disk
 from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
-from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.fitting.moves.base import UNEXPLAINED, Goal, Move, Moves
 from passwright.fitting.moves.climb import Climb
 from passwright.fitting.moves.savings import Savings
 from passwright.fitting.quantising.allocation import WORST_ERROR, Allocation
@@ -22,8 +22,6 @@ _CLOSE_ENOUGH = 0.015
 """A saving below this share of the cost is not worth another try."""
 _LAYERS_SHARE, _AIM_BELOW = 0.5, 0.97
 """The shares of the budget that the first guess and each later one are for. The first knows only the layers' errors."""
-_UNEXPLAINED = 3
-"""A device that errs this many times more than its stand-in has another fault than too few bits."""
 _NAMED = 8
 """As many causes as a message shows."""
 _ESTIMATED = 8
@@ -143,7 +141,7 @@ class _AlongPath(Moves):
             if self._stand_in is not None and error > aim:
                 yield Move(self._at(step, current), lambda _: True)
             return
-        if self._stand_in and error > _UNEXPLAINED * max(self._stand_in.errors.get(step, 0), aim):
+        if self._stand_in and error > UNEXPLAINED * max(self._stand_in.errors.get(step, 0), aim):
             return
         self.errors[step] = error
         if self._tries_left and (following := self._next_step()) is not None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from passwright.base.child_process import Failure
 from passwright.base.progress import standing_at
 from passwright.fitting.fitter import Candidate, Fitter
-from passwright.fitting.moves.base import Goal, Move, Moves
+from passwright.fitting.moves.base import UNEXPLAINED, Goal, Move, Moves
 from passwright.onnx.precision.choices import Choices
 from passwright.verification.diagnosis import ErrorSource
 
@@ -65,6 +65,8 @@ class OnStandIn(Moves):
         self._tried.append(current.recipe.choices)
         fitter = dataclasses.replace(self.fitter, testbed=self.testbed.quick)
         start = fitter.measured(current)
+        if self.goal.is_met_by(start) and current.error > UNEXPLAINED * self.goal.max_error:
+            return
         climb = Climb(fitter, self.goal, [self.kind(fitter, self.goal)], start)
         best, self.causes = climb.run(), climb.causes
         if best is not start:

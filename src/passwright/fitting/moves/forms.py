@@ -32,8 +32,8 @@ _MOST_KEPT_OFF = 8
 _WORTH_A_FORM = 0.4
 """Errors add up as squares, so mending an op type with less than this share of the worst one's gains little."""
 _SMALL_ON_A_GRID = 1 / 4
-_MOST_FROM_COARSE_OPS = 0.15
-"""A coarse kernel errs by a few percent. A larger error has another cause."""
+_MOST_FROM_COARSE_OPS = 0.5
+"""A coarse kernel errs by a few percent, which a deep model may amplify. A larger error has another cause."""
 
 
 class OtherForms(Moves):
@@ -104,15 +104,22 @@ class OtherForms(Moves):
                 yield Move(other, is_progress)
 
     def _against_error(self, current: Candidate, suspects: Iterable[Sequence[ir.Node]]) -> Iterator[Move]:
-        def is_progress(other: Candidate) -> bool:
-            return other.error < _GAIN * current.error and other.footprint.is_no_worse_than(current.footprint)
+        """For each group of suspects, take the first form that meets the budget, or else the one that errs least.
 
+        There is no way back from a form, as the nodes that its rivals would rewrite are gone.
+        """
         for nodes in suspects:
             others: Iterable[Candidate] = self._reformed(current, nodes)
-            if self.fitter.minimizes == "time":  # the quickest that helps will do
+            if self.fitter.minimizes == "time":
                 others = sorted(map(self.fitter.timed, others), key=lambda other: other.seconds)
-            for other in others:
-                yield Move(other, is_progress)
+            helping = []
+            for other in map(self.fitter.measured, others):
+                if other.error < _GAIN * current.error and other.footprint.is_no_worse_than(current.footprint):
+                    helping.append(other)
+                    if self.goal.is_met_by(other):
+                        break
+            if helping:
+                yield Move(min(helping, key=lambda other: other.error), lambda _: True)
 
     def _suspected_op_types(self, current: Candidate) -> Iterator[str]:
         if current.measured.estimate <= _GAIN * current.error < _GAIN * _MOST_FROM_COARSE_OPS:

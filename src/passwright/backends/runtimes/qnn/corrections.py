@@ -1,5 +1,7 @@
 """Rewrites that make up for what Qualcomm's kernels do against the ONNX standard."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -8,8 +10,12 @@ from passwright.onnx.analysis.facts import static
 from passwright.onnx.graph.operators import attribute, optional_input
 from passwright.onnx.lowering.indexing import from_the_front
 from passwright.onnx.lowering.layers.convolutions import conv_transpose_as_conv
+from passwright.onnx.lowering.layers.norms import softmax_as_exp
 from passwright.onnx.rewriting.builder import Replacement
 from passwright.onnx.rewriting.conditions import inputs
+
+_LEAST_EXPONENT = -80.0
+"""Below -88, its exponential in floats wraps round to huge numbers. Here the result is already 0 in float16."""
 
 
 @rule("TopK")
@@ -21,6 +27,31 @@ def top_k_from_the_end(node: ir.Node, op: Builder) -> Replacement:
     backwards = np.arange(length)[::-1]
     values, places = op.copy(node, op.Gather(x, backwards, axis=axis), *count)
     return [values, op.Gather(backwards, places)]
+
+
+@rule("LogSoftmax")
+def log_softmax_as_exp(node: ir.Node, op: Builder) -> Replacement:
+    """Its kernel is wrong for a row that spans more than 88, and an Exp can be given a floor."""
+    return softmax_as_exp.apply(node, op)
+
+
+@rule("Exp", "Mish", "Softplus")
+def exponent_above_a_floor(node: ir.Node, op: Builder) -> Replacement:
+    """Its kernel gives huge numbers for a very negative input."""
+    (x,) = inputs(node)
+    return op.copy(node, op.Max(x, _LEAST_EXPONENT))
+
+
+@rule("Pow")
+def power_above_a_floor(node: ir.Node, op: Builder) -> Replacement:
+    """A power of a fixed base is an exponential too."""
+    base, exponent = inputs(node)
+    if op.is_constant(exponent) or op.dtype(exponent) != ir.DataType.FLOAT:
+        return None
+    if (number := op.array(base)).size != 1 or not 0 < number.item() != 1:
+        return None
+    end = _LEAST_EXPONENT / math.log(number.item())
+    return op.copy(node, base, op.Max(exponent, end) if end < 0 else op.Min(exponent, end))
 
 
 @rule("Gather")

@@ -92,7 +92,12 @@ class _Compiler(Provider):
             corrections.unstrided_conv_transpose_as_conv,
             corrections.clip_beside_zero_as_max,
         ]
-        return [corrections.top_k_from_the_end, *(for_integers if quantised else ())]
+        for_floats = [
+            corrections.log_softmax_as_exp,
+            corrections.exponent_above_a_floor,
+            corrections.power_above_a_floor,
+        ]
+        return [corrections.top_k_from_the_end, *(for_integers if quantised else for_floats)]
 
 
 class Qnn(Accelerator):
