@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import onnx
 import passwright as pw
-from fitting.fitting_models import decoder_block, rounded_error, wide_ops, with_weights
+from fitting.fitting_models import decoder_block, flat, rounded_error, wide_ops, with_weights
 from passwright.testing import parse_model
 from support import command, normal, op_types, saved, weighty_model
 
@@ -139,3 +139,18 @@ def test_diagnose_ranks_the_overflow_first_and_gives_its_cause(tmp_path, capsys)
     assert [(each["node"], "'h1'" in each["cause"]) for each in found["overflows"]] == [("q1", True)]
     assert "<code>q1</code>" in page.read_text()
     assert "q1 (Pow) reaches" in command(capsys, "diagnose", model, "--inputs", feed).out
+
+
+@pytest.mark.parametrize("scaling", ["Identity(s)", "Mul(s, eighth)", "Div(s, eighth)"])
+def test_attention_stays_in_one_piece_and_a_closed_row_stays_right(scaling):
+    """A compiler fuses attention only if nothing comes between the mask and the Softmax."""
+    model = parse_model(f"""(float[3,2,6,8] q, float[3,2,8,6] k, bool[3,1,1,6] keep) => (y)
+        <float zero = {{0}}, float fill = {{-3e38}}, float eighth = {{0.125}}> {{
+        mask = Where(keep, zero, fill) s = MatMul(q, k) t = {scaling} m = Add(t, mask) p = Softmax(m)
+        y = MatMul(p, q) }}""")
+    feed = {"q": normal(3, 2, 6, 8), "k": normal(3, 2, 8, 6, seed=1) / 4, "keep": np.ones((3, 1, 1, 6), bool)}
+    result = pw.optimize(model, precision="float16", inputs=feed)
+    makers = {node.output[0]: node for node in flat(result.model).graph.node}
+    assert [makers[node.input[0]].op_type for node in makers.values() if node.op_type == "Softmax"] == ["Add"]
+    keep = np.arange(6) < np.array([6, 1, 0]).reshape(3, 1, 1, 1)
+    assert rounded_error(model, result.model, feed | {"keep": keep}) < 0.005

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from passwright.onnx.analysis.facts import Facts
 from passwright.onnx.graph import weights
-from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
+from passwright.onnx.graph.operators import COMPARISONS, RESHAPES, attribute, selected_inputs
 from passwright.onnx.graph.walk import is_standard, op_name, reads
-from passwright.onnx.rewriting.conditions import made_by
+from passwright.onnx.rewriting.conditions import both_ways, inputs, made_by, private_to
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass
 from passwright.planning.scheduling.groups import DisjointSets
@@ -174,6 +174,8 @@ class RepairMasks(Pass):
     fill: float = FILL
     smallest: float = _SMALLEST_FILL
     """Constants from this magnitude on may be fills."""
+    bounds_scores: bool = False
+    """Whether all masked scores get a floor, which a grid needs. Otherwise attention stays in one piece if it can."""
 
     def _refilled(self, array: np.ndarray) -> np.ndarray:
         return np.where(np.abs(array) >= self.smallest, _levels(array) * self.fill, array).astype(array.dtype)
@@ -190,16 +192,57 @@ class RepairMasks(Pass):
             elif (constant := node.inputs[position]) is not None:
                 refilled[constant] = refilled.get(constant) or editor.derived(constant, self._refilled)
                 editor.set_input(node, position, refilled[constant])
+        openings: dict[ir.Value, ir.Value] = {}
         for node in editor.nodes:
             if is_standard(node, *SOFTMAXES) and (scores := node.inputs[0]) and (fill := masks.values.get(scores)):
                 if fill.is_infinite:
                     _find_closed_rows(node, fill, self.fill, editor)
                 else:
                     _drop_nan_guards(node.outputs[0], editor)
-                if fill.is_blurred and not (fill.is_infinite and fill.least >= 2):
+                if not fill.is_blurred or (fill.is_infinite and fill.least >= 2):
+                    continue
+                if not self.bounds_scores and (attention := _plain_attention(node, masks, editor.facts)):
+                    _mute_closed_rows(*attention, fill.least * self.fill, openings, editor)
+                else:
                     editor.set_input(node, 0, _levelled(scores, fill, self.fill, node, editor))
+        if openings:  # a mask may have been made after the product that now depends on it
+            editor.graph.sort()
         editor.finish()
         return bool(masks.sources)
+
+
+def _plain_attention(softmax: ir.Node, masks: Masks, facts: Facts) -> tuple[ir.Node, ir.Value] | None:
+    """The product and the mask in `Softmax(MatMul(queries, keys) * number + mask)`, if the mask has one fill."""
+    scores = inputs(softmax)[0]
+    rows = facts[scores].dims
+    if not rows or facts.opset < 13 or attribute(softmax, "axis", -1) not in (-1, len(rows) - 1):
+        return None
+    if (flat := private_to(scores, *RESHAPES)) and (facts[inputs(flat)[0]].dims or ())[-1:] == rows[-1:]:
+        scores = inputs(flat)[0]
+    if (total := private_to(scores, "Add")) is None:
+        return None
+    for raw, mask in both_ways(total):
+        fill = masks.values.get(mask)
+        if fill is None or fill.is_blurred or fill.least != fill.most or raw in masks.values:
+            continue
+        if (scaling := private_to(raw, "Div", "Mul")) and facts.tensor(scaling.inputs[1]) is not None:
+            raw = inputs(scaling)[0]
+        product = private_to(raw, "MatMul")
+        if product is not None and all(len(facts[each].dims or ()) > 1 for each in (*inputs(product), mask)):
+            return product, mask
+    return None
+
+
+def _mute_closed_rows(
+    product: ir.Node, mask: ir.Value, level: float, openings: dict[ir.Value, ir.Value], editor: Editor
+) -> None:
+    """Multiply the query of each wholly masked row by 0, so that its scores are all equal, as they were in float32."""
+    if mask not in openings:
+        # The ramp is 1 at half of the level, and 0 at three quarters. More NPUs have a ReduceSum than a ReduceMax.
+        ramp = editor.insert(product, "Add", editor.insert(product, "Mul", mask, -4 / level), 3.0)
+        count = editor.insert(product, "ReduceSum", editor.insert(product, "Relu", ramp), axes=[-1])
+        openings[mask] = editor.insert(product, "Clip", count, min=0.0, max=1.0)
+    editor.set_input(product, 0, editor.insert(product, "Mul", inputs(product)[0], openings[mask]))
 
 
 def _levelled(scores: ir.Value, fill: Fill, unit: float, softmax: ir.Node, editor: Editor) -> ir.Value:

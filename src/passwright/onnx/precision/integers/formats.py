@@ -207,7 +207,12 @@ class Integers(Widths, RoundingFormat):  # type: ignore[override]
             scores = scores.hull(each)
         # The repair levels all that lies below half of the fill, which no open score may reach.
         fill = -2 * (_CLOSED + 2 * scores.hull(Interval(0, 0)).peak)
-        passes = [ShiftMasks(fill), RepairMasks(fill, BEYOND_SCORES), TabulateAngles(statistics[Ranges()]), ScaleRows()]
+        passes = [
+            ShiftMasks(fill),
+            RepairMasks(fill, BEYOND_SCORES, bounds_scores=True),
+            TabulateAngles(statistics[Ranges()]),
+            ScaleRows(),
+        ]
         if self.scheme.converts_on_cpu:
             passes.append(ScaleParts(statistics))
         passes.append(SplitDecades(statistics))
