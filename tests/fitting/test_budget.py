@@ -122,3 +122,11 @@ def test_no_probability_moves_by_more_than_its_metric_says(pairs):
     want, noise = np.transpose(pairs)
     before, after = (np.exp(each) / np.exp(each).sum() for each in (want, want + noise))
     assert np.abs(after - before).max() <= probability_shift(want, want + noise) + 1e-12
+
+
+@pytest.mark.parametrize(("width", "is_judged"), [(16, True), (512, False)])
+def test_a_tiny_channel_counts_unless_it_is_a_dead_one_among_hundreds(width, is_judged):
+    gains = np.float32([2e-6, *[1] * (width - 1)]) / 10
+    model = with_weights(f"(float[4,{width}] x, float[{width}] g) => (y) {{ y = LayerNormalization(x, g) }}", g=gains)
+    result = pw.optimize(model, precision="float16", inputs={"x": normal(4, width)})
+    assert bool(wide_ops(result.model)) == is_judged

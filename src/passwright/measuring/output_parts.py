@@ -81,6 +81,9 @@ class OutputProfile:
             return
         for (axis, length), squares in self._squares.items():
             sizes = np.where(self._filled[axis, length] >= 0, np.sqrt(squares / squares.mean()), 0)
+            is_dead = sizes < policy.DEAD_CHANNEL
+            if is_dead.mean() <= policy.MOST_DEAD:
+                sizes[is_dead] = 0
             ordered = np.sort(sizes[sizes > _NOISE])
             cuts = {*np.flatnonzero(ordered[1:] > policy.CHANNEL_GAP * ordered[:-1]) + 1, len(ordered) // 2}
             for count in sorted(cuts - {0}):

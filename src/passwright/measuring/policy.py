@@ -56,5 +56,9 @@ SMALL_CHANNEL, CHANNEL_GAP = 1 / 16, 4
 """Channels below this share of an output's size barely move its norm, so they are judged apart: if most are that
 small, or if the next larger one is so many times their size."""
 
+DEAD_CHANNEL, MOST_DEAD = 2.0**-13, 1 / 128
+"""Training lets a few of an embedding's hundreds of channels decay to nothing. Those below this share of its size are
+not judged apart, if they are at most this share of its channels: without them, no similarity moves by 1e-9."""
+
 FEWEST_EMULATED, MOST_EMULATED = 2, 48
 """Between these, an emulator runs as many cases as take it a few seconds. The stand-in runs them all."""
