@@ -96,3 +96,15 @@ def test_a_chip_with_no_estimate_names_the_one_that_stands_for_it_and_the_page_s
     assert "estimate for the SA8797" in command(capsys, "compile", tmp_path / "in.onnx", "-b", "qnn:SM8850", *words).out
     page = (tmp_path / "page.html").read_text()
     assert all(text in page for text in ("Time against error", ">budget<", ">as given<", 'class="chosen"'))
+
+
+def test_asking_for_floats_is_no_slower_than_leaving_the_choice():
+    """At this opset, Gelu can only be written out, and the compiler has no Erf."""
+    text = """(float[32,256] x, float[256,256] w) => (y)
+        <float root = {1.41421356}, float one = {1}, float half = {0.5}> {
+        a = MatMul(x, w) d = Div(a, root) e = Erf(d) f = Add(e, one) g = Mul(a, f) y = Mul(g, half) }"""
+    model, feed = with_weights(text, 13, w=normal(256, 256) / 16), {"x": normal(32, 256)}
+    asked, chosen = (
+        pw.compile(model, TIMED, inputs=feed, max_error=0.1, precision=each) for each in ("float16", "auto")
+    )
+    assert asked.accuracy.cost.seconds <= 1.02 * chosen.accuracy.cost.seconds

@@ -43,7 +43,10 @@ class _Found(NamedTuple):
 
 
 def choose_aim(build: Build, options: CompileOptions) -> Build:
-    """Aim at time on an accelerator, unless the user wants size. A chip's integers then compete with its floats."""
+    """Aim at time on an accelerator, unless the user wants size. A chip's integers then compete with its floats.
+
+    If the user asks for floats, the model is still prepared as for both: its opset then lets norms and Gelu be one op.
+    """
     devices = build.target.backends
     if build.frontend.name != "onnx" or len(devices) != 1 or devices[0].toolchain is None or not devices[0].chip.name:
         return build
@@ -52,7 +55,8 @@ def choose_aim(build: Build, options: CompileOptions) -> Build:
     chip, is_for_size = devices[0].chip, options.minimize == "size"
     build = dataclasses.replace(build, minimizes="size" if is_for_size else "time")
     stored = build.precedent and build.precedent.choices
-    has_choice = build.narrows and build.everywhere is None and chip.integers is not None
+    is_to_be_quantised = build.everywhere is not None and build.everywhere.is_fixed_point
+    has_choice = build.narrows and not is_to_be_quantised and chip.integers is not None
     if not has_choice or (stored is not None and not stored.route) or not (chip.floats or is_for_size):
         return build
     name = "int4" if (stored.route == "int4" if stored else is_for_size) else "int8"
@@ -161,7 +165,8 @@ def _searched(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> 
 
     own, rival = fitter_for(route := "auto" if build.alternative else ""), None
     # Grids suit the samples that they were made on, so only others can vouch for them.
-    if build.alternative is not None and own.testbed.cases.held_out and build.feeds.origin == "given":
+    can_vouch = own.testbed.cases.held_out and build.feeds.origin == "given"
+    if build.alternative is not None and build.everywhere is None and can_vouch:
         with contextlib.suppress(InputError):  # floats may hold what no grid does
             rival = fitter_for(build.alternative.name)
     given = as_given(own)
