@@ -7,6 +7,7 @@ import onnx_ir as ir
 from passwright.backends.device import Device
 from passwright.onnx.graph.copying import copy_model
 from passwright.onnx.graph.names import name_nodes
+from passwright.onnx.graph.quantisation import CONVERSIONS
 from passwright.onnx.rules.control import inline_functions
 from passwright.planning.support import Support, Verdict
 from passwright.planning.view import Op
@@ -23,6 +24,19 @@ def unfused(model: ir.Model) -> ir.Model:
     return copy
 
 
+def refusal_of(node: ir.Node, refusals: Mapping[str, str]) -> str | None:
+    """Why the node runs on the CPU, or None if the toolchain took it.
+
+    A toolchain folds the conversion of a stored weight, and says nothing of it. That goes where its readers are.
+    """
+    if (reason := refusals.get(str(node.outputs[0].name))) is not None:
+        return reason
+    if node.op_type not in CONVERSIONS or not all(each.is_initializer() for each in node.inputs if each is not None):
+        return None
+    reasons = [refusals.get(str(reader.outputs[0].name)) for reader in node.outputs[0].consumers()]
+    return reasons[0] if reasons and all(reasons) else None
+
+
 class AsPlaced(Support):
     """Takes what the device's toolchain took. `cause` may know why a node was kept from it."""
 
@@ -32,7 +46,7 @@ class AsPlaced(Support):
         self.name, self._device, self._refusals, self._cause = device.name, device, refusals, cause
 
     def check(self, op: Op) -> Verdict:
-        if (reason := self._refusals.get(op.node.outputs[0].name)) is None:
+        if (reason := refusal_of(op.node, self._refusals)) is None:
             return Verdict(True, f"{self.name} takes {op.type}")
         if (cause := self._cause(op)) is not None:
             return Verdict(False, cause)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from passwright.backends.placed import refusal_of
 from passwright.onnx.analysis.view import OnnxView
 from passwright.planning.assign import Target
 from passwright.planning.planner import make_plan
@@ -29,7 +30,7 @@ def footprint_of(model: ir.Model, refusals: Mapping[str, str] | None) -> Footpri
     if not refusals:
         return Footprint()
     view = OnnxView(model)
-    plan = make_plan(view, Target([predicate(lambda node: node.outputs[0].name not in refusals)]))
+    plan = make_plan(view, Target([predicate(lambda node: refusal_of(node, refusals) is None)]))
     left = [at for at, op in enumerate(view.ops) if op.node.outputs[0].name in refusals and not op.converts_at_edge()]
     work = sum(max(view.work(at), 1) for at in left)
     return Footprint(max(len(plan.partitions) - 1, 0), work, frozenset(view.ops[at].name for at in left))
