@@ -17,7 +17,7 @@ from passwright.backends.toolchains.interface import Cost
 from passwright.base.errors import InputError
 from passwright.base.file_formats import checked
 from passwright.base.files import StrPath, contents_digest
-from passwright.measuring.inputs.cases import Case, feed_digest
+from passwright.measuring.inputs.case import Case, feed_digest
 from passwright.onnx.graph.names import names_of
 from passwright.onnx.graph.walk import all_graphs
 from passwright.onnx.io import reader, writer

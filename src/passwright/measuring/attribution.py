@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from passwright.base.child_process import Failure
 from passwright.base.progress import report_progress
-from passwright.measuring.inputs.cases import Case
+from passwright.measuring.inputs.case import Case
 from passwright.measuring.testbed import Testbed
 from passwright.onnx.analysis.boundary import Cutter
 from passwright.onnx.analysis.inference import facts_about

@@ -17,7 +17,8 @@ import numpy as np
 from passwright.measuring import policy
 from passwright.measuring.accuracy import Source
 from passwright.measuring.budget import Budget
-from passwright.measuring.inputs.cases import HELD_OUT, Case, Cases
+from passwright.measuring.inputs.case import HELD_OUT, Case
+from passwright.measuring.inputs.cases import Cases
 from passwright.measuring.metrics import choice_count
 
 _PRIOR_SAMPLES = 2

@@ -9,7 +9,8 @@ import numpy as np
 from passwright.base.errors import InputError, PasswrightError, first_line
 from passwright.measuring import policy
 from passwright.measuring.budget import Budget
-from passwright.measuring.inputs.cases import Case, Cases
+from passwright.measuring.inputs.case import Case
+from passwright.measuring.inputs.cases import Cases
 from passwright.measuring.inputs.runs import OutputRole
 from passwright.measuring.metrics import ErrorFunction
 from passwright.measuring.output_parts import OutputProfile, fills_in, rms

@@ -17,7 +17,8 @@ from passwright.backends.toolchains.interface import Artifact
 from passwright.base.child_process import Failure
 from passwright.measuring.accuracy import Source
 from passwright.measuring.evidence import Bound, CaseError
-from passwright.measuring.inputs.cases import Case, Cases, step_description
+from passwright.measuring.inputs.case import Case, step_description
+from passwright.measuring.inputs.cases import Cases
 from passwright.measuring.judge import Judge
 from passwright.measuring.ties import Ties
 from passwright.onnx.frontend.harness import OnnxHarness

@@ -25,7 +25,8 @@ from passwright.base.wording import counted
 from passwright.measuring.accuracy import Accuracy, BudgetError, Source
 from passwright.measuring.default_session import DefaultSession
 from passwright.measuring.evidence import CaseError, Evidence
-from passwright.measuring.inputs.cases import Case, Cases
+from passwright.measuring.inputs.case import Case
+from passwright.measuring.inputs.cases import Cases
 from passwright.measuring.judge import Judge
 from passwright.measuring.measurement import Loader, Measurement, Trial, steps_along
 from passwright.measuring.metrics import scores_of

@@ -15,7 +15,8 @@ from passwright.api.phases.exact import verifier_of
 from passwright.base.errors import InputError
 from passwright.base.progress import in_phase
 from passwright.measuring.accuracy import Accuracy
-from passwright.measuring.inputs.cases import Sequences, cases_for, script_count
+from passwright.measuring.inputs.cases import Sequences, script_count
+from passwright.measuring.inputs.settling import cases_for
 from passwright.measuring.judge import Judge
 from passwright.passes.pipeline import parse_pipeline, passes_inside, with_passes
 from passwright.planning.assign import Target

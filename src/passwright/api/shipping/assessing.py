@@ -70,7 +70,7 @@ def assess(options: VerifyOptions, built: Built) -> Assessment:
 def assess_results(options: VerifyOptions, folder: Path) -> Assessment:
     """Judge the results that a packed folder has brought back. Nothing runs here but the original."""
     from passwright.measuring.evidence import CaseError
-    from passwright.measuring.inputs.cases import feed_digest
+    from passwright.measuring.inputs.case import feed_digest
     from passwright.measuring.measurement import Measurement
 
     if options.inputs is not None or options.labels is not None or options.score is not None:

@@ -20,7 +20,8 @@ from passwright.base.progress import in_phase, report_progress
 from passwright.base.wording import printable
 from passwright.frontend.interface import frontend_of
 from passwright.measuring.accuracy import Source
-from passwright.measuring.inputs.cases import Case, Cases
+from passwright.measuring.inputs.case import Case
+from passwright.measuring.inputs.cases import Cases
 from passwright.measuring.inputs.runs import OutputRole
 from passwright.measuring.output_parts import rms
 from passwright.verification.executable import Values

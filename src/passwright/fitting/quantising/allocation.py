@@ -18,7 +18,7 @@ from passwright.base.progress import report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.quantising.costs import LayerCosts, costs_of_layers
 from passwright.fitting.quantising.switchboard import CHOICE, switchboard
-from passwright.measuring.inputs.cases import Case
+from passwright.measuring.inputs.case import Case
 from passwright.measuring.testbed import Testbed
 from passwright.onnx.precision.choices import IN_FLOATS, Choices
 from passwright.onnx.precision.integers.formats import Integers

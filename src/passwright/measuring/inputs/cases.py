@@ -1,10 +1,8 @@
 """The cases on which an inexact model is made and judged: the samples, and edge cases within the inputs' ranges."""
 
-import hashlib
 import itertools
-import pickle
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +14,9 @@ from passwright.base.spool import Spool
 from passwright.base.wording import counted, listed
 from passwright.measuring import policy
 from passwright.measuring.inputs.batches import has_dynamic_batch, is_batch, parts_of, row_count
+from passwright.measuring.inputs.case import Case, feed_digest, step_description
 from passwright.measuring.inputs.edges import Edge, edge_feeds, mapped_onto, within
-from passwright.measuring.inputs.ranges import checked_ranges, input_ranges, require_ranges, typical_value
+from passwright.measuring.inputs.ranges import input_ranges, typical_value
 from passwright.measuring.inputs.runs import Run, output_roles, run_from, runs_along, sampled_steps
 from passwright.measuring.inputs.streams import LongRun, Stream
 from passwright.measuring.inputs.variations import QUIETER, Variations
@@ -31,51 +30,12 @@ from passwright.verification.sequences.state import Past, State
 from passwright.verification.tolerance import is_float
 from passwright.verification.verdict import Shortfall
 
-HELD_OUT = "held out"
-"""The name of the group of the samples that calibration does not see."""
 _AMPLE = 32
 """Batches are split until there are so many samples, so that some can be held out."""
 _LESSONS = 64
 """With a few dozen rows from each, a wide layer then sees about as many rows as it has inputs."""
 _MANY_NUMBERS = 2**15
 """An input of this size, such as a picture, gives most layers enough rows by itself."""
-
-
-class Case(NamedTuple):
-    feed: Values
-    expected: Values
-    """What the original makes of the feed."""
-    description: str
-    kind: Literal["sample", "step", "run", "variation", "made up", "edge"] = "sample"
-    """A "step" is one of a sequence, from the original's own state. In a "run", the state is the inexact model's.
-    What is "made up" may be unlike the user's inputs, so it only counts toward the bound on the next error."""
-    is_faint: bool = False
-    """Whether its outputs may be much smaller than a sample's."""
-    is_held_out: bool = False
-    """Whether it is kept from calibration, so that some error is measured on inputs that no choice has seen."""
-    slack: float = 1
-    """For an input that no user brings, how many budgets it may err by before it counts as overflowed or clipped."""
-    variation: str = ""
-    gain: float = 1
-    """For a quieter variation, how loud it is beside the samples."""
-    is_for_ranking: bool = False
-    """Whether it is the sample that choices are compared on, from which calibration derives no more inputs."""
-
-    @property
-    def is_edge(self) -> bool:
-        """Whether its outputs may be unlike any sample's."""
-        return self.kind in ("run", "edge")
-
-    @property
-    def is_sample(self) -> bool:
-        return self.kind in ("sample", "step")
-
-    @property
-    def group(self) -> str:
-        """The name that it shares with the cases that are drawn alike. An edge case has none."""
-        if self.is_sample:
-            return HELD_OUT if self.is_held_out else "sample"
-        return self.variation if self.kind in ("edge", "variation") else self.variation or self.kind
 
 
 class Sequences(NamedTuple):
@@ -91,10 +51,6 @@ class Sequences(NamedTuple):
     """The L2 error that the budget allows."""
     follow_steps: Collection[str] = ()
     """The inputs whose ranges are those of all steps."""
-
-
-def step_description(number: int) -> str:
-    return f"step {number + 1} of a sequence"
 
 
 def script_count(*, is_fixed_point: bool) -> int:
@@ -402,15 +358,6 @@ class Cases:
             return None
 
 
-def feed_digest(feed: Values) -> bytes:
-    """Equal for equal feeds, however they were read."""
-    digest = hashlib.sha256()
-    for name, value in sorted(feed.items()):
-        is_plain = isinstance(value, np.ndarray) and value.dtype.kind != "O"
-        digest.update(f"{name} {value.shape}".encode() + value.tobytes() if is_plain else pickle.dumps((name, value)))
-    return digest.digest()
-
-
 def _distinct(samples: Samples) -> Iterator[tuple[int, Sample]]:
     """Number the samples, and leave out empty ones and repeated ones, which might be held out and seen at once."""
     seen = set[bytes]()
@@ -419,55 +366,3 @@ def _distinct(samples: Samples) -> Iterator[tuple[int, Sample]]:
         if digest not in seen and (any(map(np.size, sample.feed.values())) or not sample.feed):
             seen.add(digest)
             yield number, sample
-
-
-def cases_for(
-    original: Harness,
-    samples: Samples,
-    given: Mapping[str, Sequence[float]],
-    *,
-    rounds: bool,
-    is_lenient: bool,
-    is_fixed_point: bool,
-    needs_ranges: bool,
-    sequences: Sequences | None = None,
-    made_for: InputRanges | None = None,
-) -> Cases:
-    """Settle the ranges, and make the cases. With `needs_ranges`, an input whose range is unknown is refused.
-
-    Without `rounds`, only the ranges of integers matter. With `is_lenient`, inputs that no user brings need only not
-    break the model, unless the user has stated the ranges. With `is_fixed_point`, the corners of stated ranges are
-    cases too, as grids clip. `made_for` are the ranges of a model that is built already.
-    """
-    fed = {name for sample in samples.ordinary for name in sample.feed} if samples.are_typical else set()
-    specs = [spec for spec in original.inputs if spec.default is None or spec.name in fed or spec.name in given]
-    stated: dict[str, Interval] = {**original.stated_ranges(), **(made_for or {})}
-    stated |= checked_ranges(given, original.inputs)
-    if sequences is not None:
-        # A cache holds inner values of the model, which have no stated range either.
-        specs = [spec for spec in specs if spec.name not in sequences.state.caches or spec.name in stated]
-        carried = {each.input.name for each in sequences.state.carried}
-        sequences = sequences._replace(follow_steps=carried.intersection(spec.name for spec in specs) - stated.keys())
-    ranges = input_ranges(specs, samples.ordinary if samples.are_typical else (), stated)
-    if is_fixed_point:
-        _require_finite(samples, original.inputs)
-    if needs_ranges:
-        require_ranges(specs, ranges, has_samples=samples.are_typical)
-    if not rounds:
-        ranges = {spec.name: ranges[spec.name] for spec in specs if spec.name in ranges and spec.dtype.kind in "iu"}  # type: ignore[union-attr]
-    slack = policy.BROKEN_AT if is_lenient and samples.are_typical and not given else 1
-    has_corners = is_fixed_point and bool(given)
-    steps = sequences if rounds else None
-    return Cases(
-        original, samples, ranges, slack, has_corners=has_corners, is_calibrated=is_fixed_point, sequences=steps
-    )
-
-
-def _require_finite(samples: Samples, specs: Sequence[InputSpec]) -> None:
-    """Refuse samples with numbers that no grid holds. A mask may have them, as they only close a position."""
-    reals = [
-        spec.name for spec in specs if spec.dtype is not None and is_float(spec.dtype) and not spec.is_additive_mask
-    ]
-    for number, sample in enumerate(samples.ordinary, 1):
-        if name := next((name for name in reals if not np.isfinite(sample.feed.get(name, 0)).all()), None):
-            raise InputError(f"'{name}' holds a NaN or an infinity in sample {number}, so it can't be quantised")
