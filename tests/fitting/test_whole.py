@@ -23,6 +23,9 @@ AWKWARD = {
         y = Resize<mode="linear">(r, , s) }""",
     "rank 6": """(float[2,3,16] x) => (y) <int64[6] s = {1,2,3,2,2,4}, int64[1] axes = {2}> { r = Reshape(x, s)
         t = Transpose<perm=[0,3,1,4,2,5]>(r) p = Softmax(t) y = ReduceMax<keepdims=0>(p, axes) }""",
+    "steep tangent": "(float[4,8] x) => (y) <float k = {6000}> { m = Mul(x, k) y = Atan(m) }",
+    "through integers": """(float[4,8] x) => (y) <float k = {3}> { m = Mul(x, k) i = Cast<to=6>(m) c = Cast<to=1>(i)
+        y = Add(c, m) }""",
     "einsum": '(float[2,3,4,5] x) => (y) { r = Tanh(x) y = Einsum<equation="abcd,aecd->abe">(r, x) }',
     "fused": "(float[2,8] x) => (y) { r = Tanh(x) y = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(r, x) }",
     "tied": """(float[1,2,9] x) => (y) <float[2,1,3] w = {1, -2, 0.5, 0.3, 0.1, 2}> {

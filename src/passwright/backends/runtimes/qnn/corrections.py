@@ -12,10 +12,12 @@ from passwright.onnx.lowering.indexing import from_the_front
 from passwright.onnx.lowering.layers.convolutions import conv_transpose_as_conv
 from passwright.onnx.lowering.layers.norms import softmax_as_exp
 from passwright.onnx.rewriting.builder import Replacement
-from passwright.onnx.rewriting.conditions import inputs
+from passwright.onnx.rewriting.conditions import inputs, made_by
 
 _LEAST_EXPONENT = -80.0
 """Below -88, its exponential in floats wraps round to huge numbers. Here the result is already 0 in float16."""
+_LARGEST_TANGENT = 2.0**14
+"""From twice this on, its Atan gives huge numbers. Here the angle is a right one, to the last digit of float16."""
 
 
 @rule("TopK")
@@ -52,6 +54,25 @@ def power_above_a_floor(node: ir.Node, op: Builder) -> Replacement:
         return None
     end = _LEAST_EXPONENT / math.log(number.item())
     return op.copy(node, base, op.Max(exponent, end) if end < 0 else op.Min(exponent, end))
+
+
+@rule("Atan")
+def tangent_within_bounds(node: ir.Node, op: Builder) -> Replacement:
+    """Its kernel is wrong for a large input, which an exported atan2 makes of any point near the axis."""
+    (x,) = inputs(node)
+    return op.Atan(op.Clip(x, min=-_LARGEST_TANGENT, max=_LARGEST_TANGENT))
+
+
+@rule("Cast")
+def round_trip_as_floor(node: ir.Node, op: Builder) -> Replacement:
+    """It drops a Cast of floats to integers and back, and so keeps the fraction."""
+    (whole,), there = inputs(node), made_by(node.inputs[0], "Cast")
+    if there is None or op.dtype(whole) not in (ir.DataType.INT32, ir.DataType.INT64):
+        return None
+    (x,) = inputs(there)
+    if not op.dtype(x) == op.dtype(node.outputs[0]) == ir.DataType.FLOAT:
+        return None
+    return op.Mul(op.Sign(x), op.Floor(op.Abs(x)))
 
 
 @rule("Gather")

@@ -96,6 +96,8 @@ class _Compiler(Provider):
             corrections.log_softmax_as_exp,
             corrections.exponent_above_a_floor,
             corrections.power_above_a_floor,
+            corrections.tangent_within_bounds,
+            corrections.round_trip_as_floor,
         ]
         return [corrections.top_k_from_the_end, *(for_integers if quantised else for_floats)]
 
