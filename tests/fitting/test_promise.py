@@ -144,3 +144,12 @@ def test_a_decoders_cache_is_no_signal_that_may_be_quiet_or_silent():
     feed = {"ids": np.int64([1]), "past": np.float32([[1, -2], [3, 0.5]])}
     accuracy = pw.optimize(model, precision="w8a16", inputs=feed).accuracy
     assert not any(word in " ".join(accuracy.variations) for word in ("quieter", "silent"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_in_floats_the_variations_of_every_sample_vouch_for_the_result(seed):
+    """Of four samples only one is held out, and its few errors alone would leave the bound very wide."""
+    feeds = [{"x": normal(1, 32, seed=10 * seed + number)} for number in range(4)]
+    accuracy = pw.optimize(classifier(seed), precision="float16", inputs=feeds).accuracy
+    assert accuracy.kept == ()
+    assert accuracy.next_error < 15 * accuracy.error

@@ -106,7 +106,7 @@ class Cases:
                 self._add_later_steps(sequences, long_run, run)
             self.sample_count = len(self._cases)
             self._varying = Variations(self._free_inputs(), self.ranges)
-            self._add_variations(run)
+            self._add_variations(run, is_calibrated=is_calibrated)
             self._lessons = Spool[Values]()
             if is_calibrated and self.held_out and sum(map(np.size, self[0].feed.values())) < _MANY_NUMBERS:
                 self._add_lessons(run)
@@ -200,7 +200,7 @@ class Cases:
             settled |= {port.name for port in self.state.decoder.own_ports}
         return [spec for spec in self._original.inputs if spec.name not in settled and not spec.is_cache]
 
-    def _add_variations(self, run: Executable) -> None:
+    def _add_variations(self, run: Executable, *, is_calibrated: bool) -> None:
         """Vary the first sample, to rank choices on, and some that are held out. With none of those, make some up."""
         order = dict.fromkeys([0, *self.held_out, *range(self.sample_count)])
         bases = [self[number] for number in itertools.islice(order, 1 + policy.VARIED_SAMPLES)]
@@ -219,8 +219,9 @@ class Cases:
                 self.variations[name] = None
                 if not place:
                     self._for_ranking.append(len(self._cases))
-                # A sample that calibration has seen errs less, which would lower the mean and feign a spread.
-                group = name if base.is_held_out or not self.held_out else ""
+                # A sample that grids were made on errs less, which would lower the mean and feign a spread.
+                is_favoured = is_calibrated and self.held_out and not base.is_held_out
+                group = "" if is_favoured else name
                 case = Case(*taken, f"{base.description}, {name}", "variation", is_held_out=place > 0, variation=group)
                 case = case._replace(gain=policy.QUIETER if name in QUIETER else 1)
                 self._cases.append(case._replace(kind="made up") if base.kind == "made up" else case)
