@@ -17,9 +17,9 @@ from passwright.onnx.graph.walk import inner_nodes, is_standard, reads, subgraph
 from passwright.onnx.precision.bodies import inside
 from passwright.onnx.precision.formats import Format, Limits
 from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
-from passwright.onnx.precision.masks import RepairMasks
 from passwright.onnx.precision.repairs.angles import TabulateAngles
 from passwright.onnx.precision.repairs.epsilons import RepairEpsilons
+from passwright.onnx.precision.repairs.fills import RepairMasks
 from passwright.onnx.precision.repairs.magnitudes import RepairMagnitudes
 from passwright.onnx.precision.scaling import FAINT, HEADROOM, OVERFLOWS, Rescale
 from passwright.onnx.precision.signatures import narrow_signature

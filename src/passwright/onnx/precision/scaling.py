@@ -18,7 +18,8 @@ from passwright.onnx.analysis.bounds import Bounds
 from passwright.onnx.analysis.inputs import with_copies
 from passwright.onnx.graph.operators import COMPARISONS, attribute, selected_inputs
 from passwright.onnx.graph.walk import inner_nodes, is_standard, op_name, reads, use_count
-from passwright.onnx.precision.masks import FILL, Masks
+from passwright.onnx.precision.masks import Masks
+from passwright.onnx.precision.repairs.fills import FILL
 from passwright.onnx.rewriting.conditions import inputs
 from passwright.onnx.rewriting.editor import Editor
 from passwright.passes.base import Pass

@@ -90,7 +90,7 @@ def main() -> int:
     passes = error <= limit + 1e-12 and model.is_placed
     timing = f"{seconds * 1e6:,.0f} microseconds a call" + ("" if model.is_device else ", which says nothing of a chip")
     if estimate:
-        timing += f"; {estimate['source']} is {estimate['seconds'] * 1e6:,.0f}"
+        timing += f"; expected were {estimate['seconds'] * 1e6:,.0f}, by {estimate['source']}"
     lines = [
         f"{'PASS' if passes else 'FAIL'}  The error is {error:.2g} ({metric}), and {limit:.3g} is allowed",
         f"  ran on  {model.ran_on}" + ("" if model.is_device else ", which is no device"),

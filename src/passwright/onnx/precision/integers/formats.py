@@ -48,9 +48,10 @@ from passwright.onnx.precision.integers.operands import Role, is_quantisable, ro
 from passwright.onnx.precision.integers.twins import between_dq_and_q
 from passwright.onnx.precision.integers.widths import Widths, types_by_width
 from passwright.onnx.precision.mask_shifts import ShiftMasks, SplitFedMasks, UnfoldMasks
-from passwright.onnx.precision.masks import SOFTMAXES, RepairMasks
+from passwright.onnx.precision.masks import SOFTMAXES
 from passwright.onnx.precision.narrowing import HALF_FLOATS, Widen
 from passwright.onnx.precision.repairs.angles import TabulateAngles
+from passwright.onnx.precision.repairs.fills import RepairMasks
 from passwright.passes.base import Pass
 from passwright.planning.chips import Chip
 from passwright.verification.fills import BEYOND_SCORES
