@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import passwright as pw
-from fitting.fitting_models import distance, with_weights
+from fitting.fitting_models import distance, flat, with_weights
 from fitting.npu import on_npu
 from passwright.onnx.lowering.quicker import FORMS, QuickerForm
 from support import as_proto, command, normal, op_types, run
@@ -108,3 +108,13 @@ def test_asking_for_floats_is_no_slower_than_leaving_the_choice():
         pw.compile(model, TIMED, inputs=feed, max_error=0.1, precision=each) for each in ("float16", "auto")
     )
     assert asked.accuracy.cost.seconds <= 1.02 * chosen.accuracy.cost.seconds
+
+
+def test_only_as_many_nodes_get_a_slower_form_as_the_budget_needs():
+    """The quick kernel for Gelu errs by an amount, which only matters for the small values of the first layer."""
+    layers = " ".join(f"a{at} = MatMul(h{at}, w{at}) h{at + 1} = Gelu(a{at})" for at in range(4))
+    weights = {f"w{at}": normal(64, 64, seed=at) * np.float32(gain) for at, gain in enumerate([0.01, 8, 0.25, 0.25])}
+    text = f"(float[16,64] h0, {', '.join(f'float[64,64] {name}' for name in weights)}) => (h4) {{ {layers} }}"
+    result = pw.compile(with_weights(text, 20, **weights), TIMED, inputs={"h0": normal(16, 64, seed=9)}, max_error=0.5)
+    assert result.outcome.level == "pass"
+    assert [node.op_type for node in flat(result.model).graph.node].count("Max") == 1

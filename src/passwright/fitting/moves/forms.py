@@ -2,8 +2,10 @@
 
 import bisect
 import functools
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -31,9 +33,20 @@ _MOST_KEPT_OFF = 8
 """So many nodes that fail in every form may go to the CPU. Finding each takes a bisection."""
 _WORTH_A_FORM = 0.4
 """Errors add up as squares, so mending an op type with less than this share of the worst one's gains little."""
+_AIM_BELOW = 0.95
+"""The share of the budget that a form on only some of the nodes is meant to leave."""
 _SMALL_ON_A_GRID = 1 / 4
 _MOST_FROM_COARSE_OPS = 0.5
 """A coarse kernel errs by a few percent, which a deep model may amplify. A larger error has another cause."""
+
+
+class _Mending(NamedTuple):
+    """A form that lowered the error."""
+
+    form: Form
+    nodes: Sequence[str]
+    """The names of those that it rewrote, in the graph's order."""
+    error_before: float
 
 
 class OtherForms(Moves):
@@ -46,6 +59,7 @@ class OtherForms(Moves):
         self._left = _MOST_FORMS
         self._failed: set[str | None] = set()
         """The first outputs of the nodes that the device was found to fail on."""
+        self._latest: _Mending | None = None
 
     def after(self, current: Candidate) -> Iterator[Move]:
         if not (self.testbed.is_real and current.recipe.traits.lowers) or current.picked:
@@ -63,6 +77,8 @@ class OtherForms(Moves):
             suspects = (_of_type(op_type, current) for op_type in self._suspected_op_types(current))
         if not self.goal.is_proven_by(current):
             yield from self._against_error(current, suspects)
+        elif self.fitter.minimizes == "time":
+            yield from self._on_fewer_nodes(current)
 
     def _against_failure(self, current: Candidate) -> Iterator[Move]:
         """A model may have several nodes that fail, so getting past one of them is progress."""
@@ -119,7 +135,29 @@ class OtherForms(Moves):
                     if self.goal.is_met_by(other):
                         break
             if helping:
-                yield Move(min(helping, key=lambda other: other.error), lambda _: True)
+                best = min(helping, key=lambda other: other.error)
+                self._latest = _Mending(best.recipe.choices.forms[-1], [str(n.name) for n in nodes], current.error)
+                yield Move(best, lambda _: True)
+
+    def _on_fewer_nodes(self, current: Candidate) -> Iterator[Move]:
+        """Try the latest form on only as many of its nodes as the budget needs, if their errors add up as squares.
+
+        Those are the first ones, whose errors the rest of the model amplifies.
+        """
+        latest, self._latest = self._latest, None
+        if latest is None or not current.error < latest.error_before < math.inf:
+            return
+        excess = latest.error_before**2 - (_AIM_BELOW * self.goal.aim_for(current)) ** 2
+        count = max(math.ceil(len(latest.nodes) * excess / (latest.error_before**2 - current.error**2)), 1)
+        if count > len(latest.nodes) / 2:  # the saving would not be worth a measurement
+            return
+        report_progress(f"trying '{latest.form.lowering}' on only {count} of the nodes")
+        fewer = Form(latest.form.op, latest.form.lowering, frozenset(latest.nodes[:count]))
+        forms = tuple(fewer if each == latest.form else each for each in current.recipe.choices.forms)
+        yield Move(
+            self.fitter.applied(current.recipe.choices.but(forms=forms)),
+            lambda other: self.goal.rank(other) < self.goal.rank(current),
+        )
 
     def _suspected_op_types(self, current: Candidate) -> Iterator[str]:
         if current.measured.estimate <= _GAIN * current.error < _GAIN * _MOST_FROM_COARSE_OPS:
