@@ -60,16 +60,20 @@ class OnStandIn(Moves):
         is_wanted = self.testbed.source == "emulator" and not self.goal.is_proven_by(current) and not current.picked
         if not is_wanted or current.measured.failure is not None or not self.kind.suits(current, self.goal):
             return
-        if current.recipe.choices in self._tried:
+        if current.recipe.choices in self._tried or self._is_from_kernels(current):
             return
         self._tried.append(current.recipe.choices)
         fitter = dataclasses.replace(self.fitter, testbed=self.testbed.quick)
         start = fitter.measured(current)
-        if self.goal.is_met_by(start) and current.error > UNEXPLAINED * self.goal.max_error:
-            return
         climb = Climb(fitter, self.goal, [self.kind(fitter, self.goal)], start)
         best, self.causes = climb.run(), climb.causes
         if best is not start:
             yield Move(
                 best, lambda other: other.error < current.error or self.goal.rank(other) < self.goal.rank(current)
             )
+
+    def _is_from_kernels(self, current: Candidate) -> bool:
+        """Whether the stand-in was within the budget, and erred far less. Its estimate leaves out the runs."""
+        estimate = current.measured.estimate
+        is_known = estimate > 0 and not self.testbed.cases.runs
+        return is_known and estimate <= self.goal.max_error and current.error > UNEXPLAINED * estimate
