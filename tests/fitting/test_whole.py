@@ -242,7 +242,7 @@ def test_the_time_limit_ends_a_call_that_is_under_way_and_keeps_the_best():
 @pytest.mark.parametrize("max_error", [0.02, 0.01])
 def test_ctrl_c_delivers_the_best_if_that_is_within_the_budget(max_error):
     def interrupt(progress):
-        if "the error is 0.015, at most 8 min left" in str(progress):
+        if f"the error is 0.015, at most {8 if max_error == 0.02 else 18} min left" in str(progress):
             raise KeyboardInterrupt
 
     with progress_shown(interrupt):

@@ -25,6 +25,9 @@ class Deadline:
     def seconds_left(self) -> float:
         return self._end - time.monotonic()
 
+    def postpone(self, seconds: float) -> None:
+        self._end += seconds
+
     def check(self) -> None:
         if self.seconds_left <= 0:
             self.strike()

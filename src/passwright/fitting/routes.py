@@ -32,11 +32,12 @@ def as_given(fitter: Fitter) -> Candidate | None:
 
 
 def best_route(
-    own: Fitter, integers: Fitter | None, given: Candidate | None, end: float, route: str
+    own: Fitter, integers: Fitter | None, given: Candidate | None, end: float, overtime: float, route: str
 ) -> tuple[Search, Candidate]:
     """Search the route that the device or the user settles, unless `integers` or the `given` model do better.
 
-    `route` is the name that a recipe gets for it. The search stops at the `end`, by `time.monotonic`.
+    `route` is the name that a recipe gets for it. The search stops at the `end`, by `time.monotonic`, or up to
+    `overtime` seconds later if it has no result by then.
     """
 
     def left(share: float = 1) -> float:
@@ -65,7 +66,7 @@ def best_route(
         with contextlib.suppress(InputError):  # the CPU is the last resort
             if (found := rival.allow(left(_FOR_INTEGERS)).flawless_within(math.inf)) is not None:
                 return rival, found
-    best = search.allow(left()).best()
+    best = search.allow(left()).best(overtime)
     # What a correction mends, such as the order of equal scores, may not show on the cases.
     needs_corrections = any(step.changed for step in best.prepared.trace if step.name == "correct")
     if given is not None and given_seconds < best.seconds and not needs_corrections:

@@ -90,20 +90,28 @@ class Search:
         is_placed = (not left or is_unavoidable) and not candidate.recipe.choices.in_float32
         return self._goal.is_proven_by(candidate) and is_placed
 
-    def _climbed(self, kinds: Sequence[Moves]) -> Candidate:
+    def _climbed(self, kinds: Sequence[Moves], overtime: float = 0) -> Candidate:
         climb = self._climb = Climb(self._fitter, self._goal, kinds, self._climb.best if self._climb else self.opening)
         if self._cut_short is None:
             with self._until_ctrl_c(lambda: self._goal.is_met_by(climb.best)), self._in_time():
-                climb.run()
+                granted = 0 if self._goal.is_met_by(climb.best) else overtime
+                self._deadline.postpone(granted)
+                for best in climb.steps():
+                    if self._goal.is_met_by(best):
+                        self._deadline.postpone(-granted)
+                        granted = 0
         return climb.best
 
     def best_on_device(self) -> Candidate:
         """Like `best`, without putting any node in float32 for its error. `best` goes on from there."""
         return self._climbed(self._on_device)
 
-    def best(self) -> Candidate:
-        """Find the best candidate that there is time for, or until Ctrl-C. It may still be over the budget."""
-        best = self._climbed(self._kinds)
+    def best(self, overtime: float = 0) -> Candidate:
+        """Find the best candidate that there is time for, or until Ctrl-C. It may still be over the budget.
+
+        While none meets the budget, it may take up to `overtime` seconds more.
+        """
+        best = self._climbed(self._kinds, overtime)
         with self._until_ctrl_c(lambda: self._goal.is_met_by(best)):
             for kind in self._kinds:
                 best = kind.closing(best)

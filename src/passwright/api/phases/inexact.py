@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 _AFTER_SEARCH = 0.2
 """This share of the time left is kept for measuring, placing and writing what a search has found."""
+_OVERTIME = 600
+"""Without a limit of the user's, so many seconds more are better than a FAIL for lack of time."""
 _RESTART_SECONDS = 10
 """Ending a call that is under way kills the runtime's process, which then has to start again, on any model."""
 
@@ -112,7 +114,8 @@ def fit(build: Build, options: OptimizeOptions) -> Build:
         testbed = testbed_of(build, options, gets_grids=grids, rounds=rounds, needs_ranges=rounds)
         return dataclasses.replace(_fitter(build, testbed, chosen), approximate=options.approximate)
 
-    search, best, known = (_as_settled if build.precedent else _searched)(build, fitter_for, _end_of_search(build))
+    overtime = _OVERTIME if options.time_limit is None else 0
+    search, best, known = (_as_settled if build.precedent else _searched)(build, fitter_for, overtime)
     accuracy, miss = search.judged(best)
     accuracy = dataclasses.replace(accuracy, **{key: each for key, each in known.items() if not getattr(accuracy, key)})
     if miss is not None:
@@ -161,7 +164,7 @@ def _end_of_search(build: Build) -> float:
     return build.ends_by - max(_AFTER_SEARCH * left, for_restart)
 
 
-def _searched(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> _Found:
+def _searched(build: Build, fitter_for: Callable[[str], Fitter], overtime: float) -> _Found:
     from passwright.fitting.routes import as_given, best_route
 
     own, rival = fitter_for(route := "auto" if build.alternative else ""), None
@@ -170,12 +173,12 @@ def _searched(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> 
     if build.alternative is not None and build.everywhere is None and can_vouch:
         with contextlib.suppress(InputError):  # floats may hold what no grid does
             rival = fitter_for(build.alternative.name)
-    given = as_given(own)
-    search, best = best_route(own, rival, given if build.everywhere is None else None, end, route)
+    given, end = as_given(own), _end_of_search(build)
+    search, best = best_route(own, rival, given if build.everywhere is None else None, end, overtime, route)
     return _Found(search, best, {"cost_as_given": given.cost if given else None})
 
 
-def _as_settled(build: Build, fitter_for: Callable[[str], Fitter], end: float) -> _Found:
+def _as_settled(build: Build, fitter_for: Callable[[str], Fitter], overtime: float) -> _Found:
     """Take the choices of a stored recipe, or follow those of the job's first graph."""
     from passwright.fitting.recipe_files import rebuilt
     from passwright.fitting.search import Search
@@ -186,10 +189,10 @@ def _as_settled(build: Build, fitter_for: Callable[[str], Fitter], end: float) -
         search = Search(fitter := fitter_for(stored.route), 0)
         return _Found(search, fitter.measured(rebuilt(stored, fitter)), {})
     if (lead := build.precedent.fit) is None or lead.candidate is None:
-        return _searched(build, fitter_for, end)
+        return _searched(build, fitter_for, overtime)
     recipe = lead.candidate.recipe
     fitter = dataclasses.replace(fitter_for(recipe.choices.route), lead=recipe)
-    search = Search(fitter, end - time.monotonic(), Choices(route=recipe.choices.route))
+    search = Search(fitter, _end_of_search(build) - time.monotonic(), Choices(route=recipe.choices.route))
     known = {"layers": lead.accuracy.layers, "attempts": lead.accuracy.attempts}
     return _Found(search, search.following(lead.candidate), known)
 

@@ -20,7 +20,7 @@ class Climb:
         """Why some kind of move could not be tried."""
 
     def steps(self) -> Iterator[Candidate]:
-        """Climb, and yield the best candidate so far after each move that is progress."""
+        """Climb, and yield the best candidate so far after each move that is progress, or first meets the budget."""
         moves = self._moves(self.best)
         while True:
             with standing_at(f"the error is {self.best.error:.2g}"):
@@ -29,6 +29,9 @@ class Climb:
                 candidate = self._fitter.measured(move.candidate)
             if move.is_progress(candidate):
                 self.best, moves = min(self.best, candidate, key=self._goal.rank), self._moves(candidate)
+                yield self.best
+            elif self._goal.is_met_by(candidate) and not self._goal.is_met_by(self.best):
+                self.best = candidate
                 yield self.best
 
     def run(self) -> Candidate:

@@ -1,6 +1,7 @@
 """Other forms for the nodes that a device gets wrong, fails on, or leaves to the CPU although it takes them alone."""
 
 import bisect
+import contextlib
 import functools
 import math
 import re
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from passwright.base.child_process import Failure
 from passwright.base.errors import InputError
-from passwright.base.progress import report_progress
+from passwright.base.progress import OutOfTime, report_progress
 from passwright.fitting.fitter import Candidate, Fitter
 from passwright.fitting.moves.base import Goal, Move, Moves
 from passwright.measuring.attribution import Share, with_those_before
@@ -120,24 +121,36 @@ class OtherForms(Moves):
                 yield Move(other, is_progress)
 
     def _against_error(self, current: Candidate, suspects: Iterable[Sequence[ir.Node]]) -> Iterator[Move]:
-        """For each group of suspects, take the first form that meets the budget, or else the one that errs least.
+        """For each group of suspects, take the first form that proves the budget, or else the one that errs least.
 
         There is no way back from a form, as the nodes that its rivals would rewrite are gone.
         """
         for nodes in suspects:
-            others: Iterable[Candidate] = self._reformed(current, nodes)
-            if self.fitter.minimizes == "time":
-                others = sorted(map(self.fitter.timed, others), key=lambda other: other.seconds)
             helping = []
-            for other in map(self.fitter.measured, others):
-                if other.error < _GAIN * current.error and other.footprint.is_no_worse_than(current.footprint):
-                    helping.append(other)
-                    if self.goal.is_met_by(other):
-                        break
+            with self._untried_if_cut_short():
+                others: Iterable[Candidate] = self._reformed(current, nodes)
+                if self.fitter.minimizes == "time":
+                    others = sorted(map(self.fitter.timed, others), key=lambda other: other.seconds)
+                for other in map(self.fitter.measured, others):
+                    if other.error < _GAIN * current.error and other.footprint.is_no_worse_than(current.footprint):
+                        helping.append(other)
+                        if self.goal.is_proven_by(other):
+                            break
+                        yield Move(other, lambda _: False)  # the climb keeps it, in case the time runs out
             if helping:
-                best = min(helping, key=lambda other: other.error)
+                best = min(helping, key=self.goal.rank)
                 self._latest = _Mending(best.recipe.choices.forms[-1], [str(n.name) for n in nodes], current.error)
                 yield Move(best, lambda _: True)
+
+    @contextlib.contextmanager
+    def _untried_if_cut_short(self) -> Iterator[None]:
+        """A search that runs out of time may be given more."""
+        before = set(self._tried), self._left
+        try:
+            yield
+        except OutOfTime:
+            self._tried, self._left = before
+            raise
 
     def _on_fewer_nodes(self, current: Candidate) -> Iterator[Move]:
         """Try the latest form on only as many of its nodes as the budget needs, if their errors add up as squares.
