@@ -22,7 +22,7 @@ LATE = {"x": normal(8), "position": np.arange(9001, 9009)}
 )
 def test_a_recipe_alone_makes_the_model_that_was_measured(model, feed, monkeypatch):
     found, search = [], Search.best
-    monkeypatch.setattr(Search, "best", lambda self: found.append(search(self)) or found[0])
+    monkeypatch.setattr(Search, "best", lambda *arguments: found.append(search(*arguments)) or found[0])
     fitted, recipe = pw.optimize(model, precision="float16", inputs=feed).model, found[0].recipe
     again = pw.Pipeline([*recipe.rewriting(), *recipe.scaling(), *recipe.adjusting(), *recipe.converting()])(
         pw.optimize(model, inputs=feed).model
