@@ -205,7 +205,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, length):
         pw.load(path)
 
 
-@settings(max_examples=400)
+@settings(max_examples=1000)
 @given(st.lists(st.tuples(STRUCTURE, st.integers(0, 255)), min_size=1, max_size=2))
 def test_a_damaged_file_is_a_model_or_a_clear_error(tmp_path, damage):
     data = bytearray(WHOLE)

@@ -121,7 +121,7 @@ class OtherForms(Moves):
                 yield Move(other, is_progress)
 
     def _against_error(self, current: Candidate, suspects: Iterable[Sequence[ir.Node]]) -> Iterator[Move]:
-        """For each group of suspects, take the first form that proves the budget, or else the one that errs least.
+        """For each group of suspects, take the first form that proves the budget, or else the one that ranks best.
 
         There is no way back from a form, as the nodes that its rivals would rewrite are gone.
         """

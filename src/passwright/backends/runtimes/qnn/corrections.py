@@ -50,7 +50,9 @@ def power_above_a_floor(node: ir.Node, op: Builder) -> Replacement:
     base, exponent = inputs(node)
     if op.is_constant(exponent) or op.dtype(exponent) != ir.DataType.FLOAT:
         return None
-    if (number := op.array(base)).size != 1 or not 0 < number.item() != 1:
+    number = op.array(base)
+    is_exponential = number.size == 1 and number.item() > 0 and number.item() != 1
+    if not is_exponential:
         return None
     end = _LEAST_EXPONENT / math.log(number.item())
     return op.copy(node, base, op.Max(exponent, end) if end < 0 else op.Min(exponent, end))
